@@ -1,0 +1,1 @@
+"""A fusion compiler with Triton kernels for fine-tuning PyTorch models."""

@@ -1,0 +1,1 @@
+"""Start-up, meshes, sharding and failure handling for many ranks."""
