@@ -1,0 +1,185 @@
+"""Start-up: join the job's other ranks, whichever launcher started them."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import socket
+import warnings
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+
+if TYPE_CHECKING:
+    from distfuse.mesh.launchers import Seat
+
+DEFAULT_TIMEOUT = 600.0
+# The backend's own timeout names no rank, so it must come after ours.
+BACKEND_MARGIN = 30.0
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    local_rank: int
+    device: torch.device
+    timeout: float = DEFAULT_TIMEOUT
+
+
+_world: World | None = None
+
+
+def init(timeout: float | None = None) -> World:
+    """Joins the job and makes torch's default process group. Later calls return the same world.
+
+    `timeout` is how many seconds a rank waits for another, here or in a collective, before the job ends with an error.
+    It defaults to `DISTFUSE_TIMEOUT`, or 600.
+    """
+    global _world
+    if _world is None:
+        _world = _join(_seconds(os.environ.get("DISTFUSE_TIMEOUT", DEFAULT_TIMEOUT) if timeout is None else timeout))
+    elif timeout is not None and _seconds(timeout) != _world.timeout:
+        raise ValueError(f"The timeout is already {_world.timeout:g} s. Pass it to the first distfuse.init() call.")
+    elif not dist.is_initialized():
+        if _world.size > 1:
+            raise RuntimeError("The process group was destroyed, and ranks join only once. Destroy it last, or never.")
+        _world = _join(_world.timeout)
+    return _world
+
+
+def _seconds(timeout: float | str) -> float:
+    try:
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else float(timeout)
+    except (TypeError, ValueError):
+        seconds = math.nan
+    if not 0 < seconds < 1e9:
+        raise ValueError(f"The timeout (or DISTFUSE_TIMEOUT) must be a positive number of seconds, not {timeout!r}.")
+    return seconds
+
+
+def _join(timeout: float) -> World:
+    from distfuse.mesh import launchers, watch
+
+    adopted = dist.is_initialized()
+    seat = _seat_in_existing_group() if adopted else launchers.take_seat(timeout)
+    device = torch.device("cpu")
+    if torch.cuda.is_available() and not (adopted and "nccl" not in dist.get_backend()):
+        device = torch.device("cuda", seat.local_rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    store = dist.PrefixStore("distfuse", seat.store)
+    places = _meet(store, seat, device, timeout) if seat.size > 1 else []
+    one_host = len({host for host, _ in places}) == 1
+    if places and not adopted:
+        _export(seat, device)
+        if device.type == "cuda" and len(set(places)) < seat.size:
+            _share_gpus(seat.rank, one_host)
+    _warn_if_bound()
+    if not adopted:
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=dist.PrefixStore("default_pg", seat.store),
+            rank=seat.rank,
+            world_size=seat.size,
+            timeout=timedelta(seconds=timeout + BACKEND_MARGIN),
+            device_id=device if device.type == "cuda" and seat.size > 1 else None,
+        )
+    if places:
+        address = launchers.LOOPBACK if one_host else seat.address or places[0][0]
+        check_collectives = os.environ.get("DISTFUSE_CHECK_COLLECTIVES") != "0"
+        watch.watch(store, address, seat.rank, seat.size, timeout, check_collectives)
+        # Rank 0 holds the store, so it may not leave before the others have read from it.
+        if store.add("watched", 1) == seat.size:
+            store.set("all watched", "")
+        if seat.rank == 0:
+            store.wait(["all watched"])
+    return World(seat.rank, seat.size, seat.local_rank, device, timeout)
+
+
+def _seat_in_existing_group() -> Seat:
+    from distfuse.internals.distributed_api import default_store
+    from distfuse.mesh.launchers import Seat
+
+    env, rank, size = os.environ, dist.get_rank(), dist.get_world_size()
+    local_rank = int(env.get("LOCAL_RANK", torch.cuda.current_device() if torch.cuda.is_available() else rank))
+    local_size = int(env.get("LOCAL_WORLD_SIZE", size))
+    return Seat(rank, size, local_rank, local_size, env.get("MASTER_ADDR", ""), 0, default_store())
+
+
+def _meet(store: dist.Store, seat: Seat, device: torch.device, timeout: float) -> list[tuple[str, str]]:
+    """Every rank's host and GPU."""
+    from distfuse.mesh.launchers import never_arrived
+
+    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+    keys = [f"place/{rank}" for rank in range(seat.size)]
+    store.set(keys[seat.rank], json.dumps([socket.gethostname(), gpu]))
+    try:
+        store.wait(keys, timedelta(seconds=timeout))
+    except dist.DistStoreError:
+        missing = [rank for rank, key in enumerate(keys) if not store.check([key])]
+        raise RuntimeError(never_arrived(missing, timeout)) from None
+    return [tuple(json.loads(place)) for place in store.multi_get(keys)]
+
+
+def _export(seat: Seat, device: torch.device) -> None:
+    """Without these, accelerate and Trainer silently train one copy per rank."""
+    from distfuse.mesh.launchers import EXPORTED, find_launcher
+
+    if find_launcher(os.environ) != "torchrun":
+        os.environ[EXPORTED] = str(seat.port)
+    os.environ.update(
+        RANK=str(seat.rank),
+        WORLD_SIZE=str(seat.size),
+        LOCAL_RANK=str(seat.local_rank),
+        LOCAL_WORLD_SIZE=str(seat.local_size),
+        MASTER_ADDR=seat.address,
+        MASTER_PORT=str(seat.port),
+    )
+    if device.type == "cpu":
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+        if "OMP_NUM_THREADS" not in os.environ:  # Each rank would start a thread for every core of the host.
+            threads = max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // seat.local_size))
+            torch.set_num_threads(threads)
+            os.environ["OMP_NUM_THREADS"] = str(threads)
+
+
+def _share_gpus(rank: int, one_host: bool) -> None:
+    """NCCL refuses two ranks on one GPU, unless it takes them for different hosts."""
+    os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-rank{rank}"
+    if one_host:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    if rank == 0:
+        warnings.warn(
+            "Ranks outnumber GPUs, so they share them and talk through sockets: results are right, timings mean "
+            "nothing. For speed, start one rank per GPU.",
+            stacklevel=4,
+        )
+
+
+def _warn_if_bound() -> None:
+    from distfuse.mesh.launchers import find_launcher
+
+    launcher = find_launcher(os.environ)
+    if launcher not in ("mpirun", "srun") or not hasattr(os, "sched_getaffinity"):
+        return
+    allowed = os.sched_getaffinity(0)
+    if len(allowed) < (os.cpu_count() or 1) and len({_core_of(cpu) for cpu in allowed}) == 1:
+        cure = "--bind-to none" if launcher == "mpirun" else "--cpus-per-task"
+        warnings.warn(
+            f"{launcher} has bound this rank to one core, which slows compiling and data loading. Pass {cure}.",
+            stacklevel=4,
+        )
+
+
+def _core_of(cpu: int) -> str:
+    """Two hardware threads of one core count as one."""
+    try:
+        with open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") as file:
+            return file.read()
+    except OSError:
+        return str(cpu)
