@@ -1,0 +1,155 @@
+"""Triton's compiler pipeline and interpreter, as they are in 3.6 and 3.7."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import ASTSource, make_backend
+from triton.language.extra.cuda import libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+# Interpreting patches `triton.language` for the whole process, so nothing may be traced meanwhile.
+LANGUAGE_LOCK = threading.RLock()
+
+Handle = interpreter.TensorHandle
+BUILDER = interpreter.interpreter_builder
+Patch = tuple[object, str, object]
+_ABSENT = object()
+
+_scalar_numpy_dtype = functools.cache(interpreter._get_np_dtype)
+
+to_tensor = interpreter.interpreter_semantic.to_tensor
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """What the compiler's last stages give."""
+
+    ptx: str
+    cubin: bytes
+    metadata: dict[str, Any]
+
+
+def lower(
+    function: JITFunction,
+    types: Mapping[str, str],
+    constants: Mapping[str, object],
+    aligned: Iterable[str],
+    *,
+    arch: int,
+    warps: int,
+    stages: int,
+) -> Lowered:
+    """Run the compiler's stages, without `triton.compile`, whose cache first hashes all of libtriton."""
+    target = GPUTarget("cuda", arch, 32)
+    backend = make_backend(target)
+    options = backend.parse_options({"num_warps": warps, "num_stages": stages, "sanitize_overflow": False})
+    signature = {name: types.get(name, "constexpr") for name in function.arg_names}
+    hints = {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}
+    source = ASTSource(function, signature, dict(constants), hints)
+    passes: dict[str, Callable[[Any, dict[str, Any]], Any]] = {}
+    backend.add_stages(passes, options, source.language)
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    with LANGUAGE_LOCK:
+        module = source.make_ir(
+            target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+        )
+    metadata = {"target": target, **vars(options)}
+    results = {}
+    for name, run in passes.items():
+        module = results[name] = run(module, metadata)
+    return Lowered(results["ptx"], results["cubin"], metadata)
+
+
+def source_hash(function: JITFunction) -> str:
+    """A hash of the function's source and that of everything it calls."""
+    with LANGUAGE_LOCK:
+        return function.cache_key
+
+
+@functools.cache
+def tool_path(name: str) -> str:
+    """Where Triton keeps `cuobjdump` or `nvdisasm`."""
+    return getattr(triton.knobs.nvidia, name).path
+
+
+def current_stream(device_index: int) -> int:
+    """The raw handle of torch's current stream, without building a `torch.cuda.Stream`."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def parse_type(name: str) -> tl.dtype:
+    """The type that Triton writes as "i32" or "*bf16"."""
+    return tl.str_to_ty(name, None)
+
+
+def numpy_dtype(dtype: tl.dtype) -> np.dtype:
+    """How the interpreter stores `dtype`. Its own version builds a table on every call."""
+    return _scalar_numpy_dtype(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
+
+
+def stock_patches() -> list[Patch]:
+    """What Triton's interpreter changes in `triton.language`, found once so that a launch only replays it."""
+    scope = interpreter._LangPatchScope()
+    with LANGUAGE_LOCK:
+        try:
+            for namespace in (tl, tl.core, tl.math, tl.tensor, libdevice):
+                interpreter._patch_builtin(namespace, BUILDER, scope)
+            interpreter._patch_lang_tensor(tl.tensor, scope)
+            for namespace in (tl, tl.core):
+                interpreter._patch_lang_core(namespace, scope)
+            patches = [(owner, name, vars(owner)[name]) for owner, name, _ in scope._changes]
+        finally:
+            scope.restore()
+    return [
+        *patches,
+        (interpreter, "_get_np_dtype", numpy_dtype),
+        (BUILDER, "options", interpreter.InterpreterOptions(sanitize_overflow=False)),
+    ]
+
+
+def stock_reduce(values: Any, axis: int | None, combine: JITFunction, keep_dims: bool) -> Any:
+    """The stock interpreter's reduction: numpy for `VECTORISED_COMBINERS`, else a Python loop per element."""
+    return interpreter.ReduceOps(axis, combine, keep_dims).apply(values)
+
+
+VECTORISED_COMBINERS = frozenset(
+    combine.fn
+    for combine in (
+        tl.standard._sum_combine,
+        tl.standard._elementwise_max,
+        tl.standard._elementwise_min,
+        tl.standard._argmax_combine_tie_break_left,
+        tl.standard._argmin_combine_tie_break_left,
+    )
+)
+
+
+@contextlib.contextmanager
+def patched(patches: Iterable[Patch]) -> Iterator[None]:
+    """Hold the language's lock with `patches` applied, and undo every one afterwards."""
+    undo = []
+    with LANGUAGE_LOCK, np.errstate(all="ignore"):
+        try:
+            for owner, name, value in patches:
+                undo.append((owner, name, vars(owner).get(name, _ABSENT)))
+                setattr(owner, name, value)
+            yield
+        finally:
+            for owner, name, value in reversed(undo):
+                if value is _ABSENT:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, value)

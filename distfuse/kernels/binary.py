@@ -1,0 +1,160 @@
+"""Compiles a Triton function to machine code for a named architecture, with or without a GPU."""
+
+import base64
+import contextlib
+import dataclasses
+import hashlib
+import json
+import linecache
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import triton
+
+from distfuse.internals.triton_api import LANGUAGE_LOCK, lower, source_hash, tool_path
+
+FORMAT_VERSION = 1
+
+# Triton appends pointers to global and profiling scratch memory to every kernel's parameters.
+SCRATCH_POINTERS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Binary:
+    """A compiled kernel, with all that launching it takes."""
+
+    name: str
+    cubin: bytes = dataclasses.field(repr=False)
+    shared: int
+    warps: int
+    types: tuple[str, ...]
+    registers: int
+    spills: int  # Bytes of stack. Besides spilled registers, fp32 sin, cos and tan keep a small table there.
+
+
+def function_from_source(source: str, name: str, path: str | None = None) -> triton.JITFunction:
+    """The jit function `name` that the module text `source` defines. Tracebacks call the text `path`."""
+    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+    path = path or f"<distfuse kernel {digest}>"
+    scope: dict[str, Any] = {"__name__": f"distfuse_generated_{digest}"}
+    with LANGUAGE_LOCK:
+        # An entry without a modification time is never checked against a file.
+        linecache.cache[path] = (len(source), None, (source.rstrip("\n") + "\n").splitlines(keepends=True), path)
+        exec(compile(source, path, "exec", dont_inherit=True), scope)
+    if not isinstance(scope.get(name), triton.JITFunction):
+        raise ValueError(f"the source defines no @triton.jit function named {name!r}")
+    return scope[name]
+
+
+def compile_kernel(
+    function: triton.JITFunction,
+    signature: Mapping[str, str],
+    constants: Mapping[str, object],
+    *,
+    arch: int,
+    warps: int,
+    stages: int,
+) -> Binary:
+    """Compile `function` for sm_`arch`, or fetch it from the disk cache. Safe to call from many threads.
+
+    `signature` gives the run-time parameters' types in order. Pointers are taken to be 16-byte aligned, and an
+    integer whose type is written like "i64:16" to be divisible by 16. `constants` gives all other parameters.
+    """
+    defaults = {p.name: p.default for p in function.params if p.has_default and p.name not in signature}
+    constants = {**defaults, **constants}
+    expected = [name for name in function.arg_names if name not in constants]
+    if list(signature) != expected or not constants.keys() <= set(function.arg_names):
+        raise TypeError(
+            f"{function.__name__} takes {function.arg_names}, but got the signature {list(signature)} and the "
+            f"constants {list(constants)}: name each parameter once, and those of the signature in order"
+        )
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("TRITON_") and "CACHE" not in item[0])
+    content = (source_hash(function), dict(signature), sorted(constants.items()), arch, warps, stages)
+    path = _cache_path(repr((triton.__version__, settings, content)))
+    binary = _read(path)
+    if binary is None:
+        binary = _compile(function, signature, constants, arch, warps, stages)
+        _write(path, binary)
+    return binary
+
+
+def disassemble(binary: Binary) -> str:
+    """The kernel's machine instructions (SASS)."""
+    return _inspect("nvdisasm", "-c", binary.cubin)
+
+
+def _compile(
+    function: triton.JITFunction,
+    signature: Mapping[str, str],
+    constants: Mapping[str, object],
+    arch: int,
+    warps: int,
+    stages: int,
+) -> Binary:
+    types = {name: kind.removesuffix(":16") for name, kind in signature.items()}
+    aligned = [name for name, kind in signature.items() if kind.startswith("*") or kind.endswith(":16")]
+    lowered = lower(function, types, constants, aligned, arch=arch, warps=warps, stages=stages)
+    metadata = lowered.metadata
+    if metadata["global_scratch_size"] or metadata["profile_scratch_size"]:
+        raise NotImplementedError(
+            f"{function.__name__} needs scratch memory, which distfuse's launcher does not provide: "
+            "use pointers where it makes tensor descriptors, and turn Triton's instrumentation off"
+        )
+    parameters = lowered.ptx.partition(".visible .entry")[2].partition(")")[0].count(".param")
+    if not 0 <= parameters - len(types) <= SCRATCH_POINTERS:
+        raise NotImplementedError(
+            f"Triton {triton.__version__} gave {function.__name__} {parameters} parameters for {len(types)} "
+            "arguments, a convention that distfuse's launcher does not know: use Triton 3.6 or 3.7"
+        )
+    usage = dict(re.findall(r"\b(REG|STACK):(\d+)", _inspect("cuobjdump", "-res-usage", lowered.cubin)))
+    return Binary(
+        name=metadata["name"],
+        cubin=lowered.cubin,
+        shared=metadata["shared"],
+        warps=metadata["num_warps"],
+        types=tuple(signature.values()),
+        registers=int(usage["REG"]),
+        spills=int(usage["STACK"]),
+    )
+
+
+def _inspect(tool: str, option: str, cubin: bytes) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        # Keeping descriptors lets Python spawn the tool without forking a process that may hold many gigabytes.
+        return subprocess.check_output([tool_path(tool), option, file.name], text=True, close_fds=False)
+
+
+def _cache_path(key: str) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "distfuse"
+    root = Path(os.path.expanduser(os.environ.get("DISTFUSE_CACHE_DIR") or default))
+    return root / f"kernels-v{FORMAT_VERSION}" / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
+
+
+def _read(path: Path) -> Binary | None:
+    """The cached binary, unless it is missing or damaged."""
+    try:
+        checksum, _, text = path.read_text().partition("\n")
+    except (OSError, UnicodeDecodeError):
+        return None
+    if checksum != hashlib.sha256(text.encode()).hexdigest():
+        return None
+    fields = json.loads(text)
+    return Binary(**{**fields, "cubin": base64.b64decode(fields["cubin"]), "types": tuple(fields["types"])})
+
+
+def _write(path: Path, binary: Binary) -> None:
+    text = json.dumps({**dataclasses.asdict(binary), "cubin": base64.b64encode(binary.cubin).decode()})
+    # A cache that cannot be written only costs the next run a compilation.
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder) / path.name
+            draft.write_text(f"{hashlib.sha256(text.encode()).hexdigest()}\n{text}")
+            draft.replace(path)
