@@ -1,0 +1,39 @@
+import json
+
+import checkpoints
+import pytest
+from records import InputError
+
+SETTINGS = {"rank": 16, "data": "abc"}
+
+
+def save(output, step):
+    (checkpoints.staging(output) / f"checkpoint-{step}").mkdir(parents=True)
+    checkpoints.publish_checkpoint(output, step, SETTINGS)
+
+
+def test_the_two_newest_checkpoints_are_kept_and_a_staged_one_is_ignored(tmp_path):
+    for step in (8, 9, 10):
+        save(tmp_path, step)
+    (checkpoints.staging(tmp_path) / "checkpoint-11").mkdir()
+    assert [path.name for path in checkpoints.published(tmp_path)] == ["step-9", "step-10"]
+    assert checkpoints.resume_point(tmp_path, SETTINGS).name == "step-10"
+
+
+def test_a_run_with_other_settings_is_refused_by_name(tmp_path):
+    save(tmp_path, 1)
+    with pytest.raises(InputError, match="rank was 16, now 8"):
+        checkpoints.resume_point(tmp_path, SETTINGS | {"rank": 8})
+
+
+def test_a_checkpoint_of_another_version_is_refused(tmp_path):
+    save(tmp_path, 1)
+    (tmp_path / "checkpoints/step-1/settings.json").write_text(json.dumps(SETTINGS | {"version": 2}))
+    with pytest.raises(InputError, match="version 2"):
+        checkpoints.resume_point(tmp_path, SETTINGS)
+
+
+def test_an_adapter_from_elsewhere_is_not_overwritten(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(InputError, match="already holds an adapter"):
+        checkpoints.resume_point(tmp_path, SETTINGS)
