@@ -1,0 +1,91 @@
+"""Well-known models by their sizes, so that they can be built offline, with random weights and adapters."""
+
+import math
+import zlib
+from typing import Any
+
+import peft
+import torch
+import transformers
+from transformers.pytorch_utils import Conv1D
+
+
+def _sizes(
+    family: str, vocabulary: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, **rest: Any
+) -> dict[str, Any]:
+    return {
+        "model_type": family,
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": False,
+        **rest,
+    }
+
+
+_LATENT_ATTENTION = {"kv_lora_rank": 512, "q_lora_rank": 1536}
+KNOWN = {
+    "meta-llama/Llama-3.2-1B": _sizes(
+        "llama", 128256, 2048, 8192, 16, 32, 8, rms_norm_eps=1e-5, tie_word_embeddings=True
+    ),
+    "meta-llama/Llama-3.1-8B": _sizes("llama", 128256, 4096, 14336, 32, 32, 8, rms_norm_eps=1e-5),
+    "Qwen/Qwen2.5-0.5B": _sizes("qwen2", 151936, 896, 4864, 24, 14, 2, tie_word_embeddings=True),
+    "Qwen/Qwen3-30B-A3B": _sizes("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, head_dim=128)
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "mistralai/Mixtral-8x7B-v0.1": _sizes("mixtral", 32000, 4096, 14336, 32, 32, 8)
+    | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "deepseek-ai/DeepSeek-V2.5": _sizes("deepseek_v2", 102400, 5120, 12288, 60, 128, 128, **_LATENT_ATTENTION)
+    | {"first_k_dense_replace": 1, "n_routed_experts": 160, "n_shared_experts": 2, "moe_intermediate_size": 1536}
+    | {"num_experts_per_tok": 6, "n_group": 8, "topk_group": 3, "routed_scaling_factor": 16.0}
+    | {"topk_method": "group_limited_greedy"},
+    "deepseek-ai/DeepSeek-V3": _sizes("deepseek_v3", 129280, 7168, 18432, 61, 128, 128, **_LATENT_ATTENTION)
+    | {"first_k_dense_replace": 3, "n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048}
+    | {"num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5},
+    "tiny": _sizes("llama", 512, 64, 128, 2, 4, 2),
+}
+
+
+def known_config(name: str, layers: int | None = None) -> Any:
+    sizes = KNOWN[name] | ({"num_hidden_layers": layers} if layers else {})
+    return transformers.AutoConfig.for_model(**sizes, use_cache=False)
+
+
+def random_model(
+    config: Any, dtype: torch.dtype, attention: str | None, device: torch.device, trust_remote_code: bool = False
+) -> Any:
+    torch.manual_seed(0)
+    with device:
+        return transformers.AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation=attention, trust_remote_code=trust_remote_code
+        )
+
+
+def linear_names(model: Any) -> list[str]:
+    head = model.get_output_embeddings()
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
+    ]
+
+
+def add_lora(model: Any, **changes: Any) -> Any:
+    options = {"r": 16, "lora_alpha": 32, "target_modules": linear_names(model), "task_type": "CAUSAL_LM"}
+    return peft.get_peft_model(model, peft.LoraConfig(**options | changes))
+
+
+@torch.no_grad()
+def randomize_adapters(model: torch.nn.Module) -> None:
+    """PEFT starts B at zero, which makes A's gradient zero and would hide any error in it.
+
+    Each tensor is seeded by its name, so that systems which build their adapters differently still start alike.
+    """
+    for name, parameter in model.named_parameters():
+        if ".lora_A." in name or ".lora_B." in name:
+            spread = 0.02 if ".lora_B." in name else 1 / math.sqrt(3 * parameter.shape[-1])
+            generator = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
+            parameter.normal_(0, spread, generator=generator)

@@ -1,0 +1,77 @@
+"""The training steps that are compared: a model, the shape of its batches, and a variant."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from harness import Batch, BenchmarkError
+
+UNSCORED = -100
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    rows: int
+    longest: int
+    # The torch.compile set-up that is fastest on this workload.
+    rival: str
+    # With a shortest length, the rows are padded chats: their lengths vary, and the first half of each is a prompt.
+    shortest: int | None = None
+    layers: int | None = None
+    attention: str = "sdpa"
+    has_floor: bool = True
+    variant: str = ""
+
+
+WORKLOADS = {
+    "llama-1b": Workload("meta-llama/Llama-3.2-1B", 2, 2048, "inductor-blocks"),
+    "llama-8b": Workload("meta-llama/Llama-3.1-8B", 2, 2048, "inductor-tuned"),
+    "qwen-short": Workload("Qwen/Qwen2.5-0.5B", 1, 512, "inductor-graphs"),
+    "ragged-1b": Workload("meta-llama/Llama-3.2-1B", 8, 768, "inductor-tuned", shortest=64, has_floor=False),
+    "deepseek-2l": Workload(
+        "deepseek-ai/DeepSeek-V2.5", 1, 128, "inductor-graphs", layers=2, attention="eager", has_floor=False
+    ),
+    "tiny": Workload("tiny", 2, 32, "inductor-blocks"),
+    "tiny-ragged": Workload("tiny", 4, 48, "inductor-tuned", shortest=8, has_floor=False),
+}
+# What each variant changes in the LoRA configuration.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "": {},
+    "dropout": {"lora_dropout": 0.05},
+    "r64": {"r": 64},
+    "qv": {"target_modules": ["q_proj", "v_proj"]},
+    "checkpoint": {},
+    "full": {},
+}
+
+
+def find_workload(name: str) -> Workload:
+    base, _, variant = name.partition("+")
+    if base not in WORKLOADS or variant not in VARIANTS:
+        suffixes = ", ".join(f"+{suffix}" for suffix in VARIANTS if suffix)
+        raise BenchmarkError(f"Unknown workload {name}. Choose from {', '.join(WORKLOADS)}, alone or with {suffixes}.")
+    return replace(WORKLOADS[base], variant=variant, rival="inductor-tuned") if variant else WORKLOADS[base]
+
+
+def make_batches(workload: Workload, vocabulary: int, count: int, device: torch.device) -> list[Batch]:
+    generator = torch.Generator().manual_seed(1)
+    batches = []
+    for _ in range(count):
+        lengths = torch.full((workload.rows, 1), workload.longest)
+        if workload.shortest:
+            lengths.random_(workload.shortest, workload.longest + 1, generator=generator)
+        tokens = torch.randint(3, vocabulary, (workload.rows, int(lengths.max())), generator=generator)
+        batch = {"input_ids": tokens, "labels": tokens.clone()}
+        if workload.shortest:
+            positions = torch.arange(tokens.shape[1])
+            real = positions < lengths
+            batch["attention_mask"] = real.long()
+            batch["labels"] = tokens.where(real & (positions >= lengths // 2), UNSCORED)
+        batches.append({name: tensor.to(device) for name, tensor in batch.items()})
+    return batches
+
+
+def count_tokens(batches: list[Batch]) -> int:
+    """Padding does not count."""
+    return sum(int(b["attention_mask"].sum()) if "attention_mask" in b else b["input_ids"].numel() for b in batches)

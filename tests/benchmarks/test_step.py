@@ -1,0 +1,113 @@
+import json
+import math
+from xml.etree import ElementTree
+
+import benchmark_step
+import floor
+import harness
+import models
+import pytest
+import systems
+import torch
+from agreement import distance, objection, take_probe
+from chart import draw_chart
+from harness import BenchmarkError
+from workloads import find_workload, make_batches
+
+CPU = torch.device("cpu")
+
+
+def probe(name, system="eager"):
+    workload = find_workload(name)
+    model = systems.build(workload, system, CPU, tokenizer="")
+    dtype = torch.float32 if system == "fp32" else torch.bfloat16
+    return take_probe(model, harness.accumulate_gradients(model, make_batches(workload, 512, 1, CPU), dtype))
+
+
+def test_rows_are_checked_timed_and_recorded(run_script):
+    report, _ = run_script("benchmark_step.py", "time", "tiny:floor,distfuse", "--jobs", 3, "--steps", 2)
+    rows = {row["system"]: row for row in report["rows"]}
+    assert rows.keys() == {"floor", "eager", "distfuse"}
+    assert rows["floor"]["step_ms"] == rows["floor"]["gemm_ms"] + min(rows["floor"]["attention_ms"].values())
+    assert len(rows["distfuse"]["times_ms"]) == 2
+    assert rows["distfuse"]["fusions"] and not rows["distfuse"]["fallbacks"]
+    assert rows["distfuse"]["from_eager"]["overall"] < 0.03
+    assert report["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
+    assert "distfuse" in draw_chart([report])
+
+
+def test_a_stock_trainer_is_timed_beside_the_bare_loop(run_script):
+    report, printed = run_script("benchmark_step.py", "trainer", "tiny-ragged:eager", "--steps", 2)
+    (row,) = report["rows"]
+    assert f"Trainer keeps {row['trainer_tokens_per_s'] / row['tokens_per_s']:.1%}" in printed
+
+
+@pytest.mark.parametrize("name", ["tiny", "tiny-ragged", "tiny+r64", "tiny+qv", "tiny+checkpoint", "tiny+full"])
+def test_bf16_rounding_passes_the_check_and_no_gradient_is_zero(name):
+    reference = probe(name, "fp32")
+    found = distance(probe(name), reference)
+    assert 0 < found.overall < 0.03 and objection(found) is None
+    assert all(gradient.any() for gradient in reference["gradients"].values())
+
+
+@pytest.mark.parametrize("factor", [0, 0.5, 2, math.nan, None])
+def test_one_wrong_or_missing_gradient_fails_its_row(tmp_path, factor):
+    right = probe("tiny")
+    gradients = dict(right["gradients"])
+    name = next(name for name in gradients if "k_proj.lora_A" in name)
+    gradient = gradients.pop(name)
+    if factor is not None:
+        gradients[name] = gradient * factor
+    torch.save([right], benchmark_step.probe_path(tmp_path, "tiny", "eager"))
+    torch.save([right | {"gradients": gradients}], benchmark_step.probe_path(tmp_path, "tiny", "liger"))
+    row = {"workload": "tiny", "system": "liger"}
+    benchmark_step.check(row, "time", tmp_path)
+    assert benchmark_step.failed(row) and name in row["disagreement"]
+
+
+def test_a_wrong_loss_fails_the_check():
+    right = probe("tiny")
+    assert "the loss" in objection(distance(right | {"loss": 1.02 * right["loss"]}, right))
+
+
+def test_ragged_rows_score_their_second_half_and_no_padding():
+    for batch in make_batches(find_workload("tiny-ragged"), 512, 3, CPU):
+        for labels, length in zip(batch["labels"], batch["attention_mask"].sum(1).tolist()):
+            assert (labels != -100).nonzero().flatten().tolist() == list(range(length // 2, length))
+
+
+def test_the_floor_multiplies_every_weight_of_the_model_once():
+    config = models.known_config("Qwen/Qwen2.5-0.5B")
+    model = models.random_model(config, torch.bfloat16, "sdpa", torch.device("meta"))
+    weights = sum(module.weight.numel() for module in model.modules() if isinstance(module, torch.nn.Linear))
+    assert sum(n * k for n, k in floor.weight_shapes(config)) == weights
+
+
+def test_accuracy_compares_eager_and_distfuse_with_fp32():
+    assert [row["system"] for row in benchmark_step.plan_rows("accuracy", ["tiny"], None)] == [
+        "fp32",
+        "eager",
+        "distfuse",
+    ]
+
+
+@pytest.mark.parametrize("request_", ["llama-2b", "tiny+r8", "tiny:fast", "tiny-ragged:floor", "tiny+qv:unsloth"])
+def test_a_row_that_cannot_run_is_refused_before_any_starts(request_):
+    with pytest.raises(BenchmarkError):
+        benchmark_step.plan_rows("time", [request_], None)
+
+
+def test_the_chart_is_to_scale_keeps_text_as_text_and_leaves_out_wrong_rows():
+    rows = [{"system": "eager", "step_ms": 100}, {"system": "distfuse", "step_ms": 25}]
+    rows.append({"system": "liger", "step_ms": 1, "disagreement": "the loss"})
+    report = {"hardware": {"device": "<b>A & B"}, "rows": [row | {"workload": "w"} for row in rows]}
+    svg = ElementTree.fromstring(draw_chart([report]))
+    _, ours, eager = (bar.get("width") for bar in svg.findall("{*}rect"))
+    assert float(eager) == 4 * float(ours)
+    assert "<b>A & B" in svg.find("{*}title").text
+
+
+def test_a_report_of_another_version_is_refused(tmp_path):
+    (tmp_path / "report.json").write_text(json.dumps({"version": 2, "benchmark": "step"}))
+    with pytest.raises(BenchmarkError, match="version 1"):
+        harness.read_report(tmp_path / "report.json", "step")
