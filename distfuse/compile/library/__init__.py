@@ -1,0 +1,1 @@
+"""The ops that a plan runs as library calls between its fusions."""

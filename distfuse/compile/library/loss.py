@@ -1,0 +1,233 @@
+"""A model's head and its cross-entropy, in chunks of tokens, so that all the logits never exist at once."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from distfuse.kernels.cross_entropy import LossOptions, cross_entropy
+
+CHUNK_BYTES = 512 * 2**20
+ROW_TILE = 128
+
+# From this many multiply-adds (about a millisecond on an H100), skipping ignored tokens is worth a wait for the GPU.
+WORTH_A_SYNC = 2**38
+
+# Through torch ops, a logit costs a few fp32 temporaries.
+_REFERENCE_BYTES_PER_LOGIT = 16
+
+# A typical probability over a large vocabulary is subnormal in fp16, so the stored gradient is scaled up by this.
+_FP16_GAIN = 256.0
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    class_weight: Tensor | None,
+    *,
+    ignore_index: int,
+    smoothing: float,
+    scale: float,
+    softcap: float,
+    hidden_grad: bool,
+    weight_grad: bool,
+    bias_grad: bool,
+    kernels: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """Each token's loss, and those gradients of the losses' sum that are asked for: of hidden, weight and bias.
+
+    The logits are `scale * (hidden @ weight.T + bias)`, soft-capped unless `softcap` is zero. The losses and the
+    gradients of weight and bias are fp32. A label out of range raises where the host sees it, else its loss is NaN.
+    """
+    options = LossOptions(ignore_index, smoothing, scale, softcap)
+    wanted = (hidden_grad, weight_grad, bias_grad)
+    return _run(hidden, weight, bias, labels, class_weight, None, options, wanted, kernels)
+
+
+def linear_cross_entropy_weight_grads(
+    upstream: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    class_weight: Tensor | None,
+    *,
+    ignore_index: int,
+    smoothing: float,
+    scale: float,
+    softcap: float,
+    kernels: bool,
+    weight_grad: bool = True,
+    bias_grad: bool = True,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The fp32 gradients of `(upstream * losses).sum()` for weight and bias, recomputing the logits."""
+    options = LossOptions(ignore_index, smoothing, scale, softcap)
+    wanted = (False, weight_grad, bias_grad)
+    return _run(hidden, weight, bias, labels, class_weight, upstream, options, wanted, kernels)[2:]
+
+
+@torch.no_grad()
+def _run(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    class_weight: Tensor | None,
+    upstream: Tensor | None,
+    options: LossOptions,
+    wanted: tuple[bool, bool, bool],
+    kernels: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    _check_shapes(hidden, weight, labels, class_weight, upstream)
+    tokens, classes = len(labels), len(weight)
+    kernels = kernels and hidden.dtype != torch.float64
+    stride = _round_up(classes, 64)
+    bytes_per_logit = hidden.element_size() if kernels else _REFERENCE_BYTES_PER_LOGIT
+    most_rows = max(1, CHUNK_BYTES // (stride * bytes_per_logit * ROW_TILE)) * ROW_TILE
+    # Sized before ignored tokens are dropped, so that the allocator sees the same request at every step.
+    scratch = hidden.new_empty(min(most_rows, _round_up(tokens, ROW_TILE)), stride)
+
+    kept = _rows_worth_keeping(labels, weight, options.ignore_index)
+    if kept is not None:
+        hidden, labels = hidden.index_select(0, kept), labels.index_select(0, kept)
+        upstream = None if upstream is None else upstream.index_select(0, kept)
+    count = len(labels)
+    wide = torch.promote_types(hidden.dtype, torch.float32)
+    labels = _aligned(labels, torch.int64)
+    class_weight = None if class_weight is None else _aligned(class_weight, wide)
+    upstream = None if upstream is None else _aligned(upstream, wide)
+
+    losses = hidden.new_empty(count, dtype=wide)
+    d_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
+    d_weight = (weight.new_empty if count else weight.new_zeros)(weight.shape, dtype=wide) if wanted[1] else None
+    d_bias = weight.new_zeros(classes, dtype=wide) if wanted[2] and bias is not None else None
+    bounded = class_weight is None and upstream is None
+    gain = _FP16_GAIN if hidden.dtype == torch.float16 and bounded else 1.0
+    alpha = options.scale / gain
+    row_losses = cross_entropy if kernels else _cross_entropy_reference
+
+    for rows in chunks(count, most_rows):
+        x = hidden[rows]
+        logits = scratch[: len(x), :classes]
+        if bias is None:
+            torch.mm(x, weight.T, out=logits)
+        else:
+            torch.addmm(bias, x, weight.T, out=logits)
+        factors = None if upstream is None else upstream[rows]
+        row_losses(logits, labels[rows], class_weight, factors, losses[rows], options, gain if any(wanted) else None)
+        if d_hidden is not None:
+            d_hidden[rows].addmm_(logits, weight, beta=0, alpha=alpha)
+        if d_weight is not None:
+            _accumulate_product(d_weight, logits.T, x, beta=1 if rows.start else 0, alpha=alpha)
+        if d_bias is not None:
+            d_bias.add_(logits.sum(0, dtype=wide), alpha=alpha)
+
+    if kept is not None:
+        losses = _scatter_rows(losses, kept, tokens)
+        d_hidden = None if d_hidden is None else _scatter_rows(d_hidden, kept, tokens)
+    return losses, d_hidden, d_weight, d_bias
+
+
+def chunks(tokens: int, most_rows: int) -> list[slice]:
+    """The fewest chunks of at most `most_rows`, all but the last of one size that is a multiple of `ROW_TILE`."""
+    if not tokens:
+        return []
+    size = _round_up(math.ceil(tokens / math.ceil(tokens / most_rows)), ROW_TILE)
+    return [slice(start, min(start + size, tokens)) for start in range(0, tokens, size)]
+
+
+def _check_shapes(
+    hidden: Tensor, weight: Tensor, labels: Tensor, class_weight: Tensor | None, upstream: Tensor | None
+) -> None:
+    """The kernel trusts these lengths."""
+    for name, tensor, of in (
+        ("labels", labels, hidden),
+        ("upstream", upstream, hidden),
+        ("weight", class_weight, weight),
+    ):
+        if tensor is not None and tensor.shape != of.shape[:1]:
+            raise ValueError(f"cross-entropy needs its {name} in the shape ({len(of)},), not {tuple(tensor.shape)}")
+    if not len(weight):
+        raise ValueError("cross-entropy needs at least one class, but the head's weight has no rows")
+
+
+def _rows_worth_keeping(labels: Tensor, weight: Tensor, ignore_index: int) -> Tensor | None:
+    """The tokens whose labels count, or None to take all. Checks the labels whenever it reads them."""
+    tokens, classes = len(labels), len(weight)
+    if labels.is_cuda and (tokens * weight.numel() < WORTH_A_SYNC or torch.cuda.is_current_stream_capturing()):
+        return None
+    seen = labels.cpu()
+    counted = seen != ignore_index
+    wrong = seen[counted & ((seen < 0) | (seen >= classes))]
+    if len(wrong):
+        raise IndexError(
+            f"label {int(wrong[0])} is out of bounds for {classes} classes: resize the model's embeddings to the "
+            f"tokenizer, or mark the token as ignored with {ignore_index}"
+        )
+    kept = counted.nonzero().flatten()
+    tile = ROW_TILE if labels.is_cuda else 1  # A GEMM gains nothing until it loses a whole tile.
+    if _round_up(len(kept), tile) == _round_up(tokens, tile):
+        return None
+    return kept.to(labels.device, non_blocking=True)
+
+
+def _cross_entropy_reference(
+    logits: Tensor,
+    labels: Tensor,
+    class_weight: Tensor | None,
+    upstream: Tensor | None,
+    losses: Tensor,
+    options: LossOptions,
+    gain: float | None,
+) -> None:
+    """What `cross_entropy` does, through torch ops."""
+    classes = logits.shape[1]
+    z = logits.to(losses.dtype)
+    if options.scale != 1:
+        z = z * options.scale
+    if options.softcap:
+        z = options.softcap * torch.tanh(z / options.softcap)
+    log_p = z.log_softmax(1)
+    ignored = labels == options.ignore_index
+    target = labels.clamp(0, classes - 1)
+    weights = log_p.new_ones(classes) if class_weight is None else class_weight
+    on_target = ((1 - options.smoothing) * weights[target]).masked_fill_(target != labels, math.nan)
+    on_target.masked_fill_(ignored, 0)
+    spread = weights * (options.smoothing / classes)
+    loss = -on_target * log_p.gather(1, target[:, None])[:, 0]
+    if options.smoothing:
+        loss -= (log_p * spread).sum(1)
+    losses.copy_(loss.masked_fill_(ignored, 0))
+    if gain is None:
+        return
+    gradient = log_p.exp_().mul_((on_target + spread.sum())[:, None])
+    gradient.scatter_add_(1, target[:, None], -on_target[:, None])
+    if options.smoothing:
+        gradient -= spread
+    if options.softcap:
+        gradient *= 1 - (z / options.softcap).square_()
+    factors = torch.full_like(losses, gain) if upstream is None else gain * upstream
+    torch.mul(gradient, factors.masked_fill_(ignored, 0)[:, None], out=logits)
+
+
+def _accumulate_product(total: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha: float) -> None:
+    """`total = beta * total + alpha * a @ b`, with no rounding to the operands' precision."""
+    if a.is_cuda and a.dtype != total.dtype:
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, alpha=alpha, out=total)
+    else:
+        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta, alpha=alpha)
+
+
+def _scatter_rows(values: Tensor, rows: Tensor, count: int) -> Tensor:
+    return values.new_zeros(count, *values.shape[1:]).index_copy_(0, rows, values)
+
+
+def _aligned(vector: Tensor, dtype: torch.dtype) -> Tensor:
+    vector = vector.to(dtype).contiguous()
+    return vector.clone() if vector.data_ptr() % 16 else vector
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
