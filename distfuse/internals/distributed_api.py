@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 # c10d's op -> its usual name, and the argument that holds its whole payload.
 # Every collective passes through one of these, whether Python, DDP, FSDP or a functional collective starts it.
@@ -104,7 +108,7 @@ def _observed(op: Any, name: str, payload: str) -> Callable[..., Any]:
         given = dict(zip(names, args), **kwargs)
         tensors = _flat(given[payload])
         group = dist.ProcessGroup.unbox(given["process_group"])
-        if tensors and (members := _members(group)) and (not tensors[0].is_meta or _is_imagined(group)):
+        if tensors and (members := _members(group)) and not tensors[0].is_meta:
             detail = f" ({_reduction(given['reduce_op'])})" if "reduce_op" in given else ""
             detail += f" with root {members[given['root_rank']]}" if "root_rank" in given else ""
             detail += f" for {_label.text}" if _label.text else ""
@@ -136,9 +140,113 @@ def _members(group: dist.ProcessGroup) -> tuple[int, ...]:
     return tuple(ranks) if len(ranks) > 1 else ()
 
 
-def _is_imagined(group: dist.ProcessGroup) -> bool:
-    return dist.get_backend(group) == "fake"
-
-
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def set_group_timeout(group: dist.ProcessGroup, seconds: float) -> None:
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+
+
+def all_reduce(tensor: torch.Tensor, group: str) -> torch.Tensor:
+    """The sum over a group, in a form that Dynamo traces."""
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.all_reduce(tensor.contiguous(), "sum", group))
+
+
+def all_gather(tensor: torch.Tensor, size: int, group: str) -> torch.Tensor:
+    """The ranks' tensors, stacked on a new first axis, in a form that Dynamo traces."""
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.all_gather_into_tensor(tensor.unsqueeze(0).contiguous(), size, group))
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """The very tensor that a DTensor wraps, outside autograd. Any other tensor is its own."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def placed_like(local: torch.Tensor, like: Any) -> torch.Tensor:
+    """`DTensor.from_local` without its checks, which cost more than a small kernel."""
+    return type(like)(local, like._spec, requires_grad=False)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call from inside a backward pass."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def map_instances(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    return tree_map_only(kind, function, tree)
+
+
+def parameter_slots(module: torch.nn.Module) -> dict[str, Any]:
+    """Unlike setattr, this takes tensors that are not leaves."""
+    return module._parameters
+
+
+def child_slots(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def tensor_without_storage(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def as_plain_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Switches off the `__torch_function__` of subclasses."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+@contextlib.contextmanager
+def imagined_job(rank: int, size: int) -> Iterator[None]:
+    """A process group whose collectives do nothing, so that one process can play any rank."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    hook = sys.excepthook
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        sys.excepthook = hook
+
+
+def imagined_tensors() -> contextlib.AbstractContextManager[Any]:
+    """New tensors are meta tensors that claim a real device, which FSDP insists on."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+class Spy(TorchDispatchMode):
+    """Sees the result of each op on local tensors, and each collective, also where tensors are imagined."""
+
+    def __init__(self, on_result: Callable[[torch.Tensor], None], on_collective: Callable[[CollectiveCall], None]):
+        super().__init__()
+        self.on_result, self.on_collective = on_result, on_collective
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "to_local") for kind in types):
+            return NotImplemented  # DTensor runs it on local tensors, which come back here.
+        result, name = func(*args, **(kwargs or {})), func._opname
+        if func.namespace == "c10d" and name in _COLLECTIVES:
+            given = dict(zip((argument.name for argument in func._schema.arguments), args))
+            group = dist.ProcessGroup.unbox(given["process_group"])
+            self._report(_COLLECTIVES[name][0], group, _flat(given[_COLLECTIVES[name][1]]))
+        elif func.namespace == "_c10d_functional" and name in ("all_reduce", "all_gather_into_tensor"):
+            group = dist.distributed_c10d._resolve_process_group(args[-1])
+            self._report(name.removesuffix("_into_tensor"), group, [result])
+        if name != "wait_tensor":
+            for tensor in tensors_in(result):
+                if type(tensor).__name__ in ("Tensor", "FakeTensor", "Parameter") and tensor.device.type != "meta":
+                    self.on_result(tensor)
+            return result
+        return args[0]  # As the real op does; the imagined one makes a new tensor.
+
+    def _report(self, op: str, group: dist.ProcessGroup, payload: list[torch.Tensor]) -> None:
+        numel = sum(tensor.numel() for tensor in payload)
+        self.on_collective(CollectiveCall(op, group.group_name, _members(group), payload[0].dtype, numel, ""))

@@ -1,0 +1,113 @@
+"""What a layer does before and after its own forward when its weights are split.
+
+A behaviour goes into a subclass of the layer's class. Blocks then have equal types, and so share one graph.
+An adapter's wrapper takes the behaviour in place of the layer inside it, so that adapters add no collective.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distfuse.mesh.collectives import Gather, Split, Sum, SumGradient, Team
+from distfuse.mesh.logits import Logits, Recipe
+
+Behaviour = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Share:
+    team: Team
+    extent: int = 0  # Of the axis that the behaviour cares about, before it is split.
+
+
+class Inputs:
+    """The inputs that sibling column layers have met in this call: one all-reduce serves all that read the same."""
+
+    def __init__(self) -> None:
+        self.met: list[tuple[Tensor, Tensor]] | None = None
+
+    def enter(self, x: Tensor, team: Team) -> Tensor:
+        if not x.requires_grad:
+            return x
+        for earlier, entered in self.met or ():
+            if earlier is x:
+                return entered
+        entered = SumGradient.apply(x, team)
+        if self.met is not None:
+            self.met.append((x, entered))
+        return entered
+
+
+def parent_of_columns(module: Any, forward: Behaviour, *args: Any, **kwargs: Any) -> Any:
+    module.column_inputs.met = []
+    try:
+        return forward(module, *args, **kwargs)
+    finally:
+        module.column_inputs.met = None
+
+
+def column(module: Any, forward: Behaviour, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return forward(module, module.sibling_inputs.enter(x, module.tp_share.team), *args, **kwargs)
+
+
+def column_then_gather(module: Any, forward: Behaviour, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return Gather.apply(column(module, forward, x, *args, **kwargs), module.tp_share.extent, module.tp_share.team)
+
+
+def row(module: Any, forward: Behaviour, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    share = module.tp_share
+    if x.shape[-1] != share.team.span(share.extent)[1]:
+        raise ValueError(
+            f"A rowwise layer got {x.shape[-1]} features, not this rank's part of {share.extent}. "
+            "Make the layer before it colwise, or this one rowwise_split_input."
+        )
+    return Sum.apply(forward(module, x, *args, **kwargs), share.team)
+
+
+def split_then_row(module: Any, forward: Behaviour, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return row(module, forward, Split.apply(x, module.tp_share.team), *args, **kwargs)
+
+
+def shared_tail(module: Any, forward: Behaviour, *args: Any, **kwargs: Any) -> Tensor:
+    """A whole layer whose last features go straight to every head, as latent attention's rotary key does."""
+    out, tail = forward(module, *args, **kwargs), module.tp_share.extent
+    return torch.cat([out[..., :-tail], SumGradient.apply(out[..., -tail:], module.tp_share.team)], -1)
+
+
+def lookup(module: Any, forward: Behaviour, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    share = module.tp_share
+    start, length = share.team.span(share.extent)
+    # An id outside the vocabulary stays on every rank, for the lookup to refuse.
+    elsewhere = ((ids < start) | (ids >= start + length)) & (ids >= 0) & (ids < share.extent)
+    rows = forward(module, (ids - start).masked_fill(elsewhere, 0), *args, **kwargs)
+    return Sum.apply(rows.masked_fill(elsewhere.unsqueeze(-1), 0), share.team)
+
+
+def defer_logits(module: Any, forward: Behaviour, x: Tensor) -> Tensor:
+    """For the linear layers that produce logits: the head, and its adapters' second factors."""
+    dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+    # The logits may be read after the optimizer has changed a trainable weight, or FSDP has freed it.
+    weight, bias = (None if t is None else t.to(dtype, copy=t.requires_grad) for t in (module.weight, module.bias))
+    assert weight is not None
+    share = module.tp_share
+    return Logits.of(Recipe((x.to(dtype),), (weight,), bias, (), dtype, share.extent, share.team))
+
+
+def behave(module: nn.Module, behaviour: Behaviour, traced: bool = True) -> None:
+    module.__class__ = _subclass(type(module), behaviour, traced)
+
+
+@functools.cache
+def _subclass(base: Any, behaviour: Behaviour, traced: bool) -> type:
+    inner = base.forward
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return behaviour(self, inner, *args, **kwargs)
+
+    return type(base.__name__, (base,), {"forward": forward if traced else torch.compiler.disable(forward)})

@@ -1,0 +1,296 @@
+"""`shard`: lay a model out on a mesh, in place."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import nn
+
+from distfuse.internals import distributed_api as api
+from distfuse.mesh import axes, replicas
+from distfuse.mesh.collectives import Team
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from distfuse.sharding.checkpoint import Reader
+
+Model = TypeVar("Model", bound=nn.Module)
+Slot = tuple[nn.Module, str]
+
+
+def shard(
+    model: Model,
+    mesh: DeviceMesh,
+    plan: Mapping[str, str] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Lays `model` out on `mesh`, in place, and returns it. Adapters come before; `jit` and the optimizer after.
+
+    `plan` maps name patterns to tensor-parallel styles, in place of the model's own plan.
+    `weights` is a safetensors file or folder that fills the parameters on the meta device, a block at a time.
+    The model gains `no_sync()`, as DDP has it.
+    """
+    from distfuse.sharding.checkpoint import open_weights
+
+    return lay_out(model, mesh, plan, lambda: open_weights(model, weights), inspect_values=True)
+
+
+def lay_out(
+    model: Model,
+    mesh: DeviceMesh,
+    patterns: Mapping[str, str] | None,
+    open_reader: Callable[[], Reader],
+    inspect_values: bool,
+) -> Model:
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+    from distfuse.mesh import placement
+    from distfuse.sharding import plan as plans
+
+    sizes = _check_arguments(model, mesh)
+    groups = {axis: mesh.get_group(axis) for axis in sizes}
+    device = torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else torch.device("cpu")
+    plan = plans.resolve(model, patterns, sizes["tp"]) if "tp" in sizes else plans.Plan([], {})
+    team = Team(groups["tp"].group_name, groups["tp"].rank(), sizes["tp"]) if "tp" in sizes else None
+    read = open_reader()
+    summary = _summary(model, [(layer.name, layer.style) for layer in plan.layers], sizes)
+    for group in groups.values():
+        axes.agree(summary, group, device)
+
+    # From here on the model changes.
+    blocks, stacks, others = _structure(model)
+    if team:
+        plans.install(plan, team)
+    placed: dict[nn.Parameter, nn.Parameter] = {}
+    owners = _owners(model)
+    shared = {slot for slots in owners.values() if len(slots) > 1 for slot in slots}
+    del owners
+
+    def place(slot: Slot) -> None:
+        module, name = slot
+        old = api.parameter_slots(module)[name]
+        if (new := placed.get(old)) is None:
+            layout = plan.layouts.get(slot, plans.WHOLE)
+            index: tuple[slice, ...] = ()
+            if team and layout.axis is not None:
+                start, length = team.span(old.shape[layout.axis])
+                index = (*[slice(None)] * layout.axis, slice(start, start + length))
+            if old.is_meta:
+                local = read(slot, index).to(device, old.dtype).contiguous()
+            else:
+                local = replicas.copy_from_first(old.to(device), groups.values())
+                local = local[index].clone(memory_format=torch.contiguous_format) if index else local
+            if team:
+                new = placement.distributed(local, old, layout, mesh["tp"])
+            elif old.is_meta:
+                new = nn.Parameter(local, old.requires_grad)
+            else:
+                new, old.data = old, local
+            if slot in shared:  # Only these are remembered: the others' memory is freed as we go.
+                placed[old] = new
+        api.parameter_slots(module)[name] = new
+
+    def place_unit(unit: nn.Module, slots: list[Slot]) -> None:
+        for slot in slots:
+            place(slot)
+        if team and slots:
+            placement.run_on_local_tensors(unit, {slot: plan.layouts.get(slot, plans.WHOLE) for slot in slots}, team)
+
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            value = read((module, name), ()).to(buffer.dtype) if buffer.is_meta else buffer
+            setattr(module, name, replicas.copy_from_first(value.to(device), groups.values()))
+    for unit, slots in others:
+        place_unit(unit, slots)
+    data_mesh = mesh[tuple(axis for axis in ("dp", "fsdp") if axis in sizes)] if "fsdp" in sizes else None
+    for name, block in blocks.items():
+        slots = _slots(block)
+        place_unit(block, slots)
+        if data_mesh is not None:
+            # A parameter that other modules share goes to the root's group.
+            fully_shard(block, mesh=data_mesh, ignored_params={getattr(*slot) for slot in slots if slot in shared})
+        if team or data_mesh is not None:
+            _label_collectives(block, name)
+    average = None
+    if data_mesh is not None:
+        # A frozen head is in use when memory peaks, so splitting it would save nothing. Lazy logits read it late.
+        head = plans.head_of(model)
+        frozen_head = {p for p in head.parameters() if not p.requires_grad} if head is not None else set()
+        fully_shard(model, mesh=data_mesh, ignored_params=frozen_head)
+        if hasattr(model, "generate"):
+            register_fsdp_forward_method(model, "generate")
+        _reshard_after_inference(model)
+        _guard_parameters(model, stacks, must_stay_frozen=frozen_head)
+    elif sizes:
+        _guard_parameters(model, stacks, must_stay_frozen=set())
+        if "dp" in sizes:
+            average = _average_gradients(model, groups["dp"])
+    if team and inspect_values:
+        _keep_in_step(stacks, plans.has_dropout(model), groups["tp"], device)
+    model.__dict__["no_sync"] = _NoSync(model if data_mesh is not None else None, average)
+    return model
+
+
+def _check_arguments(model: nn.Module, mesh: DeviceMesh) -> dict[str, int]:
+    """Returns the axes that have more than one rank."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"shard takes a torch.nn.Module, not a {type(model).__name__}.")
+    names = getattr(mesh, "mesh_dim_names", None)
+    if not names or list(names) != [axis for axis in axes.AXES if axis in names]:
+        raise ValueError(f"shard needs a mesh with axes from {axes.AXES}, in that order. Use distfuse.device_mesh().")
+    if isinstance(getattr(model, "no_sync", None), _NoSync) or any(hasattr(p, "to_local") for p in model.parameters()):
+        raise ValueError("This model is sharded already. Call shard once, on a model with plain parameters.")
+    sizes = {axis: size for axis, size in zip(names, mesh.shape) if size > 1}
+    for name, module in model.named_modules():
+        if "tp" in sizes and "forward" in vars(module):
+            raise ValueError(
+                f"The forward of {name or 'the model'} has been replaced, by jit or a device map. "
+                "Shard first: distfuse.jit(distfuse.shard(model, mesh))."
+            )
+    return sizes
+
+
+def _summary(model: nn.Module, styles: list[tuple[str, str]], sizes: Mapping[str, int]) -> str:
+    parameters = [(name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in model.named_parameters()]
+    digest = hashlib.sha256(repr((parameters, sorted(styles))).encode()).hexdigest()[:8]
+    return f"shard({axes.spell(sizes)}) of {len(parameters)} parameters and {len(styles)} split layers, plan {digest}"
+
+
+def _slots(module: nn.Module, recurse: bool = True) -> list[Slot]:
+    inside = module.modules() if recurse else [module]
+    return [(owner, name) for owner in inside for name, p in api.parameter_slots(owner).items() if p is not None]
+
+
+def _owners(model: nn.Module) -> dict[int, list[Slot]]:
+    owners: dict[int, list[Slot]] = {}
+    for slot in _slots(model):
+        owners.setdefault(id(getattr(*slot)), []).append(slot)
+    return owners
+
+
+def _structure(model: nn.Module) -> tuple[dict[str, nn.Module], list[nn.Module], list[tuple[nn.Module, list[Slot]]]]:
+    """The repeated blocks, the modules that run them, and the other parameters by the module whose call uses them."""
+    blocks: dict[str, nn.Module] = {}
+    stacks: list[nn.Module] = []
+    others: list[tuple[nn.Module, list[Slot]]] = []
+
+    def is_list(module: nn.Module) -> bool:
+        return isinstance(module, nn.ModuleList) and all(type(b).forward is not nn.Module.forward for b in module)
+
+    def visit(prefix: str, module: nn.Module, caller: nn.Module) -> None:
+        # Containers such as ModuleDict and ParameterList are never called, so hooks on them would never run.
+        is_called = type(module).forward is not nn.Module.forward
+        caller = module if is_called else caller
+        if is_list(module):
+            blocks.update({f"{prefix}{name}": block for name, block in module.named_children()})
+            stacks.extend([caller] * (caller not in stacks))
+        elif is_called and not any(map(is_list, module.modules())):
+            others.append((module, _slots(module)))
+        else:
+            others.append((caller, _slots(module, recurse=False)))
+            for name, child in module.named_children():
+                visit(f"{prefix}{name}.", child, caller)
+
+    visit("", model, model)
+    return blocks, stacks or [model], others
+
+
+def _label_collectives(block: nn.Module, name: str) -> None:
+    """Blocks' collectives have equal shapes: without a name, ranks that run different blocks would not be noticed."""
+
+    def enter(module: nn.Module, args: Any) -> None:
+        api.set_label(name)
+
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
+        api.set_label("")
+
+    block.register_forward_pre_hook(torch.compiler.disable(enter), prepend=True)
+    block.register_forward_hook(torch.compiler.disable(leave), always_call=True)
+
+
+def _reshard_after_inference(model: Any) -> None:
+    """FSDP keeps its root gathered for a backward. Without one, that copy would go stale at the next optimizer step."""
+
+    def reshard(module: Any, args: Any, output: Any) -> None:
+        if not torch.is_grad_enabled():
+            module.reshard()
+
+    model.register_forward_hook(torch.compiler.disable(reshard))
+
+
+def _guard_parameters(model: nn.Module, stacks: list[nn.Module], must_stay_frozen: set[nn.Parameter]) -> None:
+    """A parameter that arrives later would silently train differently on each rank."""
+    known = set(_slots(model))
+    children = [api.child_slots(module) for module in model.modules() if api.child_slots(module) or not _slots(module)]
+    seen = [list(slots.values()) for slots in children]
+
+    def check(module: nn.Module, args: Any) -> None:
+        if any(parameter.requires_grad for parameter in must_stay_frozen):
+            raise RuntimeError("The output layer was unfrozen after distfuse.shard. Unfreeze it before.")
+        if seen == [list(slots.values()) for slots in children]:
+            return
+        for name, owner in model.named_modules():
+            if any(slot not in known for slot in _slots(owner, recurse=False)):
+                raise RuntimeError(f"{name} was added after distfuse.shard. Add all adapters first, then shard.")
+
+    for stack in stacks:
+        stack.register_forward_pre_hook(torch.compiler.disable(check))
+
+
+def _average_gradients(model: nn.Module, group: Any) -> replicas.GradientAverage:
+    average = replicas.GradientAverage(list(model.parameters()), group)
+
+    def watch_outputs(module: nn.Module, args: Any, output: Any) -> None:
+        if outputs := [tensor for tensor in api.tensors_in(output) if tensor.requires_grad]:
+            average.prepare()
+            for tensor in outputs:
+                tensor.register_hook(average.begin)
+
+    model.register_forward_hook(torch.compiler.disable(watch_outputs))
+    return average
+
+
+def _keep_in_step(stacks: list[nn.Module], drops: bool, group: Any, device: torch.device) -> None:
+    """The ranks of tp must see one batch and draw the same random numbers."""
+    replicas.share_random_state(group, device)
+    checked = False
+
+    def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+        nonlocal checked
+        if not checked:
+            replicas.require_same_inputs((args, kwargs), group, device)
+            checked = True
+        if module.training and drops:
+            replicas.share_random_state(group, device)
+
+    for stack in stacks:
+        stack.register_forward_pre_hook(torch.compiler.disable(before), with_kwargs=True)
+
+
+class _NoSync:
+    """`with model.no_sync():` accumulates gradients on each rank. The next backward outside it averages them all."""
+
+    def __init__(self, fsdp_root: Any, average: replicas.GradientAverage | None) -> None:
+        self.fsdp_root, self.average, self.enabled = fsdp_root, average, True
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        before = self.enabled
+        self._enable(False)
+        try:
+            yield
+        finally:
+            self._enable(before)
+
+    def _enable(self, enabled: bool) -> None:
+        self.enabled = enabled
+        if self.fsdp_root is not None:
+            self.fsdp_root.set_requires_gradient_sync(enabled)
+        if self.average is not None:
+            self.average.enabled = enabled

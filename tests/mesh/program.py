@@ -1,0 +1,54 @@
+"""A two-rank program that goes wrong in the way its argument names. The tests of failure start it."""
+
+import os
+import signal
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+import distfuse
+from distfuse.internals.distributed_api import labelled
+
+
+def fault():
+    print(f"fault at {time.time()}", flush=True)
+
+
+def main(case):
+    if case == "absent" and "1" in (os.environ.get("OMPI_COMM_WORLD_RANK"), os.environ.get("SLURM_PROCID")):
+        time.sleep(120)
+    world = distfuse.init(timeout=4 if case == "absent" else None)
+    x = torch.ones(4, device=world.device)
+    for _ in range(3):
+        dist.all_reduce(x)
+    if case == "fine":
+        time.sleep(world.rank)  # Rank 0 ends first, with nobody waiting for it.
+        print(f"rank {world.rank} of {world.size}, local {world.local_rank}, sum {x[0]:g}\n", end="", flush=True)
+    elif case == "swapped":
+        for name in ["a", "b"][:: 1 if world.rank else -1]:
+            with labelled(name):
+                dist.all_reduce(x)
+        print("went on with a wrong sum", flush=True)
+    elif case == "meshes":
+        distfuse.device_mesh(**{"tp" if world.rank else "dp": 2})
+    elif world.rank == 0:
+        time.sleep(120) if case in ("exception", "exit", "kill") else dist.all_reduce(x)
+    else:
+        fault()
+        if case == "exception":
+            raise ValueError("a bad batch")
+        if case == "exit":
+            return 3
+        if case == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if case == "different":
+            dist.broadcast(x, 0)
+        if case == "late":
+            time.sleep(120)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

@@ -1,0 +1,58 @@
+import pytest
+
+import distfuse
+from distfuse.mesh.axes import fit
+from distfuse.mesh.launchers import EXPORTED, find_launcher, first_host, tasks_per_node
+
+TORCH = dict(RANK="0", WORLD_SIZE="2", MASTER_PORT="5")
+SRUN = dict(SLURM_STEP_NUM_TASKS="2", SLURM_PROCID="0")
+OPEN_MPI = dict(OMPI_COMM_WORLD_SIZE="2")
+
+
+@pytest.mark.parametrize(
+    ("env", "launcher"),
+    [
+        ({}, "python"),
+        (dict(SLURM_PROCID="0", SLURM_NTASKS="8"), "python"),  # A batch script, not a step.
+        (TORCH | {EXPORTED: "5"}, "python"),  # The child of a rank.
+        (SRUN | dict(PMI_SIZE="2"), "srun"),
+        (SRUN | OPEN_MPI, "mpirun"),
+        (SRUN | dict(PMI_SIZE="2", MPI_LOCALNRANKS="2"), "mpirun"),
+        (TORCH | OPEN_MPI, "mpirun"),
+        (TORCH | SRUN, "torchrun"),
+        (TORCH | OPEN_MPI | dict(TORCHELASTIC_RUN_ID="x"), "torchrun"),
+    ],
+)
+def test_the_innermost_launcher_decides(env, launcher):
+    assert find_launcher(env) == launcher
+
+
+def test_slurms_lists_are_read():
+    assert list(map(first_host, ["a,b", "gpu[03-05,09],big7", "r[1-2]n[08,11]"])) == ["a", "gpu03", "r1n08"]
+    assert tasks_per_node("4(x2),3") == [4, 4, 3]
+
+
+@pytest.mark.parametrize("timeout", [0, -1, "soon", float("nan")])
+def test_a_timeout_must_be_positive(timeout):
+    with pytest.raises(ValueError, match="positive number of seconds"):
+        distfuse.init(timeout)
+
+
+def test_tp_is_the_innermost_axis_and_minus_one_takes_the_rest():
+    assert list(fit(dict(tp=2, dp=-1, fsdp=2), 16).items()) == [("dp", 4), ("fsdp", 2), ("tp", 2)]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        (dict(tp=3), "needs 3 ranks, but the job has 4.*tp=4"),
+        (dict(dp=-1, tp=8), "a multiple of 8 ranks.*dp=1, tp=4"),
+        (dict(dp=-1, tp=-1), "Only one axis"),
+        (dict(pp=4), "no axis 'pp'"),
+        (dict(tp=0), "is no size"),
+        (dict(tp=4.0), "is no size"),
+    ],
+)
+def test_a_mesh_that_does_not_fit_is_refused(sizes, message):
+    with pytest.raises(ValueError, match=message):
+        fit(sizes, 4)

@@ -1,0 +1,406 @@
+"""Sharded models against one process. Runs on any even number of ranks; meshes of two axes need four."""
+
+import contextlib
+import copy
+import json
+import pickle
+import subprocess
+import sys
+from collections import Counter
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from safetensors.torch import load_file
+from torch import nn
+
+import distfuse
+from distfuse.internals import distributed_api
+from distfuse.mesh import logits as lazy_logits
+from distfuse.mesh import replicas
+from distfuse.mesh.placement import whole
+
+pytestmark = pytest.mark.mpi
+
+VOCAB = 101  # A prime: every split of it is uneven.
+SIZES = dict(vocab_size=VOCAB, hidden_size=32, intermediate_size=50, num_hidden_layers=2, num_attention_heads=4)
+SIZES |= dict(num_key_value_heads=4, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+LATENT = dict(first_k_dense_replace=2, kv_lora_rank=16, q_lora_rank=16, qk_nope_head_dim=8, qk_rope_head_dim=4)
+MESHES = [dict(dp=-1), dict(fsdp=-1), dict(tp=-1), dict(dp=2, tp=2), dict(fsdp=2, tp=2), dict(dp=2, fsdp=2)]
+every_mesh = pytest.mark.parametrize("sizes", MESHES, ids=lambda sizes: "+".join(sizes))
+WIDEST = dict(fsdp=-1, tp=2)
+BLOCKS = {"*_proj": "colwise", "o_proj": "rowwise", "down_proj": "rowwise"}
+
+
+@pytest.fixture
+def world():
+    return distfuse.init()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    paths = [tmp_path]
+    dist.broadcast_object_list(paths)
+    return paths[0]
+
+
+def mesh_of(sizes):
+    if distfuse.init().size != 4 and -1 not in sizes.values():
+        pytest.skip("needs four ranks")
+    return distfuse.device_mesh(**sizes)
+
+
+def base_model(family="llama", **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, use_cache=False, **SIZES | settings)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def with_lora(base, **lora):
+    return peft.get_peft_model(base, peft.LoraConfig(**dict(r=2, target_modules="all-linear") | lora))
+
+
+def lora_model(family="llama", lora=None, **settings):
+    model = with_lora(base_model(family, **settings), task_type="CAUSAL_LM", **lora or {})
+    for name, parameter in model.named_parameters():
+        if "lora_" in name or "bias" in name:  # Zeros would hide half of the gradients.
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    return model.to(distfuse.init().device).train()
+
+
+def batch(seed, mesh=None):
+    ids = torch.randint(3, VOCAB, (4, 8), generator=torch.Generator().manual_seed(seed)).to(distfuse.init().device)
+    if mesh is not None:
+        tp = mesh["tp"].size() if "tp" in mesh.mesh_dim_names else 1
+        ids = ids[dist.get_rank() // tp :: mesh.size() // tp]
+    labels = ids.clone()
+    labels[:, :2] = -100
+    return dict(input_ids=ids, labels=labels)
+
+
+def gradients(model):
+    return {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_close(got, want):
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=2e-6)
+
+
+def assert_same_gradients(model, mesh, **options):
+    alone, sharded = copy.deepcopy(model), distfuse.shard(model, mesh, **options)
+    alone(**batch(0)).loss.backward()
+    sharded(**batch(0, mesh)).loss.backward()
+    assert_close(gradients(sharded), gradients(alone))
+    assert gradients(alone)
+
+
+@contextlib.contextmanager
+def collectives():
+    calls = []
+    stop = distributed_api.observe_collectives(calls.append)
+    try:
+        yield calls
+    finally:
+        stop()
+
+
+@every_mesh
+def test_clipped_fused_adamw_with_accumulation_trains_as_one_process(sizes, folder, world):
+    def train(model, mesh):
+        adapters = [p for p in model.parameters() if p.requires_grad]
+        optimizer, norms = torch.optim.AdamW(adapters, lr=1e-2, eps=1e-4, fused=True), []
+        for step in range(2):
+            with model.no_sync() if mesh else contextlib.nullcontext():
+                model(**batch(step, mesh)).loss.backward()
+            model(**batch(step + 10, mesh)).loss.backward()
+            norms.append(whole(nn.utils.clip_grad_norm_(adapters, 0.1)))
+            optimizer.step()
+            optimizer.zero_grad()
+        return norms
+
+    mesh, alone = mesh_of(sizes), lora_model()
+    sharded = distfuse.shard(lora_model(), mesh)
+    assert_close(train(sharded, mesh), train(alone, None))
+    distfuse.save(sharded, folder)
+    loaded = peft.PeftModel.from_pretrained(base_model(), folder).to(world.device)
+    assert_close(peft.get_peft_model_state_dict(loaded), peft.get_peft_model_state_dict(alone))
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "settings"),
+    [
+        ("llama", dict(bias="all"), dict(attention_bias=True, mlp_bias=True)),
+        ("llama", dict(target_modules=["lm_head", "embed_tokens"]), dict(tie_word_embeddings=True)),
+        ("llama", dict(modules_to_save=["lm_head", "norm"]), {}),
+        ("llama", dict(target_modules=["q_proj", "up_proj"], use_dora=True), {}),
+        ("gemma2", {}, dict(head_dim=8, final_logit_softcapping=0.2)),
+        ("phi3", {}, {}),
+        ("deepseek_v2", {}, LATENT | dict(v_head_dim=8)),
+    ],
+)
+def test_families_and_adapter_options_keep_their_gradients(family, lora, settings):
+    assert_same_gradients(lora_model(family, lora, **settings), mesh_of(WIDEST))
+
+
+@pytest.mark.parametrize("sizes", [WIDEST, dict(dp=-1, tp=2)], ids=["fsdp+tp", "dp+tp"])
+def test_a_whole_model_with_tied_embeddings_trains_and_saves(sizes, world, folder, monkeypatch):
+    monkeypatch.setattr(replicas, "BUCKET_BYTES", 4096)
+    monkeypatch.setattr(lazy_logits, "CHUNK_ELEMENTS", 256)
+    model = base_model("qwen3", head_dim=8, tie_word_embeddings=True).to(world.device)
+    want = copy.deepcopy(model).cpu().state_dict()
+    assert_same_gradients(model, mesh_of(sizes))
+    distfuse.save(model, folder)
+    assert_close(transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict(), want)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("sizes", [WIDEST, dict(dp=-1, tp=2)], ids=["fsdp+tp", "dp+tp"])
+def test_gradient_checkpointing_keeps_the_gradients(sizes, reentrant):
+    model = lora_model()
+    model.gradient_checkpointing_enable(dict(use_reentrant=reentrant))
+    model.enable_input_require_grads()
+    assert_same_gradients(model, mesh_of(sizes))
+
+
+def test_a_backward_that_raises_leaves_the_parameters_in_place():
+    def fail(gradient):
+        raise MemoryError
+
+    def fail_in_backward(module, args, output):
+        output.register_hook(fail)
+
+    model = distfuse.shard(lora_model(), mesh_of(dict(tp=-1)))
+    before = list(map(id, model.parameters()))
+    model.base_model.model.model.layers[0].mlp.register_forward_hook(fail_in_backward)
+    with pytest.raises(MemoryError):
+        model(**batch(0)).loss.backward()
+    assert list(map(id, model.parameters())) == before
+
+
+def test_a_plan_of_patterns_splits_a_model_that_has_none(world):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=VOCAB, n_embd=16, n_layer=2, n_head=2, use_cache=False)
+    model = transformers.GPT2LMHeadModel(config).to(world.device).eval()
+    assert_same_gradients(model, mesh_of(dict(tp=-1)), plan={"h.*.mlp.c_fc": "colwise", "mlp.c_proj": "rowwise"})
+    assert model.transformer.h[0].mlp.c_fc.weight.to_local().shape == (16, 64 // world.size)
+
+
+def test_adapters_add_one_small_collective_to_a_block_and_logits_are_never_gathered():
+    model = distfuse.shard(lora_model(num_hidden_layers=3), mesh_of(dict(tp=-1)), plan=BLOCKS)
+    model(**batch(0))
+    with collectives() as calls:
+        model(**batch(0)).loss.backward()
+    activation, factors = 4 * 8 * 32, 7 * 2 * 32
+    # Two each way in a block, less the first block's input, which needs no gradient, plus the head's input.
+    want = {
+        ("all_reduce", activation): 3 * 4,
+        ("all_reduce", factors): 3,
+        ("all_gather", dist.get_world_size() * 96): 1,
+    }
+    assert Counter((call.op, call.numel) for call in calls) == want
+
+
+@pytest.mark.parametrize("axis", ["dp", "fsdp"])
+def test_no_sync_reduces_nothing(axis):
+    mesh = mesh_of({axis: -1})
+    model = distfuse.shard(lora_model(), mesh)
+    with model.no_sync(), collectives() as calls:
+        model(**batch(0, mesh)).loss.backward()
+    assert {call.op for call in calls} <= {"all_gather"}
+
+
+def test_all_blocks_share_one_graph_of_plain_tensors():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append({type(tensor) for tensor in inputs})
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    mesh, alone, model = mesh_of(WIDEST), lora_model(num_hidden_layers=3), lora_model(num_hidden_layers=3)
+    distfuse.shard(model, mesh, plan=BLOCKS).enable_input_require_grads()
+    torch.compiler.reset()
+    for block in model.base_model.model.model.layers:
+        block.forward = torch.compile(block.forward, backend=backend, fullgraph=True)
+    with collectives() as calls:
+        model(**batch(0, mesh)).loss.backward()
+    alone(**batch(0)).loss.backward()
+    assert_close(gradients(model), gradients(alone))
+    assert len(graphs) == 1
+    assert graphs[0] <= {torch.Tensor, nn.Parameter}
+    activation = batch(0, mesh)["input_ids"].numel() * 32
+    assert sum(call.op == "all_reduce" and call.numel == activation for call in calls) == 3 * 4 + 1
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+LOSSES = {
+    "smoothed and weighted": lambda z, y, w: F.cross_entropy(z.flatten(0, 1), y.flatten(), w, label_smoothing=0.2),
+    "shifted by hand": lambda z, y, w: F.cross_entropy(z[..., :-1, :].reshape(-1, VOCAB), y[:, 1:].flatten()),
+    "per token": lambda z, y, w: F.cross_entropy(z.view(-1, VOCAB) / 3, y.flatten(), reduction="none").square().sum(),
+    "read: softmax": lambda z, y, w: (z.log_softmax(-1)[..., 5:] * w[5:]).mean(),
+    "read: in place": lambda z, y, w: (z.mul_(w), F.cross_entropy(z.flatten(0, 1), y.flatten()))[1],
+    "read: custom function": lambda z, y, w: Doubled.apply(z).square().mean(),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_any_loss_of_the_logits_is_right(name, world):
+    alone, sharded = lora_model(), distfuse.shard(lora_model(), mesh_of(dict(tp=-1)))
+    inputs, classes, losses = batch(0), torch.linspace(0.5, 2, VOCAB, device=world.device), []
+    for model in (sharded, alone):
+        with collectives() as calls:
+            losses.append(LOSSES[name](model(inputs["input_ids"]).logits, inputs["labels"], classes))
+        losses[-1].backward()
+        assert any("logits" in call.detail for call in calls) == (model is sharded and name.startswith("read"))
+    assert_close(*losses)
+    assert_close(gradients(sharded), gradients(alone))
+
+
+def test_logits_read_after_a_step_are_those_of_the_forward():
+    mesh, lora = mesh_of(WIDEST), dict(modules_to_save=["lm_head"])
+    sharded = distfuse.shard(lora_model(lora=lora), mesh)
+    output = sharded(**batch(0, mesh))
+    output.loss.backward()
+    torch.optim.SGD([p for p in sharded.parameters() if p.requires_grad], lr=10).step()
+    want = lora_model(lora=lora)(**batch(0, mesh)).logits
+    assert_close(pickle.loads(pickle.dumps(output.logits)), want)
+    assert_close(torch.tensor(output.logits.tolist()), want.cpu())
+
+
+def test_generate_and_autocast_match_one_process(world):
+    alone, sharded = lora_model(), distfuse.shard(lora_model(), mesh_of(WIDEST))
+    options = dict(input_ids=batch(0)["input_ids"], max_new_tokens=3, min_new_tokens=3, use_cache=True)
+    assert torch.equal(sharded.generate(**options), alone.generate(**options))
+    with torch.autocast(world.device.type, torch.bfloat16):
+        got, want = sharded(**batch(0)), alone(**batch(0))
+    got.loss.backward()
+    assert (got.logits.dtype, got.loss.dtype) == (want.logits.dtype, want.loss.dtype)
+    torch.testing.assert_close(got.loss, want.loss, rtol=2e-3, atol=0)
+
+
+def test_ranks_with_their_own_seeds_start_equal_and_drop_the_same(world):
+    model = lora_model(lora=dict(lora_dropout=0.3), intermediate_size=48)
+    torch.manual_seed(world.rank)
+    for parameter in model.parameters():
+        parameter.data += 0.01 * torch.randn_like(parameter)
+    model.base_model.model.model.norm.register_forward_hook(lambda module, args, out: F.dropout(out, 0.5))
+    distfuse.shard(model, mesh_of(dict(tp=-1)))
+    torch.manual_seed(world.rank)
+    mine = model.base_model.model.model(batch(0)["input_ids"]).last_hidden_state.detach()
+    assert torch.equal(replicas.copy_from_first(mine.clone(), [dist.group.WORLD]), mine)
+
+
+def test_dp_averages_parameters_that_only_some_ranks_use(world):
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.others, self.nobody = (nn.Parameter(torch.ones(2)) for _ in range(3))
+
+        def forward(self):
+            return (self.others if world.rank else self.first).sum()
+
+    model = distfuse.shard(Branches(), mesh_of(dict(dp=-1)))
+    model().backward()
+    assert [model.first.grad[0], model.others.grad[0]] == [1 / world.size, 1 - 1 / world.size]
+    assert model.nobody.grad is None
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_meta_model_loads_straight_into_shards(tied, folder, world):
+    mesh, alone = mesh_of(WIDEST), base_model(tie_word_embeddings=tied)
+    if world.rank == 0:
+        alone.save_pretrained(folder, max_shard_size="20KB")
+    dist.barrier()
+    with torch.device("meta"):
+        model = with_lora(base_model(tie_word_embeddings=tied))
+    distfuse.shard(model, mesh, weights=folder)
+    output = model(**batch(0))
+    output.loss.backward()
+    assert_close(output.logits, alone.to(world.device)(**batch(0)).logits)
+    assert all(gradient.any() for name, gradient in gradients(model).items() if "lora_B" in name)
+    distfuse.save(model, folder / "adapter")
+    assert len(load_file(folder / "adapter" / "adapter_model.safetensors")) == 2 * 7 * 2
+    with torch.device("meta"):
+        deeper = base_model(num_hidden_layers=3, tie_word_embeddings=tied)
+    with pytest.raises(ValueError, match=r"has no model.layers.2"):
+        distfuse.shard(deeper, mesh, weights=folder)
+
+
+def test_what_cannot_work_is_refused_with_the_cure(world):
+    mesh = mesh_of(dict(tp=-1))
+    with pytest.raises(ValueError, match=f"needs 6 ranks, but the job has {world.size}.*dp={world.size // 2}, tp=2"):
+        distfuse.device_mesh(tp=2, dp=3)
+    with pytest.raises(ValueError, match="tp can be 1, 3;"):
+        distfuse.shard(base_model(hidden_size=36, num_attention_heads=9, num_key_value_heads=3), mesh)
+    with pytest.raises(ValueError, match="'q_prj' matches no module"):
+        distfuse.shard(base_model(), mesh, plan={"q_prj": "colwise"})
+    with pytest.raises(ValueError, match="unknown style 'columns'"):
+        distfuse.shard(base_model(), mesh, plan={"q_proj": "columns"})
+    with pytest.raises(ValueError, match=r"cannot split .*o_proj.lora_magnitude_vector"):
+        distfuse.shard(lora_model(lora=dict(use_dora=True)), mesh)
+    with pytest.raises(ValueError, match="With dropout, .* must divide"):
+        distfuse.shard(lora_model(lora=dict(lora_dropout=0.1), intermediate_size=51), mesh)
+    with pytest.raises(ValueError, match="no tensor-parallel plan"):
+        distfuse.shard(nn.Linear(2, 2), mesh)
+    with pytest.raises(ValueError, match="Pass weights="):
+        distfuse.shard(base_model().to("meta"), mesh)
+    model = distfuse.shard(lora_model(), mesh)
+    with pytest.raises(ValueError, match="sharded already"):
+        distfuse.shard(model, mesh)
+    with pytest.raises(ValueError, match="got different inputs"):
+        model(**batch(world.rank))
+
+
+def test_an_adapter_added_after_sharding_is_refused():
+    model = distfuse.shard(lora_model(), mesh_of(dict(dp=-1)))
+    model.add_adapter("late", peft.LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(RuntimeError, match=r"late was added after distfuse.shard"):
+        model(**batch(0))
+
+
+def test_accelerate_and_trainer_see_the_ranks(world, tmp_path):
+    import accelerate
+
+    arguments, accelerator = transformers.TrainingArguments(tmp_path), accelerate.Accelerator()
+    assert (accelerator.process_index, accelerator.num_processes) == (world.rank, world.size)
+    assert (arguments.process_index, arguments.world_size) == (world.rank, world.size)
+    assert distfuse.init() is world
+
+
+PLANNER = """
+import json, sys, torch, peft, transformers, distfuse
+with torch.device("meta"):
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False, **json.loads(sys.argv[1])))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules="all-linear"))
+    ids = torch.empty(2, 8, dtype=torch.long)
+plan = distfuse.estimate(model, dict(fsdp=2, tp=2), dict(input_ids=ids, labels=ids), rank=3)
+print(plan, file=sys.stderr)
+print(json.dumps([plan.parameters, {f"{t.axis} {t.op}": [t.calls, t.bytes] for t in plan.collectives}]))
+"""
+
+
+def test_the_estimate_of_a_rank_is_what_it_holds_and_sends(world):
+    mesh = mesh_of(dict(fsdp=2, tp=2))
+    model = distfuse.shard(lora_model(), mesh)
+    model(**batch(0, mesh)).loss.backward()
+    with collectives() as calls:
+        model(**batch(1, mesh)).loss.backward()
+    if world.rank == 3:
+        sent = {}
+        for call in calls:
+            entry = sent.setdefault(f"{'tp' if call.members == (2, 3) else 'fsdp'} {call.op}", [0, 0])
+            entry[:] = entry[0] + 1, entry[1] + call.numel * call.dtype.itemsize
+        held = sum(distributed_api.local_tensor(p).nbytes for p in model.parameters())
+        planned = subprocess.check_output([sys.executable, "-c", PLANNER, json.dumps(SIZES)])
+        assert json.loads(planned) == [held, sent]
