@@ -18,7 +18,7 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
-from records import InputError, read_records
+from records import InputError, Text, read_records
 from tokenizing import Row, collate, in_training_order, split, tokenize
 
 import distfuse
@@ -106,6 +106,8 @@ def load_model(options: argparse.Namespace, longest_row: int, device: torch.devi
     if positions and longest_row > positions:
         raise InputError(f"{options.model} reads at most {positions} tokens. Pass --length {positions} or less.")
     model.config.use_cache = False
+    if options.gradient_checkpointing:
+        model.gradient_checkpointing_enable()
     transformers.set_seed(options.seed)
     lora = peft.LoraConfig(
         r=options.rank, lora_alpha=2 * options.rank, target_modules="all-linear", task_type="CAUSAL_LM"
@@ -138,8 +140,6 @@ def training_arguments(options: argparse.Namespace, per_pass: int, device: torch
         learning_rate=options.learning_rate,
         bf16=options.dtype == "bf16",
         fp16=options.dtype == "fp16",
-        gradient_checkpointing=options.gradient_checkpointing,
-        gradient_checkpointing_kwargs={"use_reentrant": False},
         seed=options.seed,
         train_sampling_strategy="sequential",
         save_steps=options.save_every,
@@ -171,6 +171,8 @@ def finetune(options: argparse.Namespace, world: Any) -> None:
         digest.update(repr((row.tokens, row.labels)).encode())
     settings = {name: getattr(options, name) for name in DECISIVE} | {"data": digest.hexdigest()[:16]}
     resume = checkpoints.resume_point(options.output, settings)
+    plain = len(records) == 1 and isinstance(records[0], Text)
+    say(f"Read {options.data} as {'one plain text' if plain else f'{len(records)} records'}")
     for notice in notices:
         say(notice)
     say(f"{len(training)} rows, {len(held_out)} more held out; {world.size} x {world.device.type}, {options.dtype}")
