@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from distfuse.mesh.collectives import Gather, Split, Sum, SumGradient, Team
-from distfuse.mesh.logits import Logits, Recipe
+from distfuse.mesh.logits import Logits
+from distfuse.mesh.vocabulary import Recipe
 
 Behaviour = Callable[..., Any]
 
@@ -100,7 +101,7 @@ def defer_logits(module: Any, forward: Behaviour, x: Tensor) -> Tensor:
 
 
 def behave(module: nn.Module, behaviour: Behaviour, traced: bool = True) -> None:
-    module.__class__ = _subclass(type(module), behaviour, traced)
+    module.__class__ = _subclass(type(module), behaviour, traced)  # type: ignore[arg-type]
 
 
 @functools.cache

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,56 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distfuse.internals import distributed_api as api
-from distfuse.mesh.collectives import Gather, Team
-
-CHUNK_ELEMENTS = 1 << 25
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """This rank's logits are `steps(sum(input @ weight.T) + bias)`, in `dtype`. Adapters add inputs and weights."""
-
-    inputs: tuple[Tensor, ...]
-    weights: tuple[Tensor, ...]
-    bias: Tensor | None
-    steps: tuple[Callable[[Tensor], Tensor], ...]
-    dtype: torch.dtype
-    vocabulary: int
-    team: Team
-
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        return (*self.inputs, *self.weights, self.bias)
-
-    def with_tensors(self, tensors: Sequence[Any]) -> Recipe:
-        terms = (len(tensors) - 1) // 2
-        return replace(self, inputs=tuple(tensors[:terms]), weights=tuple(tensors[terms:-1]), bias=tensors[-1])
-
-    def on_rows(self, function: Callable[[Tensor], Tensor]) -> Recipe:
-        return replace(self, inputs=tuple(map(function, self.inputs)))
-
-    def then(self, step: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Recipe:
-        return replace(self, steps=(*self.steps, step), dtype=dtype or self.dtype)
-
-    def local(self) -> Tensor:
-        with torch.autocast(self.inputs[0].device.type, enabled=False):
-            logits = F.linear(self.inputs[0], self.weights[0], self.bias)
-            for x, weight in zip(self.inputs[1:], self.weights[1:]):
-                logits = logits + F.linear(x, weight)
-            for step in self.steps:
-                logits = step(logits)
-        return logits
-
-    def detached(self) -> Recipe:
-        return self.with_tensors(
-            [t if t is None else t.detach().requires_grad_(t.requires_grad) for t in self.tensors()]
-        )
-
-    def gradients(self, logits: Tensor, gradient: Tensor) -> list[Tensor | None]:
-        """Of `tensors()`, for logits that `local()` made."""
-        wanted = [t is not None and t.requires_grad for t in self.tensors()]
-        sources: list[Any] = [t for t, want in zip(self.tensors(), wanted) if want]
-        found = iter(torch.autograd.grad(logits, sources, gradient.to(logits.dtype)))
-        return [next(found) if want else None for want in wanted]
+from distfuse.mesh.collectives import Gather
+from distfuse.mesh.vocabulary import Recipe, cross_entropy
 
 
 class Logits(Tensor):
@@ -92,7 +43,7 @@ class Logits(Tensor):
             with api.as_plain_tensors():
                 return func(*args, **kwargs)
         if args and _unread(args[0]):
-            if func is F.cross_entropy and (loss := _cross_entropy(args[0].recipe, *args[1:], **kwargs)) is not None:
+            if func is F.cross_entropy and (loss := cross_entropy(args[0].recipe, *args[1:], **kwargs)) is not None:
                 return loss
             if (recipe := _deferred(name, func, args[0], args[1:], kwargs)) is not None:
                 return args[0] if recipe is args[0].recipe else Logits.of(recipe)
@@ -129,7 +80,7 @@ def _deferred(name: str, func: Any, logits: Logits, args: Any, kwargs: Any) -> R
         probe = func(recipe.inputs[0].new_empty(0, dtype=recipe.dtype), *args, **kwargs)
         if probe.device != logits.device or not probe.is_floating_point():
             return None
-        return recipe if probe.dtype == recipe.dtype else recipe.then(lambda t: t.to(probe.dtype), probe.dtype)
+        return recipe if probe.dtype == recipe.dtype else recipe.cast(probe.dtype)
     if kwargs:
         return None
     if name == "detach":
@@ -186,90 +137,3 @@ class _Read(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
         return gradient
-
-
-def _cross_entropy(
-    recipe: Recipe,
-    target: Tensor,
-    weight: Tensor | None = None,
-    size_average: bool | None = None,
-    ignore_index: int = -100,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Tensor | None:
-    rows = recipe.inputs[0]
-    if rows.dim() != 2 or target.shape != rows.shape[:1] or target.dtype != torch.long or not len(rows):
-        return None
-    if size_average is not None or reduce is not None or reduction not in ("mean", "sum", "none"):
-        return None
-    if not 0 <= label_smoothing <= 1 or (weight is not None and weight.shape != (recipe.vocabulary,)):
-        return None
-    counted = target != ignore_index
-    target = target.masked_fill(~counted, 0)
-    classes = torch.ones(recipe.vocabulary, device=rows.device) if weight is None else weight
-    share = classes.gather(0, target) * counted  # Also refuses a label outside the vocabulary.
-    mine = classes.narrow(0, *recipe.team.span(recipe.vocabulary)) if label_smoothing else None
-    normalizer, picked, total = _Statistics.apply(recipe, target, mine, *recipe.tensors())
-    losses = (normalizer - picked) * share
-    if label_smoothing:
-        spread = (normalizer * classes.sum() - total) * counted / recipe.vocabulary
-        losses = (1 - label_smoothing) * losses + label_smoothing * spread
-    loss = losses if reduction == "none" else losses.sum() / (share.sum() if reduction == "mean" else 1)
-    return loss if torch.is_autocast_enabled(rows.device.type) else loss.to(recipe.dtype)
-
-
-def _chunks(recipe: Recipe) -> list[slice]:
-    rows = max(1, CHUNK_ELEMENTS // len(recipe.weights[0]))
-    return [slice(start, start + rows) for start in range(0, len(recipe.inputs[0]), rows)]
-
-
-def _widened(logits: Tensor) -> Tensor:
-    return logits.to(torch.promote_types(logits.dtype, torch.float32))
-
-
-class _Statistics(torch.autograd.Function):
-    """Each row's log-sum-exp, target logit and class-weighted sum, over all ranks: one small collective.
-
-    Logits exist a chunk of rows at a time, and are computed again in backward.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, recipe: Recipe, target: Tensor, classes: Tensor | None, *tensors: Any) -> tuple[Tensor, ...]:
-        start, length = recipe.team.span(recipe.vocabulary)
-        here = (target >= start) & (target < start + length)
-        column = (target - start).clamp(0, length - 1).unsqueeze(1)
-        parts = []
-        for rows in _chunks(recipe):
-            logits = _widened(recipe.on_rows(lambda x, rows=rows: x[rows]).local())  # type: ignore[misc]
-            picked = logits.gather(1, column[rows]).squeeze(1) * here[rows]
-            total = torch.zeros_like(picked) if classes is None else (logits * classes).sum(1)
-            parts.append(torch.stack([logits.logsumexp(1), picked, total]))
-        ranks = api.all_gather(torch.cat(parts, 1), recipe.team.size, recipe.team.group)
-        normalizer = ranks[:, 0].logsumexp(0)
-        ctx.recipe = recipe.with_tensors([None])
-        ctx.save_for_backward(normalizer, column, here, classes, *tensors)
-        return normalizer, ranks[:, 1].sum(0), ranks[:, 2].sum(0)
-
-    @staticmethod
-    def backward(ctx: Any, of_normalizer: Tensor, of_picked: Tensor, of_total: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
-        normalizer, column, here, classes, *tensors = ctx.saved_tensors
-        recipe = ctx.recipe.with_tensors(tensors).detached()
-        terms = len(recipe.inputs)
-        chunks: list[list[Any]] = []
-        sums: list[Any] = []
-        for rows in _chunks(recipe):
-            with torch.enable_grad():
-                chunk = recipe.on_rows(lambda x, rows=rows: x[rows])
-                logits = chunk.local()
-            gradient = (logits.detach() - normalizer[rows, None]).exp_().mul_(of_normalizer[rows, None])
-            gradient.scatter_add_(1, column[rows], (of_picked[rows] * here[rows]).unsqueeze(1))
-            if classes is not None:
-                gradient.addr_(of_total[rows], classes.to(gradient.dtype))
-            found = chunk.gradients(logits, gradient)
-            chunks.append(found[:terms])
-            if sums:
-                sums = [total if more is None else total.add_(more) for total, more in zip(sums, found[terms:])]
-            else:
-                sums = [first if first is None else _widened(first) for first in found[terms:]]
-        return None, None, None, *(None if parts[0] is None else torch.cat(parts) for parts in zip(*chunks)), *sums

@@ -76,19 +76,20 @@ def estimate(
         raise ValueError(f"The mesh {axes.spell(sizes)} has ranks 0 to {ranks - 1}, not {rank}.")
     stand_ins: dict[int, Any] = {id(b): b.to("meta") for b in model.buffers()}
     stand_ins |= {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
-    model = copy.deepcopy(model, stand_ins)
+    model, imagined = copy.deepcopy(model, stand_ins), api.imagined_tensors()
 
     def read(slot: tuple[nn.Module, str], index: tuple[slice, ...]) -> Tensor:
         tensor = getattr(*slot)
         shape = [len(range(extent)[part]) for extent, part in zip(tensor.shape, index)]
-        return torch.empty((*shape, *tensor.shape[len(index) :]), dtype=tensor.dtype, device="cpu")
+        with imagined:
+            return torch.empty((*shape, *tensor.shape[len(index) :]), dtype=tensor.dtype, device="cpu")
 
     calls: list[api.CollectiveCall] = []
     with api.imagined_job(rank, ranks):
         grid = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        axis_of = {grid.get_group(axis).group_name: axis for axis in sizes if sizes[axis] > 1}
-        with api.imagined_tensors():
-            lay_out(model, grid, plan, lambda: read, inspect_values=False)
+        axis_of = {str(grid.get_group(axis).group_name): axis for axis in sizes if sizes[axis] > 1}
+        lay_out(model, grid, plan, lambda: read, inspect_values=False)  # A mesh needs its real tensor of ranks.
+        with imagined:
             batch = {name: torch.empty(t.shape, dtype=t.dtype, device="cpu") for name, t in inputs.items()}
             held = [api.local_tensor(parameter) for parameter in model.parameters()]
             memory = _Memory(held)
@@ -121,6 +122,6 @@ class _Memory:
             return
         self.live.setdefault(key, weakref.ref(storage, lambda _: self.live.pop(key, None)))
         self.bound += storage.nbytes()
-        if self.bound > self.peak:  # Only then can the true total be a new peak.
+        if self.bound > 1.005 * self.peak:  # Counting is slow, so only when the peak may have grown by half a percent.
             self.bound = sum(s.nbytes() for ref in list(self.live.values()) if (s := ref()) is not None)
             self.peak = max(self.peak, self.bound)

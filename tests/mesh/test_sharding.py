@@ -19,8 +19,8 @@ from torch import nn
 
 import distfuse
 from distfuse.internals import distributed_api
-from distfuse.mesh import logits as lazy_logits
-from distfuse.mesh import replicas
+from distfuse.kernels import cross_entropy as loss_kernel
+from distfuse.mesh import replicas, vocabulary
 from distfuse.mesh.placement import whole
 
 pytestmark = pytest.mark.mpi
@@ -148,7 +148,7 @@ def test_families_and_adapter_options_keep_their_gradients(family, lora, setting
 @pytest.mark.parametrize("sizes", [WIDEST, dict(dp=-1, tp=2)], ids=["fsdp+tp", "dp+tp"])
 def test_a_whole_model_with_tied_embeddings_trains_and_saves(sizes, world, folder, monkeypatch):
     monkeypatch.setattr(replicas, "BUCKET_BYTES", 4096)
-    monkeypatch.setattr(lazy_logits, "CHUNK_ELEMENTS", 256)
+    monkeypatch.setattr(vocabulary, "CHUNK_ELEMENTS", 256)
     model = base_model("qwen3", head_dim=8, tie_word_embeddings=True).to(world.device)
     want = copy.deepcopy(model).cpu().state_dict()
     assert_same_gradients(model, mesh_of(sizes))
@@ -267,6 +267,16 @@ def test_any_loss_of_the_logits_is_right(name, world):
     assert_close(gradients(sharded), gradients(alone))
 
 
+@pytest.mark.parametrize("lora", [dict(target_modules=["lm_head"]), dict(modules_to_save=["lm_head"])])
+def test_the_split_loss_runs_through_the_loss_kernel(lora, world, monkeypatch):
+    launches, launch = [], loss_kernel.cross_entropy
+    monkeypatch.setattr(loss_kernel, "cross_entropy", lambda *args: launches.append(launch(*args)))
+    monkeypatch.setattr(vocabulary, "CHUNK_ELEMENTS", 17 * (VOCAB // world.size + 1))
+    monkeypatch.setenv("DISTFUSE_EXECUTOR", "triton" if world.device.type == "cuda" else "interpreter")
+    assert_same_gradients(lora_model(lora=lora), mesh_of(dict(tp=-1)))
+    assert len(launches) == 4  # Two chunks, each way.
+
+
 def test_logits_read_after_a_step_are_those_of_the_forward():
     mesh, lora = mesh_of(WIDEST), dict(modules_to_save=["lm_head"])
     sharded = distfuse.shard(lora_model(lora=lora), mesh)
@@ -349,7 +359,7 @@ def test_what_cannot_work_is_refused_with_the_cure(world):
         distfuse.shard(base_model(), mesh, plan={"q_proj": "columns"})
     with pytest.raises(ValueError, match=r"cannot split .*o_proj.lora_magnitude_vector"):
         distfuse.shard(lora_model(lora=dict(use_dora=True)), mesh)
-    with pytest.raises(ValueError, match="With dropout, .* must divide"):
+    with pytest.raises(ValueError, match=r"With dropout, .* must divide"):
         distfuse.shard(lora_model(lora=dict(lora_dropout=0.1), intermediate_size=51), mesh)
     with pytest.raises(ValueError, match="no tensor-parallel plan"):
         distfuse.shard(nn.Linear(2, 2), mesh)
