@@ -198,7 +198,7 @@ def benchmark(options: argparse.Namespace, world: Any) -> None:
     say(f"{options.model}: {source} {type(model).__name__}; {config.num_hidden_layers} layers of random weights.")
     weights = active_weights(model)
     if options.gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.gradient_checkpointing_enable()
     model = models.add_lora(model).train()
     if mesh is not None:
         model = distfuse.shard(model, mesh)

@@ -96,7 +96,7 @@ def adamw(model: torch.nn.Module, learning_rate: float = 1e-4) -> torch.optim.Op
 def accumulate_gradients(model: Any, batches: Sequence[Batch], dtype: torch.dtype) -> torch.Tensor:
     """Forward and backward over each batch. Returns the mean loss, without waiting for the device."""
     torch.compiler.cudagraph_mark_step_begin()
-    losses = []
+    losses: list[torch.Tensor] = []
     for batch in batches:
         more_to_come = len(losses) < len(batches) - 1
         with model.no_sync() if more_to_come and hasattr(model, "no_sync") else contextlib.nullcontext():

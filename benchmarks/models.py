@@ -50,7 +50,7 @@ KNOWN = {
 
 
 def known_config(name: str, layers: int | None = None) -> Any:
-    sizes = KNOWN[name] | ({"num_hidden_layers": layers} if layers else {})
+    sizes: dict[str, Any] = KNOWN[name] | ({"num_hidden_layers": layers} if layers else {})
     return transformers.AutoConfig.for_model(**sizes, use_cache=False)
 
 
@@ -73,9 +73,19 @@ def linear_names(model: Any) -> list[str]:
     ]
 
 
+def _fused_experts(model: Any) -> list[str]:
+    return [name for name, weights in model.named_parameters() if weights.dim() == 3 and "experts" in name.split(".")]
+
+
 def add_lora(model: Any, **changes: Any) -> Any:
-    options = {"r": 16, "lora_alpha": 32, "target_modules": linear_names(model), "task_type": "CAUSAL_LM"}
-    return peft.get_peft_model(model, peft.LoraConfig(**options | changes))
+    options: dict[str, Any] = {"r": 16, "lora_alpha": 32, "target_modules": linear_names(model), **changes}
+    if "target_modules" not in changes and (experts := _fused_experts(model)):
+        # Named outright, because PEFT's releases disagree on whether they count as linears. Gate and up share a
+        # parameter, which gets both their ranks, as it does in PEFT's own conversion.
+        options["target_parameters"] = experts
+        options["rank_pattern"] = {r".*\.gate_up_proj": 2 * options["r"]}
+        options["alpha_pattern"] = {r".*\.gate_up_proj": 2 * options["lora_alpha"]}
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
 
 
 @torch.no_grad()

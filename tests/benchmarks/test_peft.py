@@ -17,11 +17,13 @@ class OwnModel(transformers.Qwen2ForCausalLM):
 """
 
 
-def test_it_trains_compiled_and_reports_compiling_apart(run_script):
+def test_it_trains_compiled_and_reports_compiling_apart(tmp_path, monkeypatch, capsys):
     arguments = ["--model", "tiny", "--fixed-num-hidden-layers", 1, "--max-steps", 6, "--skip-iters", 2, "--mbs", 2]
-    report, printed = run_script("benchmark_peft.py", *arguments, "--seq-length", 16, "--peak-tflops", 2, "--verbose")
-    result = report["result"]
-    assert "built-in sizes, offline" in printed
+    arguments += ["--seq-length", 16, "--peak-tflops", 2, "--verbose", "--json", tmp_path / "report.json"]
+    monkeypatch.setattr(sys, "argv", ["benchmark_peft.py", *map(str, arguments)])
+    benchmark_peft.benchmark(benchmark_peft.parse_arguments(), argparse.Namespace(rank=0, size=1, device=CPU))
+    result = harness.read_report(tmp_path / "report.json", "peft")["result"]
+    assert "built-in sizes, offline" in capsys.readouterr().out
     assert result["fusions"] and not result["fallbacks"]
     assert len(set(result["losses"])) == 6 and result["timed_steps"] == 4
     assert result["tokens_per_s"] == pytest.approx(32e3 / result["mean_ms"])
@@ -98,6 +100,17 @@ def test_built_in_sizes_add_up_to_the_published_ones(name, total, active):
     looked_up = 0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
     assert model.num_parameters() / 1e9 == pytest.approx(total, rel=0.01)
     assert (benchmark_peft.active_weights(model) + looked_up) / 1e9 == pytest.approx(active, rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["deepseek-ai/DeepSeek-V2.5", "mistralai/Mixtral-8x7B-v0.1", "Qwen/Qwen3-30B-A3B"])
+def test_every_linear_and_every_fused_expert_weight_gets_an_adapter(name):
+    model = models.random_model(models.known_config(name, layers=2), torch.bfloat16, "eager", META)
+    linears = models.linear_names(model)
+    adapters = [module for module in models.add_lora(model).modules() if hasattr(module, "lora_A")]
+    ranks = [(getattr(module, "parameter_name", "linear"), module.r["default"]) for module in adapters]
+    assert set(ranks) == {("linear", 16), ("gate_up_proj", 32), ("down_proj", 16)}
+    assert ranks.count(("linear", 16)) == len(linears)
+    assert {module.scaling["default"] for module in adapters} == {2}
 
 
 @pytest.mark.parametrize("text", ["dp", "dp=two", "pp=2", "dp=2,dp=2"])

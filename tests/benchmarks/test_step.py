@@ -24,22 +24,22 @@ def probe(name, system="eager"):
     return take_probe(model, harness.accumulate_gradients(model, make_batches(workload, 512, 1, CPU), dtype))
 
 
-def test_rows_are_checked_timed_and_recorded(run_script):
-    report, _ = run_script("benchmark_step.py", "time", "tiny:floor,distfuse", "--jobs", 3, "--steps", 2)
-    rows = {row["system"]: row for row in report["rows"]}
-    assert rows.keys() == {"floor", "eager", "distfuse"}
-    assert rows["floor"]["step_ms"] == rows["floor"]["gemm_ms"] + min(rows["floor"]["attention_ms"].values())
-    assert len(rows["distfuse"]["times_ms"]) == 2
-    assert rows["distfuse"]["fusions"] and not rows["distfuse"]["fallbacks"]
-    assert rows["distfuse"]["from_eager"]["overall"] < 0.03
+def test_rows_are_checked_and_timed_bare_and_under_a_stock_trainer(run_script):
+    report, printed = run_script("benchmark_step.py", "trainer", "tiny", "--jobs", 2, "--steps", 2)
+    eager, ours = report["rows"]
+    assert (eager["system"], ours["system"]) == ("eager", "distfuse")
+    assert ours["fusions"] and not ours["fallbacks"]
+    assert ours["from_eager"]["overall"] < 0.03
+    assert len(ours["times_ms"]) == 2
+    assert ours["tokens_per_s"] == pytest.approx(64e3 / ours["mean_ms"])
+    assert f"Trainer keeps {ours['trainer_tokens_per_s'] / ours['tokens_per_s']:.1%}" in printed
     assert report["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert "distfuse" in draw_chart([report])
 
 
-def test_a_stock_trainer_is_timed_beside_the_bare_loop(run_script):
-    report, printed = run_script("benchmark_step.py", "trainer", "tiny-ragged:eager", "--steps", 2)
-    (row,) = report["rows"]
-    assert f"Trainer keeps {row['trainer_tokens_per_s'] / row['tokens_per_s']:.1%}" in printed
+def test_the_floor_is_the_gemms_and_the_fastest_attention():
+    found = floor.measure_floor(models.known_config("tiny"), find_workload("tiny"), harness.default_device())
+    assert found["step_ms"] == found["gemm_ms"] + min(found["attention_ms"].values()) > found["gemm_ms"] > 0
 
 
 @pytest.mark.parametrize("name", ["tiny", "tiny-ragged", "tiny+r64", "tiny+qv", "tiny+checkpoint", "tiny+full"])
