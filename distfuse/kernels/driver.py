@@ -88,6 +88,13 @@ def load(binary: Binary, device_index: int) -> Callable[..., None]:
     return launch
 
 
+def capture_id(stream: int) -> int:
+    """A number unique to the CUDA graph capture that `stream` is in. Call it only during a capture."""
+    status, number = c_int(), ctypes.c_uint64()
+    _call("cuStreamGetCaptureInfo_v2", c_void_p(stream), byref(status), byref(number), None, None, None)
+    return number.value
+
+
 def _format(kind: str) -> str:
     if kind.startswith("*"):
         return "Q"

@@ -41,6 +41,8 @@ class MockDriver:
         self.export("cuFuncSetCacheConfig", lambda function, config: 0, c_void_p, c_int)
         self.export("cuFuncSetAttribute", lambda _, key, x: self.attributes.update({key: x}), c_void_p, c_int, c_int)
         self.export("cuGetErrorString", lambda _, out: out.__setitem__(0, MESSAGE), c_int, POINTER(c_char_p))
+        number = POINTER(ctypes.c_uint64)
+        self.export("cuStreamGetCaptureInfo_v2", self.capture_info, c_void_p, POINTER(c_int), number, *[c_void_p] * 3)
         self.export("cuLaunchKernel", self.launch, c_void_p, *[c_uint] * 7, c_void_p, handle, c_void_p)
 
     def export(self, name, function, *parameters):
@@ -58,6 +60,10 @@ class MockDriver:
 
     def exchange_mode(self, mode):
         mode[0], self.capture_mode = self.capture_mode, mode[0]
+
+    def capture_info(self, stream, status, number, *optional):
+        status[0], number[0] = 1, 2**40 + 7
+        return 0 if stream == STREAM and not any(optional) else INVALID_HANDLE
 
     def load_module(self, out, image):
         self.loads.append((ctypes.string_at(image, 6), self.contexts[-1], self.capture_mode))
@@ -152,3 +158,7 @@ def test_a_failed_launch_raises_the_drivers_message(cuda):
     cuda.status = 701
     with pytest.raises(driver.DriverError, match=r"launching kernel .* 701: too many resources"):
         load()(1, 0)
+
+
+def test_a_capture_has_a_64_bit_number(cuda):
+    assert driver.capture_id(STREAM) == 2**40 + 7

@@ -1,0 +1,50 @@
+"""What the hand-written kernels compile to for an H100, at a real model's sizes."""
+
+import re
+
+import pytest
+import torch
+
+from distfuse.kernels import cross_entropy, mask_tiles, sparse_attention
+from distfuse.kernels.binary import disassemble
+from distfuse.kernels.launch import compile_for
+from distfuse.kernels.masks import Mask
+
+
+@pytest.fixture
+def binaries(monkeypatch):
+    """Collects each launch's binary instead of running it."""
+    compiled = []
+
+    def launch(function, programs, *args, warps, stages, **constants):
+        compiled.append(compile_for(function, args, constants, arch=90, warps=warps, stages=stages))
+
+    for module in (cross_entropy, mask_tiles, sparse_attention):
+        monkeypatch.setattr(module, "launch", launch)
+    return compiled
+
+
+@pytest.mark.parametrize(("classes", "softcap"), [(128256, 0.0), (50257, 30.0)])
+def test_the_loss_moves_logits_128_bits_at_a_time_without_spills(binaries, classes, softcap):
+    logits, losses = torch.empty(1, classes, dtype=torch.bfloat16), torch.empty(1)
+    options = cross_entropy.LossOptions(-100, 0.0, 1.0, softcap)
+    cross_entropy.cross_entropy(logits, losses.long(), None, None, losses, options, 1.0)
+    (binary,) = binaries
+    code = disassemble(binary)
+    assert binary.spills == 0 and "LDG.E.128" in code and "STG.E.EF.128" in code
+    assert len(re.findall(r"(LDG|STG)\S*\.U16", code)) == 1  # The label's logit.
+
+
+@pytest.mark.parametrize(("size", "mask_dtype"), [(64, torch.bool), (64, torch.bfloat16), (128, torch.bool)])
+def test_attention_pipelines_wide_loads_into_wgmma_without_spills(binaries, size, mask_dtype):
+    q = torch.empty(1, 4, 8, size, dtype=torch.bfloat16)
+    k, mask = q[:, :1], Mask(torch.zeros(1, 1, 8, 8, dtype=mask_dtype), 8, 8, False)
+    sparse_attention.backward(q, q, k, k, *sparse_attention.forward(q, k, k, mask, 1.0), mask, 1.0)
+    assert {binary.name for binary in binaries} == {"list_tiles", "attend", "query_gradient", "key_gradients"}
+    for binary in binaries:
+        assert binary.spills == 0 and binary.shared <= 227 * 1024, binary.name
+        if binary.name != "list_tiles":
+            code = disassemble(binary)
+            assert "LDGSTS.E.BYPASS.128" in code and ".U16" not in "".join(re.findall(r"LDG\S*|STG\S*", code))
+            # When ptxas serialises them, each matrix instruction has a wait of its own.
+            assert code.count("HGMMA") > code.count("WARPGROUP.DEPBAR"), binary.name
