@@ -53,7 +53,10 @@ def lower(
     """Run the compiler's stages, without `triton.compile`, whose cache first hashes all of libtriton."""
     target = GPUTarget("cuda", arch, 32)
     backend = make_backend(target)
-    options = backend.parse_options({"num_warps": warps, "num_stages": stages, "sanitize_overflow": False})
+    # Without `debug`, Triton drops `device_assert`.
+    options = backend.parse_options(
+        {"num_warps": warps, "num_stages": stages, "sanitize_overflow": False, "debug": True}
+    )
     signature = {name: types.get(name, "constexpr") for name in function.arg_names}
     hints = {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}
     source = ASTSource(function, signature, dict(constants), hints)

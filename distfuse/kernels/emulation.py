@@ -60,6 +60,8 @@ _LIBDEVICE: dict[str, Callable[..., np.ndarray]] = {
     **{"a" + name: getattr(np, "arc" + name) for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     **{name: _through_torch(getattr(torch, name)) for name in ("erf", "erfc", "erfinv", "lgamma", "rsqrt")},
     "pow": np.power,
+    "fmul_rn": np.multiply,
+    "dmul_rn": np.multiply,
     "fast_fdivide": np.divide,
 }
 
@@ -105,6 +107,11 @@ def _reduce(input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False) -> A
     return values[0] if single else tuple(values)
 
 
+def _device_assert(condition: tl.tensor, message: str = "") -> None:
+    if not condition.handle.data.all():
+        raise IndexError(message)
+
+
 def corrections() -> list[Patch]:
     """Patches to apply over the stock interpreter's."""
     return [
@@ -113,6 +120,7 @@ def corrections() -> list[Patch]:
         (BUILDER, "binary_op", _binary),
         (BUILDER, "create_dot", _dot),
         (BUILDER, "create_extern_elementwise", _libdevice),
+        (tl, "device_assert", _device_assert),
         (tl, "reduce", _reduce),
         (tl.core, "reduce", _reduce),
         (tl.tensor, "__index__", lambda self: int(self.handle.data.item())),

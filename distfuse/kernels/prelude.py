@@ -53,6 +53,22 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def multiply_unfused(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Rounded before any addition that follows."""
+    a, b = tl.broadcast(a, b)
+    return libdevice.mul_rn(a, b)
+
+
+@triton.jit
+def negate(x: tl.tensor) -> tl.tensor:
+    """Triton's minus subtracts from zero, which loses the sign of a zero."""
+    if x.dtype.is_floating():
+        return x * -1.0
+    else:
+        return -x
+
+
+@triton.jit
 def reduce_max(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     return tl.reduce(x, axis, maximum, keep_dims=True)
 

@@ -1,0 +1,166 @@
+"""Dynamo's backend: from a captured graph to a callable that runs it compiled."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from distfuse.capture.calling import CompiledGraph
+from distfuse.capture.convention import lower_joint
+from distfuse.capture.overlap import guard_against_overlap
+from distfuse.capture.record import Compilation, Fallback, Record
+from distfuse.capture.rewrites import rewrite_coarsely
+from distfuse.capture.sharded import with_local_tensors
+from distfuse.compile.errors import CompileError, Unsupported, stage
+from distfuse.compile.lowering.table import is_library_call, lowering_for
+from distfuse.compile.pipeline import compile_graph
+from distfuse.compile.runtime.memory import can_be_moved
+from distfuse.compile.target import target_for
+from distfuse.internals import tracing_api
+
+# Beyond torch's core set.
+DECOMPOSED = (
+    *("native_layer_norm", "native_group_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_functional"),
+    *("_native_batch_norm_legit_no_training", "_batch_norm_with_update_functional", "_batch_norm_no_update"),
+    *("native_batch_norm", "cudnn_batch_norm", "batch_norm_backward", "_fused_rms_norm", "_fused_rms_norm_backward"),
+    *(
+        "elu",
+        "leaky_relu",
+        "hardtanh",
+        "isinf",
+        "diagonal",
+        "diagonal_scatter",
+        "unfold",
+        "addmv",
+        "logaddexp",
+        "round",
+    ),
+    *("linalg_vector_norm", "std", "std_mean", "hypot", "fmax", "fmin", "nll_loss_forward", "nll_loss_backward"),
+)
+
+Function = Callable[..., Sequence[Any]]
+
+
+@dataclass(eq=False)
+class Backend:
+    """The backend of one region. With `owns_weights`, its parameters may be moved side by side."""
+
+    record: Record
+    region: str
+    owns_weights: bool = False
+    why: str = ""
+
+    def __call__(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Function:
+        if found := tracing_api.graph_break_of(module):
+            self.record.graph_breaks[f"{found[0].splitlines()[0]} ({describe_frame(found[1])})"] = None
+        examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        notes: list[str] = []
+
+        def compile_on_bases(function: Function, bases: Sequence[Any]) -> Function:
+            self.why = "its arguments share memory in a new way"
+            return self._or_eagerly(function, lambda: self.compile(function, bases, bases, notes))
+
+        def attempt() -> Function:
+            with stage("rewritten before autodiff"):
+                function = fx.Interpreter(rewrite_coarsely(module, notes)).run
+
+            def compile_locally(function: Function, arguments: Sequence[Any], examples: Sequence[Any]) -> Function:
+                graph = self.compile(function, arguments, examples, notes)
+                return guard_against_overlap(graph, module, compile_on_bases, self._give_up)
+
+            return with_local_tensors(function, arguments, examples, compile_locally)
+
+        return self._or_eagerly(module.forward, attempt)
+
+    def _give_up(self, reason: str) -> None:
+        self.record.give_up(self.region, reason)
+
+    def _or_eagerly(self, function: Function, attempt: Callable[[], Function]) -> Function:
+        try:
+            return attempt()
+        except CompileError as error:
+            self.record.give_up(self.region, str(error), cause=error)
+            self.record.compilations.append(Compilation(self.region, self.why, None))
+            return function
+        finally:
+            self.why = ""
+
+    def compile(
+        self, function: Function, arguments: Sequence[Any], examples: Sequence[Any], notes: list[str]
+    ) -> CompiledGraph:
+        """`examples` are like `arguments`, with symbolic sizes where those vary."""
+        started = time.perf_counter()
+        with stage("traced"), tracing_api.fake_tensors() as mode:
+            with mode:
+                fakes = [_fake(argument, example) for argument, example in zip(arguments, examples)]
+            joint = tracing_api.trace_joint(
+                function, fakes, mode, tracing_api.decompositions(DECOMPOSED, _is_kept_whole)
+            )
+            if isinstance(joint, str):
+                raise Unsupported(joint)
+        traced = time.perf_counter()
+        device = _device_of(joint.module)
+        target = target_for(device)
+        with stage("lowered"):
+            lowered = lower_joint(joint, fakes, [self._role(argument) for argument in arguments], device)
+        convention = lowered.convention
+        mutated = [convention.tensors.index(position) for position in convention.mutated]
+        program, cached = compile_graph(lowered.graph, target, lowered.forward_outputs, mutated)
+        planned = time.perf_counter()
+        graph = CompiledGraph(program, convention, device)
+        # A failure must come now, while running eagerly is still a choice.
+        for executable in filter(None, (graph.forward, graph.backward)):
+            executable.binaries()
+        seconds = {"trace": traced - started, "plan": planned - traced, "kernels": time.perf_counter() - planned}
+        self.record.compilations.append(
+            Compilation(self.region, self.why, graph, (*notes, *program.notes), cached, seconds)
+        )
+        for name, origin in lowered.unknown_ops.items():
+            self.record.fallbacks[Fallback(name, "runs through torch", str(origin or ""))] = None
+        return graph
+
+    def _role(self, argument: Any) -> str:
+        if not isinstance(argument, torch.nn.Parameter):
+            return "data"
+        return "weight" if self.owns_weights and can_be_moved(argument) else "parameter"
+
+
+def torch_compile_backend(module: fx.GraphModule, arguments: Sequence[Any], **_options: Any) -> Function:
+    """The entry point behind `torch.compile(x, backend="distfuse")`."""
+    return Backend(TORCH_COMPILE_RECORD, "a graph from torch.compile")(module, arguments)
+
+
+# Dynamo does not tell a backend which call to torch.compile a graph belongs to.
+TORCH_COMPILE_RECORD = Record()
+
+
+def describe_frame(frame: Any) -> str:
+    return f"{frame.filename}:{frame.lineno}: {frame.line}" if frame else ""
+
+
+def _is_kept_whole(name: str) -> bool:
+    return lowering_for(name) is not None or is_library_call(name) or name.startswith("aten::as_strided")
+
+
+def _fake(argument: Any, example: Any) -> Any:
+    """A fresh tensor, so that the graph is that of arguments which share no memory."""
+    if not isinstance(argument, Tensor):
+        return example
+    if type(argument) not in (Tensor, torch.nn.Parameter) and not isinstance(argument, torch.nn.Parameter):
+        raise Unsupported(f"an argument is a {type(argument).__name__}, a tensor subclass that distfuse does not know")
+    if argument.layout != torch.strided or argument.is_conj() or argument.is_neg():
+        raise Unsupported("an argument is sparse, or a lazily conjugated or negated view")
+    fake = torch.empty_strided(example.shape, example.stride(), dtype=argument.dtype, device=argument.device)
+    fake.requires_grad_(argument.requires_grad)
+    # Dynamo has no guard on being a leaf, and only a tensor that is none may be written to.
+    return tracing_api.as_non_leaf(fake) if argument.requires_grad and not argument.is_leaf else fake
+
+
+def _device_of(module: fx.GraphModule) -> torch.device:
+    examples = (node.meta.get("val") for node in module.graph.nodes)
+    return next((x.device for x in examples if isinstance(x, Tensor) and x.device.type != "cpu"), torch.device("cpu"))

@@ -1,0 +1,258 @@
+"""Logits that are computed only if someone reads them.
+
+A model's head and its loss are called apart, with the model's own code between them. The head returns `LazyLogits`,
+which note the casts, scalings and reshapes applied to them; a cross-entropy on them then runs head and loss as one
+graph. Any other use computes them, and from then on they are an ordinary tensor.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from distfuse.capture.record import Record
+from distfuse.capture.region import Region
+from distfuse.internals.torch_api import (
+    tree_map,
+    version_of,
+    without_autocast,
+    without_subclass_functions,
+    wrapper_tensor,
+)
+
+aten = torch.ops.aten
+_ELEMENTWISE = {aten.mul.Tensor: "mul", aten.div.Tensor: "div", aten.tanh.default: "tanh", aten._to_copy.default: "to"}
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.clone.default, aten.alias.default)
+# These reach for the data without going through the dispatcher.
+_READERS = frozenset(
+    [
+        "data_ptr",
+        "tolist",
+        "numpy",
+        "untyped_storage",
+        "__array__",
+        "__dlpack__",
+        "__reduce_ex__",
+        "__repr__",
+        "__format__",
+    ]
+)
+_WATCHERS = frozenset(["register_hook", "retain_grad", "requires_grad_"])
+
+
+def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return F.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+
+
+def _project_and_score(
+    head: tuple[Any, ...], steps: Sequence[tuple[Any, ...]], labels: Tensor, options: dict[str, Any]
+) -> Tensor:
+    logits = _project(*head)
+    for method, *arguments in steps:
+        logits = getattr(logits, method)(*arguments)
+    return F.cross_entropy(logits, labels, **options)
+
+
+class LazyHead:
+    """The forward of a linear output layer."""
+
+    def __init__(self, record: Record) -> None:
+        self.project = Region(_project, "the head", record)
+        self.score = Region(_project_and_score, "the head and its loss", record)
+
+    def __call__(self, module: nn.Linear, input: Tensor) -> Tensor:
+        weight, bias, device = module.weight, module.bias, input.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        if (
+            input.dim() < 2
+            or input.shape[-1] != weight.shape[1]
+            or not (input.dtype == dtype or torch.is_autocast_enabled(device))
+        ):
+            return F.linear(input, weight, bias)  # Raises torch's own error, if any.
+        if torch.is_inference_mode_enabled() or type(weight) is not nn.Parameter or input.dtype == torch.float64:
+            return self.project(input, weight, bias, torch.float64 if input.dtype == torch.float64 else dtype)
+        if input.shape[-2] == 1 and not torch.is_grad_enabled():  # Generating, so the logits will be read.
+            return self.project(input, weight, bias, dtype)
+        return _Defer.apply(input, weight, bias, _Head(self, input, weight, bias, dtype))
+
+
+@dataclass(eq=False)
+class _Head:
+    """One call of the head, shared by all the lazy tensors made from it."""
+
+    regions: LazyHead
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype
+    fusable: bool = True
+    notes: list[weakref.ref[_Note]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        # An optimizer may step, and FSDP may free the weight, before the logits are read.
+        def lasting(x: Tensor) -> Tensor:
+            return x.detach().to(self.dtype, copy=True) if x.requires_grad or _may_be_freed(x) else x.detach()
+
+        self.snapshot = [self.hidden.detach(), *(None if x is None else lasting(x) for x in (self.weight, self.bias))]
+        self.versions = self._versions()
+
+    def _versions(self) -> list[int]:
+        return [version_of(x) for x in self.snapshot if x is not None]
+
+    def compute(self) -> None:
+        """All at once: after this, one of them may be written to, and its copies must not see that."""
+        if self.versions != self._versions():
+            raise RuntimeError(
+                "these logits were never computed, and the head or its input has since been changed in place: "
+                "read them (for example with .clone().sum()) before that change"
+            )
+        self.fusable = False
+        with torch.no_grad(), without_autocast():
+            for note in filter(None, [reference() for reference in self.notes]):
+                if note.value is None:
+                    note.value = (
+                        note.op(note.parent.value) if note.parent else self.regions.project(*self.snapshot, self.dtype)
+                    )
+
+
+def _may_be_freed(parameter: Tensor) -> bool:
+    return getattr(parameter, "distfuse_sharded", False)
+
+
+@dataclass(eq=False)
+class _Note:
+    """How one lazy tensor comes about. Its tokens are those of `rows(hidden)`, and `steps` then apply to each logit."""
+
+    head: _Head
+    parent: _Note | None = None
+    op: Callable[[Any], Tensor] = Tensor.detach
+    rows: tuple[Callable[[Tensor], Tensor], ...] = ()
+    steps: tuple[tuple[Any, ...], ...] = ()
+    detached: bool = False
+    value: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self.head.notes.append(weakref.ref(self))
+
+
+class _Defer(torch.autograd.Function):
+    """Gives the lazy logits a history, for the uses that read them."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: _Head) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        shape = (*hidden.shape[:-1], weight.shape[0])
+        return LazyLogits(torch.empty(shape, dtype=head.dtype, device="meta"), hidden.device, _Note(head))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, weight), rows = ctx.saved_tensors, grad.flatten(0, -2)
+        return (
+            grad @ weight.to(grad.dtype) if ctx.needs_input_grad[0] else None,
+            rows.T @ hidden.flatten(0, -2).to(grad.dtype) if ctx.needs_input_grad[1] else None,
+            rows.sum(0) if ctx.needs_input_grad[2] else None,
+            None,
+        )
+
+
+class LazyLogits(Tensor):
+    note: _Note
+    shadow: Tensor  # The same shape and strides on the meta device.
+
+    @staticmethod
+    def __new__(cls: type, shadow: Tensor, device: torch.device, note: _Note) -> LazyLogits:
+        self = wrapper_tensor(cls, shadow, device)
+        self.note, self.shadow = note, shadow
+        return self
+
+    def computed(self) -> Tensor:
+        if self.note.value is None:
+            self.note.head.compute()
+        assert self.note.value is not None
+        return self.note.value
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        with without_subclass_functions():
+            if function is F.cross_entropy and (loss := _fused_loss(*args, **kwargs)) is not None:
+                return loss
+            if name in _READERS:
+                return getattr(args[0].computed().detach().requires_grad_(args[0].requires_grad), name)(
+                    *args[1:], **kwargs
+                )
+            if name == "__deepcopy__":
+                return args[0].computed().clone()
+            if name in _WATCHERS:
+                args[0].note.head.fusable = False
+            return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(args[0], LazyLogits) and (noted := _noted(args[0], op, args[1:], kwargs)) is not None:
+            return noted
+        args, kwargs = tree_map(lambda x: x.computed() if isinstance(x, LazyLogits) else x, (args, kwargs))
+        return op(*args, **kwargs)
+
+
+def _noted(logits: LazyLogits, op: Any, rest: Sequence[Any], kwargs: dict[str, Any]) -> LazyLogits | None:
+    """The lazy result of an op, if the op treats every token's row of logits alike."""
+    parent, known = logits.note, op in _ELEMENTWISE or op in _RESHAPES or op in (aten.slice.Tensor, aten.detach.default)
+    if op is not aten.detach.default and (
+        not known or parent.value is not None or any(isinstance(x, Tensor) for x in rest)
+    ):
+        return None
+    if kwargs.get("device", logits.device) != logits.device:
+        return None
+    shadow = op(logits.shadow, *rest, **{key: x for key, x in kwargs.items() if key != "device"})
+    if shadow.dim() < 2 or shadow.shape[-1] != logits.shadow.shape[-1] or not shadow.is_floating_point():
+        return None
+    rows, steps = parent.rows, parent.steps
+    if op in _ELEMENTWISE:
+        steps += ((_ELEMENTWISE[op], *([shadow.dtype] if op is aten._to_copy.default else rest)),)
+    elif shadow.shape != logits.shadow.shape:
+        rows += (
+            (lambda x: op(x, *rest, **kwargs))
+            if op is aten.slice.Tensor
+            else (lambda x: x.reshape(*shadow.shape[:-1], x.shape[-1])),
+        )
+    detached = parent.detached or op is aten.detach.default
+    return LazyLogits(
+        shadow, logits.device, _Note(parent.head, parent, lambda x: op(x, *rest, **kwargs), rows, steps, detached)
+    )
+
+
+def _fused_loss(input: Any, target: Tensor, **options: Any) -> Tensor | None:
+    if (
+        not isinstance(input, LazyLogits)
+        or input.dim() != 2
+        or target.shape != input.shape[:1]
+        or target.dtype != torch.int64
+    ):
+        return None
+    note, head = input.note, input.note.head
+    if (
+        not head.fusable
+        or note.detached
+        or head.weight.requires_grad
+        and not torch.is_grad_enabled()
+        or head.versions != head._versions()
+    ):
+        return None
+    hidden, steps = head.hidden, note.steps
+    if torch.is_autocast_enabled(input.device.type):
+        steps += (("to", torch.promote_types(input.dtype, torch.float32)),)
+    with (
+        torch.set_grad_enabled(input.requires_grad and torch.is_grad_enabled()),
+        torch.autocast(input.device.type, enabled=False),
+    ):
+        for rows in note.rows:
+            hidden = rows(hidden)
+        return head.regions.score((hidden, head.weight, head.bias, head.dtype), steps, target, options)

@@ -1,0 +1,157 @@
+"""Compiles a module in place, in regions: each kind of repeated block once, and what stands beside the blocks."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distfuse.capture.logits import LazyHead
+from distfuse.capture.record import Record
+from distfuse.capture.region import Region
+
+RECORD = "_distfuse_record"
+
+
+class CompiledForward:
+    """Stands in a module's `forward`. A copy of the module shares its graphs; a pickled one loads uncompiled."""
+
+    def __init__(
+        self, module: nn.Module, eager: Callable[..., Any], compiled: Callable[..., Any], block: bool = False
+    ) -> None:
+        self.module, self.eager, self.compiled, self.block = module, eager, compiled, block
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.eager(self.module, *args, **kwargs)
+        if self.block and args and _lacks_a_gradient(args[0]):
+            args = (_as_in_later_blocks(args[0], self.module), *args[1:])
+        return self.compiled(self.module, *args, **kwargs)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return types.MethodType(self.eager, self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(vars(self.module).get(_OWN_FORWARD) or self.__wrapped__)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledForward:
+        return CompiledForward(copy.deepcopy(self.module, memo), self.eager, self.compiled, self.block)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.eager, self.module)
+
+
+_OWN_FORWARD = "_distfuse_own_forward"
+
+
+def _call_own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """For a module whose `forward` was replaced on the instance, as accelerate's hooks do."""
+    return getattr(module, _OWN_FORWARD)(*args, **kwargs)
+
+
+def compile_module(model: nn.Module, record: Record) -> None:
+    for module in model.modules():
+        _restore(module)
+    owns_weights = not any(map(_is_sharded, model.modules()))
+    regions: dict[object, Region] = {}
+
+    def install(module: nn.Module, block: bool = False) -> None:
+        eager = type(module).forward
+        if "forward" in vars(module):
+            vars(module)[_OWN_FORWARD], eager = module.forward, _call_own_forward
+        if (key := (eager, type(module))) not in regions:
+            regions[key] = Region(eager, type(module).__name__, record, owns_weights)
+        vars(module)["forward"] = CompiledForward(module, eager, regions[key], block)
+
+    if not any(map(_holds_blocks, model.modules())):
+        install(model)
+    else:
+        heads = _heads(model)
+        for path, module, block in _parts(model, "", record):
+            if module in heads and type(module).forward is nn.Linear.forward and "forward" not in vars(module):
+                vars(module)["forward"] = CompiledForward(module, nn.Linear.forward, LazyHead(record))
+            elif module in heads and "forward" in vars(module):
+                record.outside[f"{path} (it has a forward of its own)"] = None
+            else:
+                install(module, block)
+    for module in model.modules():
+        vars(module)[RECORD] = record
+
+
+def _restore(module: nn.Module) -> None:
+    if isinstance(vars(module).get("forward"), CompiledForward):
+        del vars(module)["forward"]
+        if _OWN_FORWARD in vars(module):
+            vars(module)["forward"] = vars(module).pop(_OWN_FORWARD)
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    """FSDP frees and refills its parameters' memory, which must therefore stay where it is."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel)
+
+
+def _is_block(module: nn.Module) -> bool:
+    """It has layers of its own. An adapter around one layer does not count."""
+    layers = [child for child in module.children() if next(child.parameters(), None) is not None]
+    return bool(layers) and not hasattr(module, "base_layer") and not isinstance(module, nn.ModuleList | nn.ModuleDict)
+
+
+def _holds_blocks(module: nn.Module) -> bool:
+    if isinstance(module, nn.Sequential):
+        return len(module) > 1 and len(set(map(type, module))) == 1 and all(map(_is_block, module))
+    return isinstance(module, nn.ModuleList) and any(map(_is_block, module))
+
+
+def _parts(module: nn.Module, path: str, record: Record) -> Iterator[tuple[str, nn.Module, bool]]:
+    """The modules to compile, and whether each is one of several blocks. The code that strings them together is not."""
+    if not _holds_blocks(module):
+        record.outside[f"the code of {type(module).__name__}.forward around its parts"] = None
+    for name, child in module.named_children():
+        inside = f"{path}.{name}".lstrip(".")
+        if _holds_blocks(module) and _is_block(child):
+            yield inside, child, len(module) > 1  # type: ignore[arg-type]
+        elif any(map(_holds_blocks, child.modules())) or isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _parts(child, inside, record)
+        elif any(isinstance(part, nn.Embedding) for part in child.modules()):
+            record.outside[f"{inside} (an embedding lookup)"] = None
+        elif next(child.parameters(), None) is not None or "norm" in type(child).__name__.lower():
+            yield inside, child, False
+
+
+def _heads(model: nn.Module) -> set[nn.Module]:
+    """Output layers, by the convention of transformers."""
+    owners = (module for module in model.modules() if hasattr(type(module), "get_output_embeddings"))
+    return {head for owner in owners if (head := owner.get_output_embeddings()) is not None}  # type: ignore[operator]
+
+
+def _lacks_a_gradient(hidden: Any) -> bool:
+    return (
+        type(hidden) is Tensor and not hidden.requires_grad and hidden.is_floating_point() and torch.is_grad_enabled()
+    )
+
+
+def _as_in_later_blocks(hidden: Tensor, block: nn.Module) -> Tensor:
+    """Ask for a gradient that nobody reads: one more product in backward is cheaper than a graph for one block."""
+    if not any(parameter.requires_grad for parameter in block.parameters()):
+        return hidden
+    return _Unread.apply(hidden, torch.empty(0, requires_grad=True))
+
+
+class _Unread(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx: Any, hidden: Tensor, _anchor: Tensor) -> Tensor:
+        return hidden.detach()
+
+    @staticmethod
+    def backward(_ctx: Any, _grad: Tensor) -> tuple[None, None]:
+        return None, None

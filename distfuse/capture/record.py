@@ -1,0 +1,66 @@
+"""What happened while something was compiled: the facts behind `distfuse.explain`."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from distfuse.compile.errors import CompileError
+
+if TYPE_CHECKING:
+    from distfuse.capture.calling import CompiledGraph
+
+
+class FallbackWarning(UserWarning):
+    """A region runs eagerly."""
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An op that the compiler does not know, or a region that ran eagerly."""
+
+    name: str
+    reason: str
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.reason}" + (f" ({self.source})" if self.source else "")
+
+
+@dataclass(frozen=True, eq=False)
+class Compilation:
+    """One captured graph. `why` is the guard that failed, if there was an earlier one; `graph` is None if it runs eagerly."""
+
+    region: str
+    why: str
+    graph: CompiledGraph | None
+    notes: tuple[str, ...] = ()
+    cached: bool = False
+    seconds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Record:
+    """Shared by all regions of one `jit` call, and by copies of the module."""
+
+    strict: bool = False
+    compilations: list[Compilation] = field(default_factory=list)
+    fallbacks: dict[Fallback, None] = field(default_factory=dict)
+    graph_breaks: dict[str, None] = field(default_factory=dict)
+    outside: dict[str, None] = field(default_factory=dict)
+
+    def give_up(self, region: str, reason: str, source: str = "", cause: Exception | None = None) -> None:
+        fallback = Fallback(region, f"runs eagerly, as {reason}", source)
+        if self.strict:
+            message = f"distfuse cannot compile {region}, as {reason}" + (f" ({source})" if source else "")
+            raise CompileError(f"{message}. Without strict=True it runs eagerly.") from cause
+        if not any(known.name == region for known in self.fallbacks):
+            warnings.warn(f"distfuse: {fallback}. See distfuse.explain.", FallbackWarning, stacklevel=2)
+        self.fallbacks[fallback] = None
+
+    def __deepcopy__(self, _memo: dict[int, Any]) -> Record:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Record, (self.strict,)

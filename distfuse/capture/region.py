@@ -1,0 +1,68 @@
+"""A region: a function that Dynamo captures for our backend, with graphs and a limit of its own."""
+
+from __future__ import annotations
+
+import itertools
+import types
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from distfuse.capture.backend import Backend, describe_frame
+from distfuse.capture.record import Record
+from distfuse.internals import tracing_api
+from distfuse.internals.tracing_api import set_eval_frame
+
+MOST_GRAPHS = 32
+_numbers = itertools.count()
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+class Region:
+    def __init__(self, function: Callable[..., Any], name: str, record: Record, owns_weights: bool = False) -> None:
+        self.name, self.record = name, record
+        traceable = isinstance(function, types.FunctionType) and not tracing_api.dynamo_skips(function)
+        self._function = _with_own_code(function) if traceable else types.MethodType(_with_own_code(_call), function)
+        self._backend = Backend(record, name, owns_weights)
+        self._captures: Counter[types.CodeType] = Counter()
+        events = tracing_api.FrameEvents(self._may_capture, self._guard_failed, self._gave_up)
+        self._callback = tracing_api.frame_callback(self._backend, events)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        function = self._function
+        before = set_eval_frame(self._callback)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_eval_frame(before)
+
+    def _may_capture(self, code: types.CodeType) -> bool:
+        self._backend.why = ""
+        if self._captures[code] == MOST_GRAPHS:
+            reason = f"it already has {MOST_GRAPHS} graphs: see why in distfuse.explain, and keep that the same"
+            self.record.give_up(self.name, reason, f"{code.co_filename}:{code.co_firstlineno}")
+            return False
+        self._captures[code] += 1
+        return True
+
+    def _guard_failed(self, reason: str) -> None:
+        # Dynamo reports on every graph that it has, and the newest tells most.
+        self._backend.why = self._backend.why or reason.splitlines()[0].partition(": ")[2].partition("  #")[0].strip()
+
+    def _gave_up(self, code: types.CodeType, error: Exception) -> None:
+        source = describe_frame(tracing_api.last_user_frame(error)) or f"{code.co_filename}:{code.co_firstlineno}"
+        reason = " ".join(str(error).strip().partition("\n  Hint")[0].partition("\n\n")[0].split())
+        self.record.give_up(self.name, f"Dynamo could not capture it: {reason}", source, error)
+
+
+def _with_own_code(function: Any) -> Callable[..., Any]:
+    """Dynamo keeps graphs on the code object, and remembers which sizes varied under the code's name."""
+    code = function.__code__.replace(co_name=f"{function.__code__.co_name}_{next(_numbers)}")
+    copy = types.FunctionType(
+        code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

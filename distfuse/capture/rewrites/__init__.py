@@ -1,0 +1,17 @@
+"""Rewrites that replace many ops by one with a derivative of its own, and so must come before autodiff."""
+
+import copy
+
+from torch import fx
+
+from distfuse.capture.rewrites.attention import fuse_attention
+from distfuse.capture.rewrites.loss import fuse_head_and_loss
+
+
+def rewrite_coarsely(module: fx.GraphModule, notes: list[str]) -> fx.GraphModule:
+    """Works on a copy: the captured graph stays fit to run eagerly."""
+    graph = copy.deepcopy(module.graph)
+    for node in list(graph.nodes):
+        for rewrite in (fuse_attention, fuse_head_and_loss):
+            rewrite(node, notes)
+    return fx.GraphModule(module, graph)

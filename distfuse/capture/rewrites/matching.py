@@ -1,0 +1,71 @@
+"""Reading and editing Dynamo's graphs, where one op has many spellings."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+_SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "mm": "matmul", "bmm": "matmul"}
+CASTS = ("to", "float", "half", "bfloat16", "type_as")
+
+
+def name_of(node: Any) -> str:
+    """One name for a function of torch or Python and the method that does the same; empty for anything else."""
+    if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
+        return ""
+    if node.op == "call_function" and not (getattr(node.target, "__module__", None) or "").startswith(
+        ("torch", "_operator")
+    ):
+        return ""
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    return _SYNONYMS.get(name, name)
+
+
+def example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+
+
+def bound(node: fx.Node, *names: str, **defaults: Any) -> dict[str, Any]:
+    """The arguments by name. `names` and then `defaults` are the parameters in order."""
+    return {**defaults, **dict(zip([*names, *defaults], node.args)), **node.kwargs}
+
+
+def is_float_cast(node: Any) -> bool:
+    if name_of(node) not in CASTS:
+        return False
+    before, after = example(node.args[0]), example(node)
+    return (
+        isinstance(before, Tensor)
+        and before.is_floating_point()
+        and after.is_floating_point()
+        and before.device == after.device
+    )
+
+
+def is_pure_between(first: fx.Node, last: fx.Node) -> bool:
+    """Whether nothing from one node up to another writes in place or switches a mode, so that work may move down."""
+    node = first
+    while node is not last:
+        name = name_of(node)
+        in_place = name.endswith("_") or name in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow")
+        unknown = node.op not in ("placeholder", "get_attr") and not name
+        if (
+            in_place
+            or unknown
+            or node.kwargs.get("inplace")
+            or "out" in node.kwargs
+            or name.startswith(("_set_grad", "_enter", "_exit"))
+        ):
+            return False
+        node = node.next
+    return True
+
+
+def replace(
+    node: fx.Node, function: Callable[..., Any], arguments: Sequence[Any], absorbed: Sequence[fx.Node] = ()
+) -> None:
+    """Make `node` a call of `function`, and drop the `absorbed` nodes (listed last first) that then have no user."""
+    node.op, node.target, node.args, node.kwargs = "call_function", function, tuple(arguments), {}
+    for old in absorbed:
+        if not old.users:
+            node.graph.erase_node(old)

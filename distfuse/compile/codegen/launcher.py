@@ -1,0 +1,168 @@
+"""The Python function that runs a schedule: it allocates, launches, calls libraries, and frees at last use.
+
+The names that it does not define come from `runtime/executable.py`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from distfuse.compile import ops
+from distfuse.compile.codegen.kernels import NARROW_LIMIT, Kernel, index_bounds
+from distfuse.compile.extents import Extent, Polynomial, hint, render
+from distfuse.compile.ir import Value
+from distfuse.compile.layout import Layout, own_strides, through, views_of
+from distfuse.compile.schedule.steps import Launch, Schedule
+
+
+def generate_launcher(
+    schedule: Schedule, kernels: Mapping[Launch, Kernel], executor: str, wide: bool
+) -> tuple[str, list[Any]]:
+    """The source of `run(inputs, sizes)`, and the `constants` that it indexes. It empties the list of inputs."""
+    writer = _Writer(schedule, executor)
+    graph, launches = schedule.graph, [step for step in schedule.steps if isinstance(step, tuple)]
+    numbers = {launch: number for number, launch in enumerate(launches)}
+    head = [f"{', '.join(graph.symbols)}, = sizes"] if graph.symbols else []
+    bounds = {bound: None for launch in launches for bound in index_bounds(launch, schedule)}
+    if (varying := [bound for bound in bounds if isinstance(bound, Polynomial)]) and not wide and kernels:
+        head.append(
+            f"if max(0, {', '.join(map(writer.size, varying))}) >= {NARROW_LIMIT}: return run_wide(inputs, sizes)"
+        )
+    head += [f"{', '.join(map(writer.name, graph.inputs))}, = inputs", "inputs.clear()"] if graph.inputs else []
+    head += ["stream = current_stream()"] * (executor == "triton")
+    head += writer.conformed_inputs({value for launch in launches for fusion in launch for value in fusion.reads})
+
+    blocks: list[list[str]] = []
+    last_use: dict[Value, int] = {}
+    for step in schedule.steps:
+        blocks.append(
+            writer.call(step) if isinstance(step, Value) else writer.launch(step, numbers[step], kernels.get(step))
+        )
+        last_use |= dict.fromkeys(writer.touched, len(blocks) - 1)
+        writer.touched.clear()
+    results = {output: writer.tensor(output) if output.types else "None" for output in graph.outputs}
+    for buffer, number in last_use.items():
+        if buffer not in writer.touched:
+            blocks[number].append(f"del {writer.name(buffer)}")
+    tail = [f"r{n} = {code}" for n, code in enumerate(results.values())]
+    names = {output: f"r{n}" for n, output in enumerate(results)}
+    tail.append(f"return [{', '.join(names[output] for output in graph.outputs)}]")
+    lines = [*head, *(line for block in blocks for line in block), *tail]
+    return "\n".join(["def run(inputs, sizes):", *(f"    {line}" for line in lines), ""]), writer.constants
+
+
+class _Writer:
+    def __init__(self, schedule: Schedule, executor: str) -> None:
+        self.schedule, self.executor = schedule, executor
+        self.numbers = {value: number for number, value in enumerate(schedule.graph.values)}
+        self.items: dict[Value, list[Value]] = {}
+        for value in schedule.graph.values:
+            if value.op == "item":
+                self.items.setdefault(value.args[0], []).append(value)
+        self.constants: list[Any] = []
+        self.touched: dict[Value, None] = {}
+        self.allocated: set[Value] = set()
+
+    def name(self, value: Value) -> str:
+        return f"v{self.numbers[value]}"
+
+    def size(self, extent: Extent) -> str:
+        return render(self.schedule.resolve(extent), lambda atom: atom.text)
+
+    def sizes(self, extents: Sequence[Extent]) -> str:
+        return f"({', '.join(map(self.size, extents))}{',' * (len(extents) == 1)})"
+
+    def buffer(self, value: Value) -> str:
+        buffer = self.schedule.homes[value][0]
+        self.touched[buffer] = None
+        return self.name(buffer)
+
+    def tensor(self, value: Value) -> str:
+        base, chain = views_of(value)
+        buffer, home = self.schedule.homes[base]
+        layout = through(chain, home)
+        assert layout is not None
+        if (value.shape, layout) == (buffer.shape, Layout(own_strides(buffer))):
+            return self.buffer(base)
+        geometry = f"{self.sizes(value.shape)}, {self.sizes(layout.strides)}, {self.size(layout.offset)}"
+        return f"view({self.buffer(base)}, {geometry})"
+
+    def conformed_inputs(self, read_by_kernels: set[Value]) -> list[str]:
+        lines = []
+        for value in self.schedule.graph.inputs:
+            name = self.name(value)
+            if value.attrs["role"] == "tangent":
+                lines.append(f"{name} = conform({name}, {self.sizes(own_strides(value))})")
+            elif value in read_by_kernels and self.executor == "triton" and not value.type.host:
+                lines.append(f"if {name}.data_ptr() & 15: {name} = realign({name})")
+        return lines
+
+    def allocations(self, written: Sequence[Value]) -> list[str]:
+        buffers = dict.fromkeys(self.schedule.homes[value][0] for value in written)
+        fresh = [buffer for buffer in buffers if buffer not in self.allocated]
+        self.allocated.update(fresh)
+        lines = []
+        for buffer in fresh:
+            # Buffers of ever new sizes would fragment the allocator's memory.
+            varies = isinstance(self.schedule.resolve(buffer.numel), Polynomial) and hint(buffer.numel) >= 2**18
+            geometry = f"{self.sizes(buffer.shape)}, {self.sizes(own_strides(buffer))}"
+            lines.append(f"{self.name(buffer)} = {'roomy' if varies else 'empty'}({geometry}, {buffer.dtype})")
+        return lines
+
+    def launch(self, launch: Launch, number: int, kernel: Kernel | None) -> list[str]:
+        written = [value for fusion in launch for value in fusion.written]
+        reads = list({value: None for fusion in launch for value in fusion.reads})
+        tensors = [self.tensor(value) for value in (*reads, *written)]
+        if kernel is None:
+            return [*self.allocations(written), f"kernel{number}(sizes, {', '.join(tensors)})"]
+        arguments = [self.size(kernel.programs), *["stream"] * (self.executor == "triton")]
+        for parameter in kernel.parameters:
+            if not isinstance(parameter.source, Value):
+                arguments.append(self.size(parameter.source))
+            elif parameter.type.startswith("*"):
+                arguments.append(self.buffer(parameter.source) + ".data_ptr()" * (self.executor == "triton"))
+            else:
+                arguments.append(f"{'float' if parameter.type == 'fp64' else 'int'}({self.tensor(parameter.source)})")
+        return [*self.allocations(written), f"kernel{number}({', '.join(arguments)})  # {kernel.name}"]
+
+    def call(self, value: Value) -> list[str]:
+        operands = [self.tensor(arg) for arg in value.args]
+        if value.op == "pack":
+            return [f"{self.buffer(value)} = pack({', '.join(operands)})"]
+        if value.op == "matmul":
+            if isinstance(value.numel, Polynomial):
+                product = f"{'mm' if value.rank == 2 else 'bmm'}({', '.join(operands)}, out={self.buffer(value)})"
+                return [*self.allocations([value]), product]
+            return [f"{self.buffer(value)} = {'mm' if value.rank == 2 else 'bmm'}({', '.join(operands)})"]
+        if value.op == "call":
+            arguments = [self.argument(x, operands) for x in value.attrs["arguments"]]
+            keywords = [f"{key!r}: {self.argument(x, operands)}" for key, x in value.attrs["keywords"]]
+            arguments += [f"**{{{', '.join(keywords)}}}"] * bool(keywords)
+            code = f"leaves({self.constant(value.attrs['target'], callee=True)}({', '.join(arguments)}))"
+        else:
+            given = iter(operands)
+            arguments = [next(given) if present else "None" for present in value.attrs["slots"]]
+            arguments += [f"**{self.constant(value.attrs['options'])}", f"kernels={self.executor != 'reference'}"]
+            code = f"{value.op}({', '.join(arguments)})"
+        items = self.items.get(value, [])
+        lines = [
+            f"{self.buffer(x)} = conform(results[{x.attrs['index']}], {self.sizes(own_strides(x))})" for x in items
+        ]
+        return [f"results = {code}", *lines, "del results"]
+
+    def constant(self, constant: Any, callee: bool = False) -> str:
+        """Whatever came from the user's program is looked up, and never spelled into the source."""
+        self.constants.append(constant)
+        return f"{'callees' if callee else 'constants'}[{len(self.constants) - 1}]"
+
+    def argument(self, template: Any, operands: Sequence[str]) -> str:
+        if isinstance(template, ops.Operand):
+            return operands[template.position]
+        if isinstance(template, ops.PlanDevice):
+            return "device"
+        if isinstance(template, tuple):
+            return f"[{', '.join(self.argument(x, operands) for x in template)}]"
+        if isinstance(template, Polynomial):
+            return self.size(template)
+        return repr(template) if template is None or type(template) in (int, bool) else self.constant(template)

@@ -1,0 +1,153 @@
+"""Save or recompute: a minimum cut splits the joint graph into forward and backward."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from distfuse.compile import ops, tensors
+from distfuse.compile.ir import Graph, Value, ancestors, rebuild, with_args
+from distfuse.compile.layout import densely, in_memory, natural_strides, own_strides, views_of
+from distfuse.compile.ops import Kind, kind_of
+
+CHECKPOINTED = 1000  # How much dearer it is to save what the user asked to have recomputed.
+
+
+@dataclass(frozen=True)
+class Split:
+    """Backward's inputs are `saved_inputs` of forward's inputs, then forward's last `saved` outputs, then tangents."""
+
+    forward: Graph
+    backward: Graph
+    saved_inputs: tuple[int, ...]
+    saved: int
+
+
+def partition(joint: Graph, results: int, mutated: Sequence[int]) -> Split:
+    """The first `results` outputs are forward's, and the rest gradients. `mutated` inputs change after forward."""
+    primals = [value for value in joint.inputs if value.attrs["role"] != "tangent"]
+    tangents = [value for value in joint.inputs if value.attrs["role"] == "tangent"]
+    outputs, gradients = joint.outputs[:results], joint.outputs[results:]
+    saved = _cut(joint, outputs, gradients)
+
+    natural, users, in_forward = natural_strides(joint), joint.users(), ancestors(outputs)
+    kept = [value for value in saved if value.op == "input" and primals.index(value) not in mutated]
+    returned = {output.args[0]: output for output in outputs if output.op == "store"}
+
+    def memory_for(value: Value) -> Value:
+        # The caller may write to a result, unless eager PyTorch too would have needed it for the gradient.
+        if value in returned and any(user not in in_forward for user in users[value]):
+            return returned[value]
+        if in_memory(value) and value.op != "input":
+            return value
+        return ops.store(value, strides=densely(value.shape, natural[value]))
+
+    buffers = {value: memory_for(value) for value in saved if value not in kept}
+    stand_ins = {value: value for value in kept}
+    stand_ins |= {value: ops.input_(value.type, own_strides(buffer)) for value, buffer in buffers.items()}
+    return Split(
+        Graph.of(primals, [*outputs, *buffers.values()], joint.symbols),
+        _backward(joint, stand_ins | {tangent: tangent for tangent in tangents}, gradients, in_forward),
+        tuple(map(primals.index, kept)),
+        len(buffers),
+    )
+
+
+def _backward(
+    joint: Graph, given: Mapping[Value, Value], gradients: Sequence[Value], in_forward: Mapping[Value, None]
+) -> Graph:
+    """Recomputed values come as late as they can, so that they hold memory briefly."""
+    new, needed = dict(given), ancestors(gradients, given)
+    for value in joint.values:
+        if value in needed and (value not in in_forward or value in gradients):
+            for missing in sorted(ancestors([value], new).keys() - new.keys(), key=lambda v: v.serial):
+                new[missing] = with_args(missing, [new[arg] for arg in missing.args])
+    return Graph.of(given.values(), (new[gradient] for gradient in gradients), joint.symbols)
+
+
+def _cut(joint: Graph, outputs: Sequence[Value], gradients: Sequence[Value]) -> list[Value]:
+    import networkx  # Slow to import, and not needed when plans are cached.
+
+    in_forward, in_backward, users = ancestors(outputs), ancestors(gradients), joint.users()
+    in_forward.update({value: None for value in joint.inputs if value.attrs["role"] != "tangent"})
+    # The forward pass makes every result of its calls, used there or not.
+    in_forward.update({value: None for value in joint.values if value.op == "item" and value.args[0] in in_forward})
+    shared = [value for value in joint.values if value in in_forward and value in in_backward]
+    number = {value: 2 * position for position, value in enumerate(shared)}
+    read_from_memory = {
+        (views_of(arg)[0], user in in_forward) for user in joint.values for arg in _memory_operands(user)
+    }
+
+    # Value n is the edge from n to n + 1: cutting it saves the value. An edge without a capacity cannot be cut.
+    source, sink = -1, -2
+    network = networkx.DiGraph()
+    network.add_nodes_from([source, sink])
+    for value, n in number.items():
+        written = in_memory(value) or (value, True) in read_from_memory
+        checkpointed = _is_checkpointed(value, users[value], in_forward)
+        network.add_edge(n, n + 1, **_saving_cost(value, written, checkpointed))
+        network.add_edge(source, n, **_recomputing_cost(value, (value, False) in read_from_memory))
+        network.add_edges_from((number[arg] + 1, n) for arg in value.args)
+        if value in gradients or any(user not in in_forward for user in users[value]):
+            network.add_edge(n + 1, sink)
+    _, (before, _) = networkx.minimum_cut(network, source, sink)
+    cut = [value for value, n in number.items() if n in before and n + 1 not in before]
+    needed = ancestors(gradients, cut)
+    return [value for value in cut if value in needed]
+
+
+def _memory_operands(value: Value) -> Sequence[Value]:
+    if value.op == "partial_matmul":
+        return [value.args[1 - value.attrs["tiled"]]]
+    return value.args if kind_of(value) is Kind.LIBRARY or value.op == "thin_matmul" else ()
+
+
+def _is_checkpointed(value: Value, users: Sequence[Value], in_forward: Mapping[Value, None]) -> bool:
+    """A checkpointed call's results are not: they are what the next one starts from."""
+    number = value.origin.checkpoint if value.origin else 0
+    return bool(number) and all(u.origin and u.origin.checkpoint == number for u in users if u in in_forward)
+
+
+def _saving_cost(value: Value, written: bool, checkpointed: bool) -> dict[str, int]:
+    """Bytes held, twice over if they must be written just for this."""
+    if "operand_strides" in value.attrs or value.op in ("pack", "partial_matmul"):
+        return {}
+    if value.op == "input":
+        return {"capacity": 64 * value.nbytes if value.attrs["role"] == "data" else 0}
+    return {"capacity": 64 * (value.nbytes + 64) * (1 if written else 2) * (CHECKPOINTED if checkpointed else 1)}
+
+
+def _recomputing_cost(value: Value, read_from_memory: bool) -> dict[str, int]:
+    if kind_of(value) is Kind.VIEW or value.op in ("pack", "constant", "iota", "item"):
+        return {"capacity": 0}
+    if kind_of(value) is Kind.INLINE:
+        # Casting a weight again costs less than holding a second copy of it.
+        of_weight = value.op == "cast" and value.nbytes > 2**20 and not _depends_on_data(value.args[0])
+        return {"capacity": value.nbytes * (80 if read_from_memory and not of_weight else 1) // 2 * 2}
+    asked = value.origin is not None and value.origin.checkpoint and not value.attrs.get("ordered")
+    return {"capacity": 64 * value.nbytes} if asked and value.op != "input" else {}
+
+
+def _depends_on_data(value: Value) -> bool:
+    return value.op != "pack" and value.attrs.get("role") not in ("weight", "parameter")
+
+
+def without_tangents(backward: Graph, absent: Sequence[int]) -> tuple[Graph, list[bool]]:
+    """Backward when these inputs, which are tangents, never came; and which gradients it still has.
+
+    As in eager PyTorch, what is reached by no tangent is not computed, and is None rather than zero.
+    """
+    dead = {backward.inputs[position] for position in absent}
+    live = {value for value in backward.inputs if value.attrs["role"] == "tangent"} - dead
+    for value in backward.values:
+        if live.intersection(value.args):
+            live.add(value)
+        elif dead.intersection(value.args):
+            dead.add(value)
+
+    def replace(value: Value, new: Mapping[Value, Value]) -> Value | None:
+        if value not in live:
+            return None
+        return with_args(value, [tensors.full(x.shape, 0, x.dtype) if x in dead else new[x] for x in value.args])
+
+    pruned, present = rebuild(backward, replace), [output not in dead for output in backward.outputs]
+    outputs = [output for output, has in zip(pruned.outputs, present) if has]
+    return Graph.of([value for value in pruned.inputs if value not in dead], outputs, pruned.symbols), present

@@ -1,0 +1,107 @@
+"""The passes in order: from a graph to plans."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from distfuse.compile import library_ops, ops  # noqa: F401  Importing library_ops registers its ops.
+from distfuse.compile.cache import cached
+from distfuse.compile.codegen.kernels import Kernel, generate_kernel
+from distfuse.compile.codegen.launcher import generate_launcher
+from distfuse.compile.errors import Unsupported, stage
+from distfuse.compile.extents import atoms_of
+from distfuse.compile.ir import Graph
+from distfuse.compile.partition import partition
+from distfuse.compile.rewrites.linears import merge_linears
+from distfuse.compile.rewrites.rounding import pin_rounding
+from distfuse.compile.rewrites.simplify import simplify
+from distfuse.compile.rewrites.thin import fuse_thin_products
+from distfuse.compile.schedule.steps import Launch, Schedule, schedule
+from distfuse.compile.target import Target
+
+MOST_VALUES = 200_000
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """All that running a graph takes, bound to no device and no tensor."""
+
+    schedule: Schedule
+    target: Target
+    kernels: Mapping[Launch, Kernel]
+    launcher: str
+    constants: Sequence[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A graph's plans, and how they came about. `notes` say which rewrites declined, and why.
+
+    `backward_graph` is what `backward` was planned from; the fields after it are those of `partition.Split`.
+    """
+
+    forward: Plan
+    stages: Mapping[str, str]
+    notes: tuple[str, ...]
+    backward: Plan | None = None
+    backward_graph: Graph | None = None
+    saved_inputs: tuple[int, ...] = ()
+    saved: int = 0
+
+
+def compile_graph(
+    graph: Graph, target: Target, results: int | None = None, mutated: Sequence[int] = ()
+) -> tuple[Program, bool]:
+    """The program, and whether it came from the cache. Outputs after the first `results` are gradients."""
+    if len(graph.values) > MOST_VALUES:
+        raise Unsupported(
+            f"the graph has {len(graph.values)} ops, over the limit of {MOST_VALUES}: compile it in parts"
+        )
+    text = graph.text()
+    # Tuning follows the sizes that were seen, so a plan made for tiny ones is not reused for huge ones.
+    extents = (size for value in graph.inputs for size in value.shape)
+    scale = {atom.text: atom.hint.bit_length() // 2 for size in extents for atom in atoms_of(size)}
+    portable = not any(isinstance(value.attrs.get("target"), ops.Foreign) for value in graph.values)
+    content = repr((target, results, tuple(mutated), scale, text))
+    return cached(content, lambda: _compile(graph, text, target, results, mutated), on_disk=portable)
+
+
+def _compile(graph: Graph, text: str, target: Target, results: int | None, mutated: Sequence[int]) -> Program:
+    notes: list[str] = []
+    stages = {"lowered": text}
+    passes: dict[str, Callable[[Graph], Graph]] = {
+        "simplified": simplify,
+        "linears merged": lambda graph: simplify(merge_linears(graph, notes)),
+        "thin products fused": lambda graph: simplify(fuse_thin_products(graph, target, notes)),
+        "rounding pinned": pin_rounding,
+    }
+    for name, transform in passes.items():
+        with stage(name):
+            graph = ops.check(transform(graph))
+            stages[name] = graph.text()
+    if results is None or results == len(graph.outputs):
+        forward = plan(graph, target, notes)
+        return Program(forward, stages | {"forward": forward.schedule.graph.text()}, tuple(dict.fromkeys(notes)))
+    with stage("partitioned"):
+        split = partition(graph, results, mutated)
+    forward, backward = plan(split.forward, target, notes), plan(split.backward, target, notes)
+    stages |= {"forward": forward.schedule.graph.text(), "backward": backward.schedule.graph.text()}
+    notes = list(dict.fromkeys(notes))
+    return Program(forward, stages, tuple(notes), backward, split.backward, split.saved_inputs, split.saved)
+
+
+def plan(graph: Graph, target: Target, notes: list[str]) -> Plan:
+    with stage("scheduled"):
+        scheduled = schedule(ops.check(graph), target, notes)
+    return generate(scheduled, target)
+
+
+def generate(scheduled: Schedule, target: Target, wide: bool = False) -> Plan:
+    """With `wide`, every kernel indexes in 64 bits."""
+    with stage("generated"):
+        launches = [step for step in scheduled.steps if isinstance(step, tuple)]
+        kernels = {launch: generate_kernel(launch, scheduled, wide) for launch in launches}
+        used = {} if target.executor == "reference" else kernels
+        return Plan(scheduled, target, kernels, *generate_launcher(scheduled, used, target.executor, wide))

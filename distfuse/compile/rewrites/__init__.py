@@ -1,0 +1,1 @@
+"""Functions from a graph to a graph that computes the same, faster."""

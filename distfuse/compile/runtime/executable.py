@@ -1,0 +1,109 @@
+"""Binds a plan to a device."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distfuse.compile import ops
+from distfuse.compile.codegen.kernels import Kernel
+from distfuse.compile.library.attention import attention, attention_backward
+from distfuse.compile.library.loss import linear_cross_entropy, linear_cross_entropy_weight_grads
+from distfuse.compile.pipeline import Plan, generate
+from distfuse.compile.runtime.building import start_building, wait_for
+from distfuse.compile.runtime.memory import conform, pack, realign, size_class
+from distfuse.compile.runtime.reference import reference_kernel
+from distfuse.internals.torch_api import empty_on_current_gpu, raw_stream, reinterpret, tree_leaves
+from distfuse.kernels import driver
+from distfuse.kernels.binary import Binary, function_from_source
+from distfuse.kernels.interpreter import interpret
+
+Run = Callable[[list[Any], Sequence[int]], list[Any]]
+LIBRARY = (attention, attention_backward, linear_cross_entropy, linear_cross_entropy_weight_grads)
+
+
+class Executable:
+    """`run(inputs, sizes)` gives the outputs, and empties `inputs` so that they can be freed early.
+
+    The caller turns off autograd and autocast, and makes the device current. Kernels start compiling at once, in
+    the background, and the first run waits for them.
+    """
+
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self.plan, self.device = plan, device
+        compiles = plan.target.executor == "triton"
+        self._building = start_building(list(plan.kernels.values()), plan.target) if compiles else []
+        self.run: Run = self._first_run
+
+    def binaries(self) -> list[Binary]:
+        """Waits for the compiler, and raises what it raised."""
+        return wait_for(self._building)
+
+    def _first_run(self, inputs: list[Any], sizes: Sequence[int]) -> list[Any]:
+        self.run = self.bind(self._kernels())
+        return self.run(inputs, sizes)
+
+    def _kernels(self) -> list[Callable[..., None]]:
+        plan = self.plan
+        if plan.target.executor == "triton":
+            return [driver.load(binary, self.device.index) for binary in self.binaries()]
+        if plan.target.executor == "interpreter":
+            return list(map(_interpreted, plan.kernels.values()))
+        return [reference_kernel(launch, plan.schedule.graph.symbols, self.device) for launch in plan.kernels]
+
+    def bind(self, kernels: Sequence[Callable[..., None]]) -> Run:
+        """The launcher, calling these in place of its kernels."""
+        plan, device = self.plan, self.device
+
+        def empty_anywhere(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+        empty = empty_on_current_gpu if device.type == "cuda" else empty_anywhere
+        wide = functools.cache(lambda: Executable(generate(plan.schedule, plan.target, wide=True), device))
+        names: dict[str, Any] = {
+            **{function.__name__: function for function in (*LIBRARY, conform, pack, realign)},
+            **{f"kernel{number}": kernel for number, kernel in enumerate(kernels)},
+            "torch": torch,
+            "device": device,
+            "mm": torch.mm,
+            "bmm": torch.bmm,
+            "view": reinterpret,
+            "empty": empty,
+            "roomy": lambda shape, strides, dtype: reinterpret(
+                empty((size_class(math.prod(shape)),), (1,), dtype), shape, strides, 0
+            ),
+            "leaves": lambda result: (result,) if isinstance(result, Tensor) else tree_leaves(result),
+            "constants": plan.constants,
+            "callees": _Callees(plan.constants),
+            "current_stream": functools.partial(raw_stream, device.index),
+            "run_wide": lambda inputs, sizes: wide().run(inputs, sizes),
+        }
+        path = f"<distfuse launcher {hashlib.sha256(plan.launcher.encode()).hexdigest()[:16]}>"
+        linecache.cache[path] = (len(plan.launcher), None, plan.launcher.splitlines(keepends=True), path)
+        exec(compile(plan.launcher, path, "exec"), names)
+        return names["run"]
+
+
+class _Callees(dict[int, Callable[..., Any]]):
+    """The targets of calls, looked up by name when first needed."""
+
+    def __init__(self, constants: Sequence[Any]) -> None:
+        self.constants = constants
+
+    def __missing__(self, position: int) -> Callable[..., Any]:
+        target = self.constants[position]
+        foreign = isinstance(target, ops.Foreign)
+        self[position] = target.function if foreign else functools.reduce(getattr, target.split("."), torch.ops)
+        return self[position]
+
+
+def _interpreted(kernel: Kernel) -> Callable[..., None]:
+    function = function_from_source(kernel.source, kernel.name)
+    return lambda programs, *arguments: interpret(function, (programs,), *arguments)

@@ -1,0 +1,74 @@
+"""Tensors as plans need them: aligned, in a given layout, or side by side."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from distfuse.internals.torch_api import storage_owners
+
+ALIGNMENT = 16  # Kernels load 128 bits at a time.
+
+
+def realign(tensor: Tensor) -> Tensor:
+    """The same elements and strides, in fresh memory."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) if tensor.numel() else 0
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def conform(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """The tensor itself if it has these strides and is plain, aligned memory; otherwise a copy that does and is."""
+    if type(tensor) is Tensor and not (tensor.data_ptr() % ALIGNMENT or tensor.is_conj() or tensor.is_neg()):
+        found = tensor.stride()
+        if found == strides:
+            return tensor
+        if all(size == 1 or a == b for size, a, b in zip(tensor.shape, found, strides)):
+            return tensor.as_strided(tensor.shape, strides)
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def size_class(elements: int) -> int:
+    """The next of a few sizes for each power of two, at most an eighth larger."""
+    step = 1 << max(elements.bit_length() - 4, 0)
+    return -(-elements // step) * step
+
+
+def can_be_moved(weight: Tensor) -> bool:
+    """Whether no other tensor would be left behind in the weight's old memory."""
+    return weight.is_contiguous() and weight.untyped_storage().nbytes() == weight.nbytes and storage_owners(weight) == 1
+
+
+def pack(*weights: Tensor) -> Tensor:
+    """The weights, one below the other. The first call moves them there; later ones only look."""
+    whole = getattr(weights[0].untyped_storage(), "distfuse_pack", None)
+    if whole is not None and _lie_in(whole, weights):
+        return whole
+    with torch.inference_mode(False), torch.no_grad():
+        whole = torch.cat(weights)
+        if not all(map(can_be_moved, weights)) or len({weight.data_ptr() for weight in weights}) < len(weights):
+            warnings.warn(
+                "distfuse copies weights at every step to multiply by them at once, since other tensors share their "
+                "memory: drop those, an old state_dict for example",
+                stacklevel=1,
+            )
+            return whole
+        start = 0
+        for weight in weights:
+            # A storage object for each weight, over the same memory: savers then see no sharing, and copy no more.
+            storage = whole.untyped_storage()[start : start + weight.nbytes]
+            storage.distfuse_pack = whole
+            weight.data = whole.new_empty(0).set_(storage, 0, weight.shape, weight.stride())
+            start += weight.nbytes
+    if whole.is_cuda and whole.nbytes >= 2**25 and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.empty_cache()  # The freed pieces are too small for the next pack, and would add up to a second copy.
+    return whole
+
+
+def _lie_in(whole: Tensor, weights: Sequence[Tensor]) -> bool:
+    address = start = whole.data_ptr()
+    for weight in weights:
+        if weight.data_ptr() != address:
+            return False
+        address += weight.nbytes
+    return address - start == whole.nbytes and whole.dtype == weights[0].dtype

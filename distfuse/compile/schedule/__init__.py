@@ -1,0 +1,1 @@
+"""From a graph to the kernels and calls that compute it, in order."""

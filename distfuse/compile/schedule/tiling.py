@@ -1,0 +1,113 @@
+"""Launch settings: how a fusion's space is cut into tiles, and tiles are dealt out to programs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from distfuse.compile.extents import Extent, ceil_divide, hint, maximum, terms_of
+from distfuse.compile.schedule.spaces import Mapped, Space, addresses
+from distfuse.compile.target import Target
+
+LONGEST_HELD_ROW = 8192
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Each program takes one tile; or, with a `loop` axis, `span` elements of that axis (None: all), tile by tile."""
+
+    block: tuple[int, int]
+    loop: int | None = None
+    span: int | None = None
+    warps: int = 4
+    stages: int = 1
+
+    def programs(self, space: Space) -> tuple[Extent, Extent]:
+        """How many programs lie along each axis."""
+
+        def along(axis: int) -> Extent:
+            if axis == space.axis:
+                return 1
+            if axis != self.loop:
+                return ceil_divide(space.extents[axis], self.block[axis])
+            return maximum(ceil_divide(space.extents[axis], self.span), 1) if self.span else 1
+
+        return along(0), along(1)
+
+
+def power_of_two(number: int) -> int:
+    """The least one that is not below the number."""
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def choose_tiling(space: Space, members: Sequence[Mapped], target: Target) -> Tiling:
+    if any(member.products or member.value.op == "partial_matmul" for member in members):
+        return _for_products(space, members, target)
+    if space.axis is not None:
+        return _for_reduction(space, space.axis, target)
+    if contracted := [member.contracts for member in members if member.contracts is not None]:
+        return _for_partial_reduction(space, contracted[0], target)
+    if any(map(_runs_down_columns, addresses(members))):
+        return Tiling((_fit(space.rows, 64), _fit(space.cols, 64)), warps=8)
+    elements = 1024 if hint(space.rows * space.cols) < 4096 * target.processors else 2048
+    cols = _fit(space.cols, elements)
+    return Tiling((_fit(space.rows, elements // cols), cols))
+
+
+def _fit(extent: Extent, most: int, least: int = 1) -> int:
+    """A block of at most `most` elements that wastes few lanes."""
+    if not isinstance(extent, int):
+        return max(least, min(most, power_of_two(4 * hint(extent))))
+    block = min(most, power_of_two(extent))
+    while block > 128 and -extent % block > extent // 16:
+        block //= 2
+    return max(least, block)
+
+
+def _runs_down_columns(address: Extent) -> bool:
+    steps = {monomial[0].text: c for monomial, c in terms_of(address) if len(monomial) == 1}
+    crosses = any(atom.text == "col" for monomial, _ in terms_of(address) for atom in monomial)
+    return steps.get("row") == 1 and crosses and steps.get("col") != 1
+
+
+def _for_reduction(space: Space, axis: int, target: Target) -> Tiling:
+    length = space.extents[axis]
+    if axis == 0:
+        if isinstance(length, int) and 0 < length <= 16:
+            rows = power_of_two(length)
+            return Tiling((rows, _fit(space.cols, 512 if rows <= 8 else 256)))
+        cols = _fit(space.cols, 128 if hint(space.cols) >= 128 * target.processors else 32)
+        return Tiling((_fit(length, 2048 // cols), cols), loop=0)
+    if isinstance(length, int) and 0 < length <= LONGEST_HELD_ROW:
+        cols = power_of_two(length)
+        rows = _fit(space.rows, max(1, 1024 // cols))
+        return Tiling((rows, cols), warps=max(4, cols // 512))
+    cols = _fit(length, 4096, least=16)
+    return Tiling((_fit(space.rows, max(1, 1024 // cols)), cols), loop=1, warps=max(4, cols // 512))
+
+
+def _for_partial_reduction(space: Space, axis: int, target: Target) -> Tiling:
+    cols = _fit(space.cols, 2048 if axis else 128)
+    block = (_fit(space.rows, 2048 // cols), cols)
+    return Tiling(block, axis, _span(space, block, axis, 4 * target.processors, least=4))
+
+
+def _span(space: Space, block: tuple[int, int], loop: int, programs: int, least: int) -> int:
+    """The longest span that still makes about this many programs, and at least `least` steps."""
+    across, steps = (max(1, -(-hint(space.extents[axis]) // block[axis])) for axis in (1 - loop, loop))
+    cuts = max(1, min(programs // across, steps // least))
+    span = -(-steps // cuts)
+    return block[loop] * (span if isinstance(space.extents[loop], int) else max(span, least))
+
+
+def _for_products(space: Space, members: Sequence[Mapped], target: Target) -> Tiling:
+    contracted = {member.contracts for member in members} - {None}
+    block = (_fit(space.rows, 64, least=16), _fit(space.cols, 128 if not contracted else 64, least=16))
+    if not contracted:
+        return Tiling(block, warps=8)
+    # Sums along the loop stay in registers. Those across it go to memory at every step.
+    loop = 0 if 0 in contracted else 1
+    if len(contracted) == 2:
+        block = (block[0], _fit(space.cols, 128, least=16))
+    warps = 8 if block[0] * block[1] > 4096 else 4
+    return Tiling(block, loop, _span(space, block, loop, 4 * target.processors, least=2), warps, stages=3)

@@ -1,0 +1,41 @@
+"""What a plan is made for. Planning never looks at a tensor's device, so any machine can plan for any GPU."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+import torch
+
+EXECUTORS = ("triton", "interpreter", "reference")
+
+
+@dataclass(frozen=True)
+class Target:
+    """The defaults describe an H100. A CPU runs the plan that an H100 would."""
+
+    executor: str
+    arch: int = 90
+    processors: int = 132
+    shared_memory: int = 227 * 1024
+    deterministic: bool = False
+
+
+def target_for(device: torch.device) -> Target:
+    on_gpu = device.type == "cuda"
+    executor = os.environ.get("DISTFUSE_EXECUTOR") or ("triton" if on_gpu else "reference")
+    if executor not in EXECUTORS:
+        raise ValueError(f"DISTFUSE_EXECUTOR is {executor!r}: set it to one of {', '.join(EXECUTORS)}, or unset it")
+    if executor != "reference" and device.type != ("cuda" if executor == "triton" else "cpu"):
+        raise ValueError(
+            f"DISTFUSE_EXECUTOR={executor} cannot run tensors on {device}: 'triton' needs an NVIDIA GPU and "
+            "'interpreter' the CPU. Move the tensors, or unset the variable"
+        )
+    return Target(
+        executor, *(_gpu(device) if on_gpu else ()), deterministic=torch.are_deterministic_algorithms_enabled()
+    )  # type: ignore[misc]
+
+
+@functools.cache
+def _gpu(device: torch.device) -> tuple[int, int, int]:
+    gpu = torch.cuda.get_device_properties(device)
+    return gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin

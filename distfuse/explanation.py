@@ -1,0 +1,135 @@
+"""`distfuse.explain`: what was compiled into what, and what was not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from distfuse.capture.record import Compilation, Fallback, Record
+from distfuse.compile.ops import Kind, kind_of
+
+if TYPE_CHECKING:
+    from distfuse.compile.pipeline import Plan
+
+
+@dataclass(frozen=True)
+class FusionInfo:
+    """One generated kernel: its `ops`, the user's `lines` that they came from, and its Triton `source`."""
+
+    name: str
+    region: str
+    direction: str
+    ops: tuple[str, ...]
+    lines: tuple[str, ...]
+    source: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class GraphInfo:
+    """One captured graph. `stages` has its IR after each stage, and then its launchers' source."""
+
+    region: str
+    recompiled_because: str
+    cached: bool
+    fusions: tuple[FusionInfo, ...]
+    declined: tuple[str, ...]
+    stages: Mapping[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """A snapshot. Print it for a report."""
+
+    graphs: tuple[GraphInfo, ...]
+    fallbacks: list[Fallback]
+    graph_breaks: list[str]
+    outside: list[str]
+
+    @property
+    def compilations(self) -> int:
+        return len(self.graphs)
+
+    @property
+    def fusions(self) -> list[FusionInfo]:
+        return [fusion for graph in self.graphs for fusion in graph.fusions]
+
+    def __repr__(self) -> str:
+        return f"{self.compilations} graphs, {len(self.fusions)} fusions, {len(self.fallbacks)} fallbacks"
+
+    def __str__(self) -> str:
+        lines = [repr(self)]
+        for number, graph in enumerate(self.graphs):
+            lines += ["", f"Graph {number}: {graph.region}{' (plans from the cache)' * graph.cached}"]
+            lines += [f"  recompiled because {graph.recompiled_because}"] * bool(graph.recompiled_because)
+            lines += [f"  declined: {note}" for note in graph.declined]
+            for fusion in graph.fusions:
+                lines += [
+                    f"  {fusion.direction} {fusion.name}: {', '.join(fusion.ops)}",
+                    *(f"      {x}" for x in fusion.lines),
+                ]
+        sections = {
+            "Fallbacks": self.fallbacks,
+            "Graph breaks": self.graph_breaks,
+            "Left outside by design": self.outside,
+        }
+        for title, entries in sections.items():
+            lines += ["", f"{title}:", *(f"  {entry}" for entry in entries)] if entries else []  # type: ignore[attr-defined]
+        return "\n".join(lines)
+
+
+def explain(compiled: Any) -> Explanation:
+    """Report on something that `distfuse.jit` returned, as of now."""
+    record = _record_of(compiled)
+    graphs = tuple(map(_describe, record.compilations))
+    return Explanation(graphs, list(record.fallbacks), list(record.graph_breaks), list(record.outside))
+
+
+def _record_of(compiled: Any) -> Record:
+    from distfuse.capture.backend import TORCH_COMPILE_RECORD
+    from distfuse.capture.modules import RECORD
+    from distfuse.internals.tracing_api import came_from_torch_compile
+
+    # A wrapper, such as DDP, may have been put around the compiled module.
+    for part in compiled.modules() if hasattr(compiled, "modules") else [compiled]:
+        if isinstance(record := getattr(part, RECORD, None), Record):
+            return record
+    if came_from_torch_compile(compiled):
+        return TORCH_COMPILE_RECORD
+    raise TypeError(f"this {type(compiled).__name__} is not compiled: pass distfuse.explain what distfuse.jit returned")
+
+
+def _describe(compilation: Compilation) -> GraphInfo:
+    program = compilation.graph.program if compilation.graph else None
+    plans = {"forward": program.forward, "backward": program.backward} if program else {}
+    present = {direction: plan for direction, plan in plans.items() if plan}
+    fusions = [
+        fusion for direction, plan in present.items() for fusion in fusions_of(plan, compilation.region, direction)
+    ]
+    stages = {
+        **(program.stages if program else {}),
+        **{f"{name} launcher": plan.launcher for name, plan in present.items()},
+    }
+    return GraphInfo(
+        compilation.region,
+        compilation.why,
+        compilation.cached,
+        tuple(fusions),
+        tuple(dict.fromkeys(compilation.notes)),
+        stages,
+    )
+
+
+def fusions_of(plan: Plan, region: str, direction: str) -> Iterator[FusionInfo]:
+    for launch, kernel in plan.kernels.items():
+        values = [value for fusion in launch for value in fusion.values if kind_of(value) is not Kind.VIEW]
+        names = [value.attrs.get("how", value.op) for value in values if value.op not in ("store", "constant")]
+        lines = [str(value.origin) for value in values if value.origin and value.origin.file]
+        yield FusionInfo(
+            kernel.name,
+            region,
+            direction,
+            tuple(dict.fromkeys(names or ["copy"])),
+            tuple(dict.fromkeys(lines)),
+            kernel.source,
+        )

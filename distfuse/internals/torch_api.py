@@ -1,0 +1,61 @@
+"""The private names of torch that running a plan needs. They import quickly."""
+
+from typing import Any
+
+import torch
+from torch._C._dynamo.guards import _empty_strided_cuda, _reinterpret_tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = ["OpOverload", "empty_on_current_gpu", "reinterpret", "tree_leaves", "tree_map"]
+
+# (shape, strides, dtype), without the dispatcher: a third of the time of torch.empty_strided.
+empty_on_current_gpu = _empty_strided_cuda
+# (tensor, shape, strides, offset from the tensor's own): the same memory, in a tensor that autograd sees as unrelated.
+reinterpret = _reinterpret_tensor
+# Context managers.
+without_autocast = torch._C._DisableAutocast
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+
+
+def raw_stream(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def current_gpu() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share a storage object, fake ones included."""
+    return tensor.untyped_storage()._cdata
+
+
+def storage_owners(tensor: torch.Tensor) -> int:
+    """How many tensors hold this one's storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # The Python object of the storage holds it too.
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Let go of what a node saved, unless the graph is being retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts the writes in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def wrapper_tensor(cls: type, like: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass that has a shape, strides and a dtype, but no data."""
+    geometry = {"strides": like.stride(), "storage_offset": like.storage_offset()}
+    return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device, **geometry)  # type: ignore[arg-type]

@@ -1,0 +1,236 @@
+"""Dynamo's frame hook and AOTAutograd's tracer, as they are in torch 2.11 and 2.13. They import slowly."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import Tensor, fx
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch._dynamo import convert_frame, exc, trace_rules
+from torch._dynamo.hooks import Hooks
+from torch._functorch import aot_autograd
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._functorch._aot_autograd.schemas import AOTConfig, OutputType
+from torch._guards import TracingContext, tracing
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+__all__ = ["set_eval_frame"]
+
+RestartCapture = exc.RestartAnalysis
+DYNAMO_SETTINGS = {
+    # We count each region's graphs ourselves.
+    "recompile_limit": 2**30,
+    "accumulated_recompile_limit": 2**30,
+    # By default a hook that is added after capture is silently never called.
+    "skip_nnmodule_hook_guards": False,
+    # Blocks are small enough for DDP to overlap its buckets with, as they are.
+    "optimize_ddp": False,
+    "suppress_errors": False,
+}
+
+
+@dataclass(frozen=True)
+class FrameEvents:
+    """What a region hears from Dynamo. `may_capture` is asked first; `gave_up` may raise."""
+
+    may_capture: Callable[[Any], bool]
+    guard_failed: Callable[[str], None]
+    gave_up: Callable[[Any, Exception], None]
+
+
+class _Callback:
+    """Dynamo calls this for each frame that has no graph with passing guards, and for no other."""
+
+    def __init__(self, backend: Callable[..., Any], events: FrameEvents) -> None:
+        hooks = Hooks(guard_fail_fn=lambda failure: events.guard_failed(failure.reason))
+        converter = convert_frame.convert_frame(backend, hooks)
+        converter._inner_convert = _Converter(converter._inner_convert, events)  # type: ignore[assignment]
+        # Dynamo follows this attribute to the backend, which keys the graphs that it keeps for a code object.
+        self._torchdynamo_orig_backend = convert_frame.catch_errors_wrapper(converter, hooks)
+
+    def __call__(self, *frame: Any) -> Any:
+        # Sizes that are equal by chance must not become one symbol.
+        with torch._dynamo.config.patch(DYNAMO_SETTINGS), fx.experimental._config.patch(use_duck_shape=False):
+            return self._torchdynamo_orig_backend(*frame)
+
+
+class _Converter:
+    def __init__(self, convert: Any, events: FrameEvents) -> None:
+        self._convert, self._events = convert, events
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._convert, name)
+
+    def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._events.may_capture(frame.f_code):
+            return convert_frame.ConvertFrameReturn(apply_to_code=False)
+        try:
+            return self._convert(frame, *args, **kwargs)
+        except exc.BackendCompilerFailed as error:
+            raise error.inner_exception from error.inner_exception.__cause__
+        except Exception as error:
+            self._events.gave_up(frame.f_code, error)
+            if isinstance(error, exc.Unsupported | exc.UserError):
+                raise
+            # Often the program's own mistake. Running it eagerly raises torch's usual error, or else works.
+            return convert_frame.ConvertFrameReturn(apply_to_code=False)
+
+
+def frame_callback(backend: Callable[..., Any], events: FrameEvents) -> Any:
+    """What to give `set_eval_frame` to have frames captured for `backend`."""
+    torch._dynamo.optimize("eager")(lambda: None)  # Applies Dynamo's one-time patches.
+    torch._dynamo.mutation_guard.install_generation_tagging_init()
+    return _Callback(backend, events)
+
+
+def dynamo_skips(function: Any) -> bool:
+    return trace_rules.check(function)
+
+
+def last_user_frame(error: Exception) -> Any:
+    stack = getattr(error, "real_stack", None)
+    return stack[-1] if stack else None
+
+
+def graph_break_of(module: fx.GraphModule) -> tuple[str, Any] | None:
+    """Why this graph ends before its function does, and at which line."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    return (
+        (reason.reason, reason.user_stack[-1] if reason.user_stack else None) if reason and reason.graph_break else None
+    )
+
+
+@functools.cache
+def decompositions(extra: tuple[str, ...], lowered: Callable[[str], Any]) -> dict[Any, Callable[..., Any]]:
+    """torch's decompositions into its core ops, and those for `extra`, less the ops for which `lowered` is true."""
+    packets = [getattr(torch.ops.aten, name) for name in extra if hasattr(torch.ops.aten, name)]
+    table = _core_aten_decompositions_post_autograd() | get_decompositions(packets)
+    return {op: rule for op, rule in table.items() if not lowered(f"{op._schema.name}.{op._overloadname}")}
+
+
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[FakeTensorMode]:
+    """Dynamo's mode during capture, whose shape guards it will keep; otherwise a new one."""
+    context = TracingContext.try_get()
+    mode = context.fake_mode if context and context.fake_mode else FakeTensorMode(shape_env=ShapeEnv())
+    with contextlib.nullcontext() if context else tracing(TracingContext(mode)):
+        yield mode
+
+
+def as_non_leaf(tensor: Tensor) -> Tensor:
+    with torch.enable_grad():
+        return torch._C._functions.DelayedError("a traced input has no history", 1)(tensor)  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Alias:
+    """An output that autograd knows as a view of an argument, or else of an earlier entry of `Joint.outputs`."""
+
+    base: int
+    of_argument: bool
+    requires_grad: bool
+    replay: Callable[[Tensor], Tensor] | None
+
+
+@dataclass(frozen=True)
+class Joint:
+    """Forward and backward in one functional graph, whose placeholders are the arguments and then the tangents.
+
+    `outputs` are the new values of the `mutated` arguments, then the function's `returned` outputs, then bases of
+    views among those. The `differentiable` ones have tangents. `gradients` has an entry for each argument.
+    """
+
+    module: fx.GraphModule
+    outputs: Sequence[Any]
+    gradients: Sequence[fx.Node | None]
+    mutated: dict[int, bool]  # Whether autograd saw the write.
+    returned: int
+    differentiable: Sequence[int]
+    aliases: dict[int, Alias]
+    grad_mode_after: bool | None
+
+
+def trace_joint(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTensorMode, table: Any) -> Joint | str:
+    """The joint graph, or what keeps there from being one."""
+    config = AOTConfig(
+        fw_compiler=None,
+        bw_compiler=None,
+        partition_fn=None,
+        decompositions=table,
+        num_params_buffers=0,
+        aot_id=next(aot_autograd.AOT_COUNTER),
+        keep_inference_input_mutations=False,
+        dynamic_shapes=True,
+    )
+
+    def flat(*args: Any) -> list[Any]:
+        with fx.traceback.preserve_node_meta():
+            return list(function(*args))
+
+    # Backward runs outside autocast, as torch recommends.
+    with contextlib.ExitStack() as stack, torch._functorch.config.patch(backward_pass_autocast="off"):
+        roles = [PlainAOTInput(position) for position in range(len(fakes))]
+        state = aot_autograd.create_aot_state(stack, flat, list(fakes), roles, config, mode, mode.shape_env)  # type: ignore[arg-type]
+        if any(info.mutates_metadata or info.mutation_inductor_storage_resize for info in state.fw_metadata.input_info):
+            return "it changes an argument's shape, strides or storage in place"
+        if state.fw_metadata.tokens:
+            return "it calls an op with side effects"
+        module = aot_autograd.aot_stage1_graph_capture(state, flat).graph_module
+    facts = state.fw_metadata
+    results = list(module.graph.output_node().args[0])
+    gradients = results[len(results) - len(fakes) :] if state.needs_autograd else [None] * len(fakes)
+    outputs = results[: len(results) - len(fakes)] if state.needs_autograd else results
+    written = {position: facts.input_info[position] for position in facts.mutated_inp_runtime_indices}
+    mutated = {
+        position: not (info.mutations_under_no_grad_or_inference_mode or info.mutations_hidden_from_autograd)
+        for position, info in written.items()
+    }
+    bases = len(mutated) + len(facts.output_info)
+    infos = dict(enumerate(facts.output_info, len(mutated)))
+    aliases = {n: alias for n, info in infos.items() if (alias := _alias(info, len(mutated), bases))}
+    differentiable = [
+        *(n for n, info in enumerate(written.values()) if info.requires_grad),
+        *(
+            n
+            for n, info in infos.items()
+            if n not in aliases and getattr(info, "requires_grad_for_backward", info.requires_grad)
+        ),
+        *range(bases, len(outputs)),
+    ]
+    differentiable = differentiable if state.needs_autograd else []
+    return Joint(module, outputs, gradients, mutated, len(infos), differentiable, aliases, facts.grad_enabled_mutation)
+
+
+def _alias(info: Any, first_output: int, first_base: int) -> Alias | None:
+    start = {
+        OutputType.alias_of_input: 0,
+        OutputType.is_input: 0,
+        OutputType.alias_of_intermediate: first_base,
+        OutputType.alias_of_intermediate_save_as_output: first_base,
+        OutputType.alias_of_intermediate_base_is_user_output: first_output,
+    }.get(info.output_type)
+    if start is None:
+        return None
+    views = (
+        [] if info.output_type is OutputType.is_input else info.view_meta_sequence and info.view_meta_sequence.sequence
+    )
+    replayable = views is not None and not any(view.has_symbolic_inputs for view in views)
+    replay = (
+        (lambda base: torch._C._functionalization.apply_view_meta_sequence(base, views) if views else base)
+        if replayable
+        else None
+    )
+    of_argument = info.output_type in (OutputType.alias_of_input, OutputType.is_input)
+    return Alias(start + info.base_idx, of_argument, info.requires_grad, replay)
+
+
+def came_from_torch_compile(compiled: Any) -> bool:
+    return isinstance(compiled, torch._dynamo.OptimizedModule) or hasattr(compiled, "_torchdynamo_orig_callable")
