@@ -126,6 +126,10 @@ def serve(listener: socket.socket, size: int, timeout: float, token: str) -> Non
             data = connection.recv(1 << 16)
         except OSError:
             return False
+        if ranks.get(connection) in ledger.ended:  # All that can follow is the exit status, as one byte.
+            if data and data[0] and len(ledger.ended) < size:
+                judge(f"rank {ranks[connection]} exited with status {data[0]}.")
+            return bool(data)
         *lines, unread[connection] = (unread[connection] + data).split(b"\n")
         for line in lines:
             if connection not in ranks:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import json
 import os
 import queue
@@ -52,6 +53,18 @@ def start_referee(address: str, size: int, timeout: float) -> tuple[int, str]:
         return listener.getsockname()[1], token
 
 
+def _send_exit_status(connection: socket.socket) -> None:
+    """srun and MPICH let a job run on after a non-zero exit, and Python's exit handlers are not told the status.
+
+    glibc's are: it calls `handler(status, argument)`, which is the signature of `fputc`.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.fdopen.restype = ctypes.c_void_p
+        if stream := libc.fdopen(os.dup(connection.fileno()), b"w"):
+            libc.on_exit(libc.fputc, ctypes.c_void_p(stream))
+
+
 class Line:
     """This rank's connection to the referee."""
 
@@ -97,6 +110,7 @@ class Line:
         self.ended = True
         if self.verdict:
             time.sleep(2 * BYSTANDER_GRACE)  # The watching thread ends the process, in its turn and non-zero.
+        _send_exit_status(self.socket)
 
     def close_in_child(self) -> None:
         """A forked data loader must not keep the line open after its rank is killed."""

@@ -106,11 +106,12 @@ def test_a_failure_ends_the_job_and_is_named(start, case, messages):
     assert "wrong sum" not in output
 
 
-def test_a_kill_ends_the_other_ranks_without_the_launchers_help(start):
-    survivor, killed = as_srun(start, "kill")
-    assert finish(killed)[0] == -9
+@pytest.mark.parametrize(("case", "code", "message"), [("kill", -9, "was killed"), ("exit", 3, "exited with status 3")])
+def test_the_other_ranks_end_without_the_launchers_help(start, case, code, message):
+    survivor, culprit = as_srun(start, case)
+    assert finish(culprit)[0] == code
     status, output = finish(survivor, seconds=10)
-    assert (status, "rank 1 was killed" in output) == (1, True), output
+    assert (status, f"rank 1 {message}" in output) == (1, True), output
 
 
 def test_sharded_models_match_one_process_on_four_ranks(start):

@@ -234,6 +234,25 @@ def test_all_blocks_share_one_graph_of_plain_tensors():
     assert sum(call.op == "all_reduce" and call.numel == activation for call in calls) == 3 * 4 + 1
 
 
+@pytest.mark.parametrize(("sizes", "checkpoint"), [(WIDEST, False), (dict(dp=-1, tp=2), True), (dict(fsdp=-1), False)])
+def test_jit_compiles_a_sharded_model_whole_and_one_rank_may_recompile(sizes, checkpoint, world):
+    mesh, alone, model = mesh_of(sizes), lora_model(), lora_model()
+    if checkpoint:
+        model.gradient_checkpointing_enable()
+    distfuse.jit(distfuse.shard(model, mesh), strict=True)
+    for step in range(2):
+        alone(**batch(step)).loss.backward()
+        output = model(**batch(step, mesh))
+        output.loss.backward()
+        assert_close(gradients(model), gradients(alone))
+        if world.rank == 1 and "tp" not in sizes:
+            torch.compiler.reset()
+    assert_close(output.logits + 0, alone(**batch(step, mesh)).logits)
+    explained = distfuse.explain(model)
+    assert explained.fusions
+    assert not explained.fallbacks
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
