@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from distfuse.capture.calling import CompiledGraph
 from distfuse.capture.convention import lower_joint
+from distfuse.capture.floats import unwrap_floats
 from distfuse.capture.overlap import guard_against_overlap
 from distfuse.capture.record import Compilation, Fallback, Record
 from distfuse.capture.rewrites import rewrite_coarsely
@@ -58,7 +59,6 @@ class Backend:
     def __call__(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Function:
         if found := tracing_api.graph_break_of(module):
             self.record.graph_breaks[f"{found[0].splitlines()[0]} ({describe_frame(found[1])})"] = None
-        examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
         notes: list[str] = []
 
         def compile_on_bases(function: Function, bases: Sequence[Any]) -> Function:
@@ -67,7 +67,9 @@ class Backend:
 
         def attempt() -> Function:
             with stage("rewritten before autodiff"):
-                function = fx.Interpreter(rewrite_coarsely(module, notes)).run
+                rewritten = rewrite_coarsely(module, notes)
+                examples = unwrap_floats(rewritten)
+                function = fx.Interpreter(rewritten).run
 
             def compile_locally(function: Function, arguments: Sequence[Any], examples: Sequence[Any]) -> Function:
                 graph = self.compile(function, arguments, examples, notes)
@@ -149,7 +151,7 @@ def _is_kept_whole(name: str) -> bool:
 
 def _fake(argument: Any, example: Any) -> Any:
     """A fresh tensor, so that the graph is that of arguments which share no memory."""
-    if not isinstance(argument, Tensor):
+    if not isinstance(example, Tensor):
         return example
     if type(argument) not in (Tensor, torch.nn.Parameter) and not isinstance(argument, torch.nn.Parameter):
         raise Unsupported(f"an argument is a {type(argument).__name__}, a tensor subclass that distfuse does not know")

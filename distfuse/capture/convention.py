@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from distfuse.compile import ops
 from distfuse.compile.errors import Unsupported
 from distfuse.compile.extents import Extent, Polynomial, Shape, symbol
-from distfuse.compile.ir import Graph, Origin, Value, located
+from distfuse.compile.ir import Graph, Origin, TensorType, Value, located
 from distfuse.compile.layout import same_layout
 from distfuse.compile.lowering.fx import Lowerer, storage_root
 from distfuse.internals.tracing_api import Alias, Joint
@@ -88,10 +88,14 @@ def lower_joint(joint: Joint, fakes: Sequence[Any], roles: Sequence[str], device
             sizes.append(position)
 
     lowerer = Lowerer(joint.module, device, symbols)
-    tensors = [position for position, fake in enumerate(fakes) if isinstance(fake, Tensor)]
-    for node, fake, role in zip(arguments, fakes, roles):
+    tensors: dict[int, Value] = {}
+    for position, (node, fake, role) in enumerate(zip(arguments, fakes, roles)):
         if isinstance(fake, Tensor):
-            lowerer.known[node] = ops.input_(lowerer.type_of(fake), lowerer.extents(fake.stride()), role)
+            tensors[position] = ops.input_(lowerer.type_of(fake), lowerer.extents(fake.stride()), role)
+            lowerer.known[node] = tensors[position]
+        elif isinstance(fake, torch.SymFloat):
+            tensors[position] = ops.input_(TensorType((), torch.float64, host=True), ())
+            lowerer.known[node] = ops.from_host(tensors[position])
         else:
             lowerer.known[node] = lowerer.extent(fake) if isinstance(fake, torch.SymInt) else fake
     for node in tangent_nodes:
@@ -105,7 +109,7 @@ def lower_joint(joint: Joint, fakes: Sequence[Any], roles: Sequence[str], device
     getting = [position for position, node in enumerate(joint.gradients) if node is not None]
     gradients = [_in_own_memory(lowerer, joint.gradients[n], fakes[n]) for n in getting]  # type: ignore[arg-type]
     inputs = [
-        *(lowerer.known[arguments[n]] for n in tensors),
+        *tensors.values(),
         *lowerer.constants,
         *map(lowerer.known.get, tangent_nodes),
     ]
@@ -118,7 +122,7 @@ def lower_joint(joint: Joint, fakes: Sequence[Any], roles: Sequence[str], device
         slice(len(joint.mutated), len(joint.mutated) + joint.returned),
         joint.mutated,
         tuple(joint.differentiable),
-        tuple(n for n in tensors if fakes[n].requires_grad and joint.differentiable),
+        tuple(n for n in tensors if getattr(fakes[n], "requires_grad", False) and joint.differentiable),
         tuple(getting),
         tuple(arguments.index(node) for node in lowerer.read_as_storage if node in arguments),
         joint.grad_mode_after,

@@ -62,7 +62,7 @@ def guard_against_overlap(
 
 def _on_bases(function: Function, layouts: dict[int, tuple[Any, ...]], bases: int, count: int) -> Function:
     def viewed(base: Tensor, shape: Any, strides: Any, offset: int, requires_grad: bool) -> Tensor:
-        return (base if requires_grad else base.detach()).as_strided(shape, strides, offset)
+        return _carved(base.detach() if base.requires_grad and not requires_grad else base, shape, strides, offset)
 
     def on_bases(*args: Any) -> Sequence[Any]:
         others = iter(args[bases:])
@@ -71,6 +71,22 @@ def _on_bases(function: Function, layouts: dict[int, tuple[Any, ...]], bases: in
         )
 
     return on_bases
+
+
+def _carved(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    """`as_strided`, by slices where they will do: torch cannot trace a write through a view of its result."""
+    dims = sorted((dim for dim, size in enumerate(shape) if size != 1), key=lambda dim: -strides[dim])
+    if not base.is_contiguous() or any(strides[dim] == 0 for dim in dims):
+        return base.as_strided(shape, strides, offset)
+    view, skip = base.view(-1), offset
+    for number, dim in enumerate(dims):
+        inner = 1 + sum((shape[d] - 1) * strides[d] for d in dims[number + 1 :])
+        length = shape[dim] * strides[dim]
+        start = min(skip, view.shape[-1] - length)
+        if start < 0 or skip - start + inner > strides[dim]:
+            return base.as_strided(shape, strides, offset)
+        view, skip = view.narrow(-1, start, length).unflatten(-1, (shape[dim], strides[dim])), skip - start
+    return view.select(-1, skip).permute([dims.index(dim) for dim in sorted(dims)]).view(shape)
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:

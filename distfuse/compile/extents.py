@@ -192,7 +192,7 @@ def with_remainders(extent: Extent) -> Extent:
         if factor is None:
             continue
         rest = extent - factor * (numerator - divisor * _single(quotient))
-        if len(terms_of(rest)) < len(terms_of(extent)):
+        if sum(c < 0 for _, c in terms_of(rest)) < sum(c < 0 for _, c in terms_of(extent)):
             return with_remainders(rest + factor * _compound("%", numerator, divisor))
     return extent
 

@@ -7,6 +7,7 @@ from distfuse.compile import ops, tensors
 from distfuse.compile.ir import Graph, Value, ancestors, rebuild, with_args
 from distfuse.compile.layout import densely, in_memory, natural_strides, own_strides, views_of
 from distfuse.compile.ops import Kind, kind_of
+from distfuse.compile.schedule.stores import decide_stores
 
 CHECKPOINTED = 1000  # How much dearer it is to save what the user asked to have recomputed.
 
@@ -72,8 +73,9 @@ def _cut(joint: Graph, outputs: Sequence[Value], gradients: Sequence[Value]) -> 
     in_forward.update({value: None for value in joint.values if value.op == "item" and value.args[0] in in_forward})
     shared = [value for value in joint.values if value in in_forward and value in in_backward]
     number = {value: 2 * position for position, value in enumerate(shared)}
+    written = decide_stores(Graph.of(joint.inputs, outputs)).stored
     read_from_memory = {
-        (views_of(arg)[0], user in in_forward) for user in joint.values for arg in _memory_operands(user)
+        views_of(x)[0] for user in joint.values if user not in in_forward for x in _memory_operands(user)
     }
 
     # Value n is the edge from n to n + 1: cutting it saves the value. An edge without a capacity cannot be cut.
@@ -81,10 +83,9 @@ def _cut(joint: Graph, outputs: Sequence[Value], gradients: Sequence[Value]) -> 
     network = networkx.DiGraph()
     network.add_nodes_from([source, sink])
     for value, n in number.items():
-        written = in_memory(value) or (value, True) in read_from_memory
         checkpointed = _is_checkpointed(value, users[value], in_forward)
-        network.add_edge(n, n + 1, **_saving_cost(value, written, checkpointed))
-        network.add_edge(source, n, **_recomputing_cost(value, (value, False) in read_from_memory))
+        network.add_edge(n, n + 1, **_saving_cost(value, in_memory(value) or value in written, checkpointed))
+        network.add_edge(source, n, **_recomputing_cost(value, value in read_from_memory))
         network.add_edges_from((number[arg] + 1, n) for arg in value.args)
         if value in gradients or any(user not in in_forward for user in users[value]):
             network.add_edge(n + 1, sink)
@@ -121,7 +122,7 @@ def _recomputing_cost(value: Value, read_from_memory: bool) -> dict[str, int]:
     if kind_of(value) is Kind.INLINE:
         # Casting a weight again costs less than holding a second copy of it.
         of_weight = value.op == "cast" and value.nbytes > 2**20 and not _depends_on_data(value.args[0])
-        return {"capacity": value.nbytes * (80 if read_from_memory and not of_weight else 1) // 2 * 2}
+        return {"capacity": value.nbytes * (80 if read_from_memory and not of_weight else 1)}
     asked = value.origin is not None and value.origin.checkpoint and not value.attrs.get("ordered")
     return {"capacity": 64 * value.nbytes} if asked and value.op != "input" else {}
 

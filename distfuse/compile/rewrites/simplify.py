@@ -109,6 +109,22 @@ def drop_empty_pieces(cat: Value, *pieces: Value) -> Value | None:
     return kept[0] if len(kept) == 1 else ops.cat(*kept, **cat.attrs) if len(kept) < len(pieces) else None
 
 
+@rule("cat")
+def swap_halves_by_indexing(cat: Value, *pieces: Value) -> Value | None:
+    """Two halves that change places, as in a rotary embedding, are one read rather than two masked ones."""
+    halves = [piece.args[0] if piece.op == "neg" else piece for piece in pieces]
+    dim, size = cat.attrs["dim"], pieces[0].shape[cat.attrs["dim"]]
+    wanted = [{"dim": dim, "start": start, "size": size, "step": 1} for start in (size, 0)]
+    if [half.attrs for half in halves] != wanted or halves[0].args != halves[1].args:
+        return None
+    if halves[0].args[0].shape != cat.shape:
+        return None
+    paired = ops.reshape(halves[0].args[0], shape=(*cat.shape[:dim], 2, size, *cat.shape[dim + 1 :]))
+    swapped = ops.reshape(ops.slice_(paired, dim=dim, start=1, size=2, step=-1), shape=cat.shape)
+    first, second = (ops.pointwise("neg", swapped) if piece.op == "neg" else swapped for piece in pieces)
+    return tensors.where(tensors.apply("lt", tensors.positions(cat.shape, dim), size), first, second)
+
+
 @rule("add")
 def join_padded_pieces(total: Value, a: Value, b: Value) -> Value | None:
     """The gradients of slices arrive padded with zeros. Where they do not overlap, their sum is a concatenation."""

@@ -68,8 +68,16 @@ def reduces_innermost(reduction: Value, natural: Mapping[Value, Shape]) -> bool:
     return not order or order[-1] in reduction.attrs["dims"]
 
 
-def place_stores(graph: Graph) -> Graph:
-    """Insert a `store` wherever memory is needed or pays, and drop those that would only copy a whole buffer."""
+@dataclass(frozen=True)
+class Placement:
+    """The values that get memory, the operands that get a copy, and the stores that would only copy a whole buffer."""
+
+    stored: Mapping[Value, Shape]
+    copies: Mapping[tuple[Value, int], Shape]
+    dropped: set[Value]
+
+
+def decide_stores(graph: Graph) -> Placement:
     natural, users = natural_strides(graph), graph.users()
     stored: dict[Value, Shape] = {}
     copies: dict[tuple[Value, int], Shape] = {}
@@ -100,7 +108,12 @@ def place_stores(graph: Graph) -> Graph:
                 claimed.add(base)
                 dropped.add(value)
     _store_where_it_pays(graph, users, natural, stored)
+    return Placement(stored, copies, dropped)
 
+
+def place_stores(graph: Graph) -> Graph:
+    placement = decide_stores(graph)
+    stored, copies, dropped = placement.stored, placement.copies, placement.dropped
     made: dict[tuple[Value, Shape], Value] = {}
 
     def replace(value: Value, new: Mapping[Value, Value]) -> Value:
