@@ -46,7 +46,9 @@ _READERS = frozenset(
 _WATCHERS = frozenset(["register_hook", "retain_grad", "requires_grad_"])
 
 
-def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _project(hidden: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if weight is None:
+        return hidden.clone()
     return F.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
@@ -82,13 +84,30 @@ class LazyHead:
         return _Defer.apply(input, weight, bias, _Head(self, input, weight, bias, dtype))
 
 
+class OpaqueHead:
+    """The forward of any other output layer. It runs at once, and only what follows it is left to the loss's graph."""
+
+    def __init__(self, compiled: Callable[..., Any], record: Record) -> None:
+        self.compiled = compiled
+        self.project = _project
+        self.score = Region(_project_and_score, "the loss", record)
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        logits = self.compiled(module, *args, **kwargs)
+        if type(logits) is not Tensor or logits.dim() < 2 or not logits.is_floating_point():
+            return logits
+        if torch.is_inference_mode_enabled() or (logits.shape[-2] == 1 and not torch.is_grad_enabled()):
+            return logits
+        return _Defer.apply(logits, None, None, _Head(self, logits, None, None, logits.dtype))
+
+
 @dataclass(eq=False)
 class _Head:
-    """One call of the head, shared by all the lazy tensors made from it."""
+    """One call of the head, shared by all the lazy tensors made from it. Without a weight, `hidden` are the logits."""
 
-    regions: LazyHead
+    regions: LazyHead | OpaqueHead
     hidden: Tensor
-    weight: Tensor
+    weight: Tensor | None
     bias: Tensor | None
     dtype: torch.dtype
     fusable: bool = True
@@ -145,14 +164,16 @@ class _Defer(torch.autograd.Function):
     """Gives the lazy logits a history, for the uses that read them."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: _Head) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
-        shape = (*hidden.shape[:-1], weight.shape[0])
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, head: _Head) -> Tensor:
+        ctx.save_for_backward(None if weight is None else hidden, weight)
+        shape = hidden.shape if weight is None else (*hidden.shape[:-1], weight.shape[0])
         return LazyLogits(torch.empty(shape, dtype=head.dtype, device="meta"), hidden.device, _Note(head))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (hidden, weight), rows = ctx.saved_tensors, grad.flatten(0, -2)
+        if weight is None:
+            return grad, None, None, None
         return (
             grad @ weight.to(grad.dtype) if ctx.needs_input_grad[0] else None,
             rows.T @ hidden.flatten(0, -2).to(grad.dtype) if ctx.needs_input_grad[1] else None,
@@ -241,8 +262,7 @@ def _fused_loss(input: Any, target: Tensor, **options: Any) -> Tensor | None:
     if (
         not head.fusable
         or note.detached
-        or head.weight.requires_grad
-        and not torch.is_grad_enabled()
+        or (head.weight is not None and head.weight.requires_grad and not torch.is_grad_enabled())
         or head.versions != head._versions()
     ):
         return None

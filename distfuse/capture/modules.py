@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distfuse.capture.logits import LazyHead
+from distfuse.capture.caches import WithoutCache, number_of
+from distfuse.capture.expert_adapters import adapted_forward, is_parameter_adapter
+from distfuse.capture.logits import LazyHead, OpaqueHead
 from distfuse.capture.record import Record
 from distfuse.capture.region import Region
 
@@ -64,27 +66,34 @@ def compile_module(model: nn.Module, record: Record) -> None:
     owns_weights = not any(map(_is_sharded, model.modules()))
     regions: dict[object, Region] = {}
 
-    def install(module: nn.Module, block: bool = False) -> None:
+    def install(module: nn.Module, block: bool = False, head: bool = False) -> None:
         eager = type(module).forward
         if "forward" in vars(module):
             vars(module)[_OWN_FORWARD], eager = module.forward, _call_own_forward
         if (key := (eager, type(module))) not in regions:
             regions[key] = Region(eager, type(module).__name__, record, owns_weights)
-        vars(module)["forward"] = CompiledForward(module, eager, regions[key], block)
+        compiled: Callable[..., Any] = regions[key]
+        if head:
+            compiled = OpaqueHead(compiled, record)
+        elif block or number_of(module) is not None:
+            compiled = WithoutCache(compiled, eager, number_of(module), record)
+        vars(module)["forward"] = CompiledForward(module, eager, compiled, block)
 
     if not any(map(_holds_blocks, model.modules())):
         install(model)
     else:
         heads = _heads(model)
-        for path, module, block in _parts(model, "", record):
+        for path, module, block in _parts(model, "", heads, record):
             if module in heads and type(module).forward is nn.Linear.forward and "forward" not in vars(module):
                 vars(module)["forward"] = CompiledForward(module, nn.Linear.forward, LazyHead(record))
             elif module in heads and "forward" in vars(module):
                 record.outside[f"{path} (it has a forward of its own)"] = None
             else:
-                install(module, block)
+                install(module, block, module in heads)
     for module in model.modules():
         vars(module)[RECORD] = record
+        if is_parameter_adapter(module) and "forward" not in vars(module):
+            vars(module)["forward"] = CompiledForward(module, adapted_forward, adapted_forward)
 
 
 def _restore(module: nn.Module) -> None:
@@ -112,7 +121,9 @@ def _holds_blocks(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleList) and any(map(_is_block, module))
 
 
-def _parts(module: nn.Module, path: str, record: Record) -> Iterator[tuple[str, nn.Module, bool]]:
+def _parts(
+    module: nn.Module, path: str, heads: set[nn.Module], record: Record
+) -> Iterator[tuple[str, nn.Module, bool]]:
     """The modules to compile, and whether each is one of several blocks. The code that strings them together is not."""
     if not _holds_blocks(module):
         record.outside[f"the code of {type(module).__name__}.forward around its parts"] = None
@@ -120,8 +131,12 @@ def _parts(module: nn.Module, path: str, record: Record) -> Iterator[tuple[str, 
         inside = f"{path}.{name}".lstrip(".")
         if _holds_blocks(module) and _is_block(child):
             yield inside, child, len(module) > 1  # type: ignore[arg-type]
-        elif any(map(_holds_blocks, child.modules())) or isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _parts(child, inside, record)
+        elif child in heads:
+            yield inside, child, False
+        elif isinstance(child, nn.ModuleList | nn.ModuleDict) or any(
+            _holds_blocks(part) or part in heads for part in child.modules()
+        ):
+            yield from _parts(child, inside, heads, record)
         elif any(isinstance(part, nn.Embedding) for part in child.modules()):
             record.outside[f"{inside} (an embedding lookup)"] = None
         elif next(child.parameters(), None) is not None or "norm" in type(child).__name__.lower():
@@ -129,9 +144,12 @@ def _parts(module: nn.Module, path: str, record: Record) -> Iterator[tuple[str, 
 
 
 def _heads(model: nn.Module) -> set[nn.Module]:
-    """Output layers, by the convention of transformers."""
+    """Output layers, by the convention of transformers. PEFT's `modules_to_save` only picks one of its copies."""
     owners = (module for module in model.modules() if hasattr(type(module), "get_output_embeddings"))
-    return {head for owner in owners if (head := owner.get_output_embeddings()) is not None}  # type: ignore[operator]
+    heads = {head for owner in owners if (head := owner.get_output_embeddings()) is not None}  # type: ignore[operator]
+    for wrapper in [head for head in heads if isinstance(getattr(head, "modules_to_save", None), nn.ModuleDict)]:
+        heads ^= {wrapper, wrapper.original_module, *wrapper.modules_to_save.values()}
+    return heads
 
 
 def _lacks_a_gradient(hidden: Any) -> bool:

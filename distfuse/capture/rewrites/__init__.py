@@ -6,12 +6,13 @@ from torch import fx
 
 from distfuse.capture.rewrites.attention import fuse_attention
 from distfuse.capture.rewrites.loss import fuse_head_and_loss
+from distfuse.capture.rewrites.written_attention import fuse_written_attention
 
 
 def rewrite_coarsely(module: fx.GraphModule, notes: list[str]) -> fx.GraphModule:
     """Works on a copy: the captured graph stays fit to run eagerly."""
     graph = copy.deepcopy(module.graph)
     for node in list(graph.nodes):
-        for rewrite in (fuse_attention, fuse_head_and_loss):
+        for rewrite in (fuse_attention, fuse_written_attention, fuse_head_and_loss):
             rewrite(node, notes)
     return fx.GraphModule(module, graph)

@@ -25,9 +25,17 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dtype: torch.dtype
 ) -> Tensor:
     """`k` and `v` may have a third dimension of size 1, from which their heads were about to be repeated."""
+    return attend_with_exact_mask(
+        q, k, v, mask if mask is None or mask.dtype == torch.bool else mask.to(dtype), causal, scale, dtype
+    )
+
+
+def attend_with_exact_mask(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dtype: torch.dtype
+) -> Tensor:
     k, v = (x.squeeze(2) if x.dim() == 5 else x for x in (k, v))
     if mask is not None:
-        mask = (mask if mask.dtype == torch.bool else mask.to(dtype))[(None,) * (4 - mask.dim())]
+        mask = mask[(None,) * (4 - mask.dim())]
     varying = any(isinstance(size, torch.SymInt) for size in (*q.shape, *k.shape))
     options = {"causal": causal, "scale": float(scale), "varying": varying}
     return _Attention.apply(q.to(dtype), k.to(dtype), v.to(dtype), mask, options)

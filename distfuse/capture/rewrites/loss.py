@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from distfuse.capture.rewrites.matching import bound, example, is_float_cast, is_pure_between, name_of, replace
+from distfuse.capture.rewrites.matching import (
+    bound,
+    example,
+    is_float_cast,
+    is_pure_between,
+    is_used_elsewhere,
+    name_of,
+    replace,
+)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -147,15 +155,8 @@ def _shaping(chain: list[fx.Node]) -> dict[str, float] | None:
 def _obstacle(
     loss: fx.Node, chain: list[fx.Node], given: dict[str, Any], hidden: Tensor, weight: Tensor, bias: Any
 ) -> str | None:
-    if any(
-        isinstance(example(user), Tensor) or user.op == "output"
-        for node in chain
-        for user in node.users
-        if user not in (*chain, loss)
-    ):
+    if is_used_elsewhere(chain, loss):
         return "the logits are used elsewhere too"
-    if any(len(node.users) > 1 for node in chain):
-        return "the logits' size is read"
     labels, logits = example(given["target"]), example(given["input"])
     if (
         labels.dtype != torch.int64

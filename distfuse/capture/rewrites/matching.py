@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, fx
 
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "mm": "matmul", "bmm": "matmul"}
-CASTS = ("to", "float", "half", "bfloat16", "type_as")
+CASTS = ("to", "float", "half", "bfloat16", "type_as", "type")
 
 
 def name_of(node: Any) -> str:
@@ -36,20 +36,31 @@ def is_float_cast(node: Any) -> bool:
     before, after = example(node.args[0]), example(node)
     return (
         isinstance(before, Tensor)
+        and isinstance(after, Tensor)
         and before.is_floating_point()
         and after.is_floating_point()
         and before.device == after.device
     )
 
 
-def is_pure_between(first: fx.Node, last: fx.Node) -> bool:
+def reads_only_sizes(node: fx.Node) -> bool:
+    return name_of(node) in ("size", "dim", "numel") or (node.target is getattr and node.args[1] in ("shape", "ndim"))
+
+
+def is_used_elsewhere(chain: Sequence[fx.Node], user: fx.Node) -> bool:
+    """Reading a size does not count: what is computed only for that is dropped after tracing."""
+    users = (other for node in chain for other in node.users)
+    return any(other is not user and other not in chain and not reads_only_sizes(other) for other in users)
+
+
+def is_pure_between(first: fx.Node, last: fx.Node, ignored: Sequence[fx.Node] = ()) -> bool:
     """Whether nothing from one node up to another writes in place or switches a mode, so that work may move down."""
     node = first
     while node is not last:
         name = name_of(node)
         in_place = name.endswith("_") or name in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow")
-        unknown = node.op not in ("placeholder", "get_attr") and not name
-        if (
+        unknown = node.op not in ("placeholder", "get_attr") and not name and node.target is not getattr
+        if node not in ignored and (
             in_place
             or unknown
             or node.kwargs.get("inplace")

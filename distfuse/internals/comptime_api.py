@@ -1,0 +1,19 @@
+"""Asks Dynamo about a value while it traces, without making it guard on that value."""
+
+from typing import Any
+
+from torch._dynamo.comptime import comptime
+from torch._dynamo.variables import ConstantVariable
+
+
+def is_traced_attribute(value: Any, name: str) -> bool:
+    """Whether Dynamo is tracing, and `value` was read unchanged from an attribute of this name."""
+    answer = False
+    comptime(_answer)
+    return answer
+
+
+def _answer(context: Any) -> None:
+    variables = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_locals
+    source, name = variables["value"].source, variables["name"].as_python_constant()
+    variables["answer"] = ConstantVariable.create(source is not None and source.name.endswith(f".{name}"))
