@@ -165,6 +165,12 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
+    """Makes a tensor an instance of nn.Parameter and leaves it where it is in autograd."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+    return tensor
+
+
 def placed_like(local: torch.Tensor, like: Any) -> torch.Tensor:
     """`DTensor.from_local` without its checks, which cost more than a small kernel."""
     return type(like)(local, like._spec, requires_grad=False)

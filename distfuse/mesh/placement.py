@@ -82,7 +82,8 @@ def run_on_local_tensors(unit: nn.Module, layouts: Mapping[Slot, Layout], team: 
             partial = [slots[i][2].partial_gradient for i in trained]
             for i, tensor in zip(trained, _ToLocal.apply(partial, team, *(parameters[i] for i in trained))):
                 tensors[i] = tensor
-        swap_in([tensor / team.size if layout.summed else tensor for (*_, layout), tensor in zip(slots, tensors)])
+        tensors = [tensor / team.size if layout.summed else tensor for (*_, layout), tensor in zip(slots, tensors)]
+        swap_in(list(map(api.as_parameter, tensors)))  # The compiler's rewrites of linear layers look for parameters.
 
     def after_forward(module: nn.Module, args: Any, output: Any) -> None:
         tensors = [tensor for *_, tensor in swapped]

@@ -89,8 +89,8 @@ def assert_close(got, want):
     torch.testing.assert_close(got, want, rtol=1e-3, atol=2e-6)
 
 
-def assert_same_gradients(model, mesh, **options):
-    alone, sharded = copy.deepcopy(model), distfuse.shard(model, mesh, **options)
+def assert_same_gradients(model, mesh, then=lambda model: model, **options):
+    alone, sharded = copy.deepcopy(model), then(distfuse.shard(model, mesh, **options))
     alone(**batch(0)).loss.backward()
     sharded(**batch(0, mesh)).loss.backward()
     assert_close(gradients(sharded), gradients(alone))
@@ -251,6 +251,15 @@ def test_jit_compiles_a_sharded_model_whole_and_one_rank_may_recompile(sizes, ch
     explained = distfuse.explain(model)
     assert explained.fusions
     assert not explained.fallbacks
+
+
+def test_jit_merges_the_split_weights_that_share_an_input():
+    model = lora_model(head_dim=128)  # Narrower parts would pass for adapters.
+    assert_same_gradients(model, mesh_of(dict(tp=-1)), then=distfuse.jit)
+    attention = model.base_model.model.model.layers[1].self_attn
+    parts = [layer.weight.to_local() for layer in (attention.q_proj, attention.k_proj, attention.v_proj)]
+    starts = sorted(part.data_ptr() for part in parts)
+    assert starts[2] - starts[0] == 2 * parts[0].nbytes
 
 
 class Doubled(torch.autograd.Function):
