@@ -29,13 +29,13 @@ class _EmptyPlace:
         self.settled = False
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        if self.settled or self.pending is not None or not is_traced_attribute(layer_idx, _NUMBER):
+        if self.settled or self.pending is not None or not is_traced_attribute(_NUMBER, layer_idx):
             return self.settle().update(key_states, value_states, layer_idx, *args, **kwargs)
         self.pending = key_states, value_states
         return key_states, value_states
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        if self.settled or not is_traced_attribute(layer_idx, _NUMBER):
+        if self.settled or not is_traced_attribute(_NUMBER, layer_idx):
             return self.settle().get_seq_length(layer_idx)
         return 0 if self.pending is None else self.pending[0].shape[-2]
 
@@ -58,12 +58,12 @@ class _UnsetFlag:
         self.pending: bool | None = None
 
     def get(self, layer_idx: int, default: Any = None) -> Any:
-        if not is_traced_attribute(layer_idx, _NUMBER):
+        if not is_traced_attribute(_NUMBER, layer_idx):
             return self.settle().get(layer_idx, default)
         return default if self.pending is None else self.pending
 
     def __setitem__(self, layer_idx: int, flag: bool) -> None:
-        if is_traced_attribute(layer_idx, _NUMBER):
+        if is_traced_attribute(_NUMBER, layer_idx):
             self.pending = flag
         else:
             self.settle()[layer_idx] = flag

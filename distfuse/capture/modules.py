@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from distfuse.capture.caches import WithoutCache, number_of
-from distfuse.capture.expert_adapters import adapted_forward, is_parameter_adapter
 from distfuse.capture.logits import LazyHead, OpaqueHead
 from distfuse.capture.record import Record
 from distfuse.capture.region import Region
@@ -92,8 +91,10 @@ def compile_module(model: nn.Module, record: Record) -> None:
                 install(module, block, module in heads)
     for module in model.modules():
         vars(module)[RECORD] = record
-        if is_parameter_adapter(module) and "forward" not in vars(module):
-            vars(module)["forward"] = CompiledForward(module, adapted_forward, adapted_forward)
+        if type(module) is getattr(sys.modules.get("peft.tuners.lora.layer"), "ParamWrapper", None):
+            from distfuse.capture.expert_adapters import ParamWrapper
+
+            module.__class__ = ParamWrapper
 
 
 def _restore(module: nn.Module) -> None:

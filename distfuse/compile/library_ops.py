@@ -64,6 +64,25 @@ def attention_backward(*operands: Value, options: dict[str, Any], **_derived: An
     return _coarse("attention_backward", operands, (*[True] * 6, bool(mask)), options, results, layouts)
 
 
+@op(Kind.LIBRARY)
+def grouped_matmul(x: Value, matrices: Value, ends: Value, *, options: dict[str, Any], **_derived: Any) -> Value:
+    """Each row of `x` times the matrix of its group, or with `transposed` its transpose. Groups stop at `ends`."""
+    groups, inner, columns = (matrices.shape[n] for n in ((0, 2, 1) if options["transposed"] else (0, 1, 2)))
+    if not same_shape((*ends.shape, *x.shape[1:]), (groups, inner)) or ends.dtype != torch.int32:
+        raise InvalidGraph(f"rows of {x} that end at {ends} cannot be multiplied by {matrices}")
+    operands, result = (x, matrices, ends), TensorType((x.shape[0], columns), x.dtype)
+    return _coarse("grouped_matmul", operands, [True] * 3, options, [result], _contiguous(operands))
+
+
+@op(Kind.LIBRARY)
+def grouped_outer(x: Value, y: Value, ends: Value, **_derived: Any) -> Value:
+    """For each group, its rows of `x` transposed times its rows of `y`."""
+    if not (x.rank == y.rank == 2 and same_shape(x.shape[:1], y.shape[:1])) or ends.dtype != torch.int32:
+        raise InvalidGraph(f"{x} and {y} are not the same rows, in groups that end at {ends}")
+    result = TensorType((ends.shape[0], x.shape[1], y.shape[1]), x.dtype)
+    return _coarse("grouped_outer", (x, y, ends), [True] * 3, {}, [result], _contiguous((x, y, ends)))
+
+
 def _head_gradients(weight: Value, options: dict[str, Any]) -> list[TensorType | None]:
     wanted = ((weight.shape, options["weight_grad"]), (weight.shape[:1], options["bias_grad"]))
     return [TensorType(shape, torch.float32) if needed else None for shape, needed in wanted]

@@ -6,9 +6,9 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.variables import ConstantVariable
 
 
-def is_traced_attribute(value: Any, name: str) -> bool:
+def is_traced_attribute(name: str, value: Any) -> bool:
     """Whether Dynamo is tracing, and `value` was read unchanged from an attribute of this name."""
-    answer = False
+    answer = False  # `value` must not come first: Dynamo 2.11 looks at the first argument of every call.
     comptime(_answer)
     return answer
 

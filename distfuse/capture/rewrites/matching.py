@@ -1,11 +1,14 @@
 """Reading and editing Dynamo's graphs, where one op has many spellings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, fx
 
+from distfuse.internals.torch_api import storage_identity, tree_leaves
+
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "mm": "matmul", "bmm": "matmul"}
+_REPLACED = "distfuse_replaced"  # Marks the nodes that rewrites make, which write to nothing.
 CASTS = ("to", "float", "half", "bfloat16", "type_as", "type")
 
 
@@ -43,6 +46,29 @@ def is_float_cast(node: Any) -> bool:
     )
 
 
+def swaps_last_two(node: fx.Node) -> bool:
+    if name_of(node) != "transpose":
+        return node.target is getattr and node.args[1] == "mT"
+    rank = example(node).dim()
+    return {dim % rank for dim in node.args[1:] if isinstance(dim, int)} == {rank - 2, rank - 1}
+
+
+def _written_by(node: fx.Node) -> list[Any]:
+    name = name_of(node)
+    in_place = name.endswith("_") or name in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow")
+    first = node.args[:1] if in_place or node.kwargs.get("inplace") else ()
+    return [x for x in tree_leaves((first, node.kwargs.get("out"))) if x is not None]
+
+
+def is_ever_written(nodes: Sequence[fx.Node]) -> bool:
+    """Whether anything in the graph writes to the memory of one of these."""
+
+    def memories(some: Iterable[Any]) -> set[int]:
+        return {storage_identity(example(x)) for x in some if isinstance(example(x), Tensor)}
+
+    return bool(memories(nodes) & memories(x for node in nodes[0].graph.nodes for x in _written_by(node)))
+
+
 def reads_only_sizes(node: fx.Node) -> bool:
     return name_of(node) in ("size", "dim", "numel") or (node.target is getattr and node.args[1] in ("shape", "ndim"))
 
@@ -58,14 +84,9 @@ def is_pure_between(first: fx.Node, last: fx.Node, ignored: Sequence[fx.Node] = 
     node = first
     while node is not last:
         name = name_of(node)
-        in_place = name.endswith("_") or name in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow")
-        unknown = node.op not in ("placeholder", "get_attr") and not name and node.target is not getattr
+        known = name or node.op in ("placeholder", "get_attr") or node.target is getattr or _REPLACED in node.meta
         if node not in ignored and (
-            in_place
-            or unknown
-            or node.kwargs.get("inplace")
-            or "out" in node.kwargs
-            or name.startswith(("_set_grad", "_enter", "_exit"))
+            _written_by(node) or not known or name.startswith(("_set_grad", "_enter", "_exit"))
         ):
             return False
         node = node.next
@@ -77,6 +98,7 @@ def replace(
 ) -> None:
     """Make `node` a call of `function`, and drop the `absorbed` nodes (listed last first) that then have no user."""
     node.op, node.target, node.args, node.kwargs = "call_function", function, tuple(arguments), {}
+    node.meta[_REPLACED] = True
     for old in absorbed:
         if not old.users:
             node.graph.erase_node(old)

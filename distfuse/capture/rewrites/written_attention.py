@@ -23,6 +23,7 @@ from distfuse.capture.rewrites.matching import (
     is_used_elsewhere,
     name_of,
     replace,
+    swaps_last_two,
 )
 
 _SCALINGS, _SUMS, _FILLS = ("mul", "imul", "div", "itruediv"), ("add", "iadd"), ("masked_fill", "masked_fill_")
@@ -83,7 +84,7 @@ def fuse_written_attention(node: fx.Node, notes: list[str]) -> None:
         notes.append(f"attention stays as it is written, as {reason}")
         return
     assert isinstance(scores, _Scores) and isinstance(v, fx.Node)
-    transposed = not (_swaps_last_two(k) and is_pure_between(k, node, chain))
+    transposed = not (swaps_last_two(k) and is_pure_between(k, node, chain))
     if not transposed:
         chain.append(k)
         k, v, repeats = ungrouped(k.args[0], v, node)
@@ -94,12 +95,6 @@ def fuse_written_attention(node: fx.Node, notes: list[str]) -> None:
 
 def _is_product(node: Any) -> bool:
     return name_of(node) == "matmul" and not node.kwargs and example(node).dim() > 2
-
-
-def _swaps_last_two(node: fx.Node) -> bool:
-    rank = example(node).dim()
-    dims = {dim % rank for dim in node.args[1:] if isinstance(dim, int)}
-    return name_of(node) == "transpose" and dims == {rank - 2, rank - 1}
 
 
 def _path_to_product(node: fx.Node, steps: int) -> list[fx.Node]:
@@ -118,7 +113,7 @@ def _read_scores(path: list[fx.Node]) -> _Scores | str:
     scores = _Scores()
     for source, node in zip(path[::-1], path[-2::-1]):
         name, others = name_of(node), [arg for arg in node.args if arg is not source]
-        if is_float_cast(node) and node.args[0] is source or name in ("contiguous", "clone"):
+        if (is_float_cast(node) and node.args[0] is source) or name in ("contiguous", "clone"):
             continue
         if name == "tanh":
             return "its scores have a soft cap"

@@ -23,6 +23,8 @@ _library.define(
 )
 _library.define(f"linear_cross_entropy({_HEAD}, bool hidden_grad) -> Tensor[]")
 _library.define(f"linear_cross_entropy_weight_grads(Tensor upstream, {_HEAD}) -> Tensor[]")
+_library.define("grouped_matmul(Tensor x, Tensor matrices, Tensor ends, *, bool transposed) -> Tensor[]")
+_library.define("grouped_outer(Tensor x, Tensor y, Tensor ends) -> Tensor[]")
 
 
 def _token_major(like: Tensor, size: int) -> Tensor:
@@ -49,6 +51,14 @@ def _loss_shapes(hidden: Tensor, *operands: Any, **options: Any) -> list[Tensor]
     return [losses, *gradient, *_head_gradient_shapes(None, hidden, *operands, **options)]
 
 
+def _grouped_matmul_shapes(x: Tensor, matrices: Tensor, _ends: Tensor, *, transposed: bool) -> list[Tensor]:
+    return [x.new_empty(x.shape[0], matrices.shape[1 if transposed else 2])]
+
+
+def _grouped_outer_shapes(x: Tensor, y: Tensor, ends: Tensor) -> list[Tensor]:
+    return [x.new_empty(ends.shape[0], x.shape[1], y.shape[1])]
+
+
 def _register(name: str, shapes: Any) -> None:
     """The torch op leaves out the results that are absent."""
 
@@ -65,3 +75,5 @@ _register("attention", _attention_shapes)
 _register("attention_backward", _attention_backward_shapes)
 _register("linear_cross_entropy", _loss_shapes)
 _register("linear_cross_entropy_weight_grads", _head_gradient_shapes)
+_register("grouped_matmul", _grouped_matmul_shapes)
+_register("grouped_outer", _grouped_outer_shapes)

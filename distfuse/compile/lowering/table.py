@@ -25,7 +25,7 @@ LIBRARY_CALLS = frozenset(
             "normal",
             "normal_functional",
         ),
-        *("uniform", "bernoulli", "multinomial", "_to_copy", "_assert_async", "index_put"),
+        *("uniform", "bernoulli", "multinomial", "_to_copy", "_assert_async", "index_put", "view_as_real"),
     ]
 )
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from distfuse.compile import ops
 from distfuse.compile.codegen.kernels import Kernel
 from distfuse.compile.library.attention import attention, attention_backward
+from distfuse.compile.library.grouped import grouped_matmul, grouped_outer
 from distfuse.compile.library.loss import linear_cross_entropy, linear_cross_entropy_weight_grads
 from distfuse.compile.pipeline import Plan, generate
 from distfuse.compile.runtime.building import start_building, wait_for
@@ -26,7 +27,10 @@ from distfuse.kernels.binary import Binary, function_from_source
 from distfuse.kernels.interpreter import interpret
 
 Run = Callable[[list[Any], Sequence[int]], list[Any]]
-LIBRARY = (attention, attention_backward, linear_cross_entropy, linear_cross_entropy_weight_grads)
+LIBRARY = (
+    *(attention, attention_backward, grouped_matmul, grouped_outer),
+    *(linear_cross_entropy, linear_cross_entropy_weight_grads),
+)
 
 
 class Executable:
