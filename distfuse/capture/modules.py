@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distfuse.capture.blocks import Collecting, InsideCheckpoint, checkpoints_itself
 from distfuse.capture.caches import WithoutCache, number_of
 from distfuse.capture.logits import LazyHead, OpaqueHead
 from distfuse.capture.record import Record
@@ -74,8 +75,10 @@ def compile_module(model: nn.Module, record: Record) -> None:
         compiled: Callable[..., Any] = regions[key]
         if head:
             compiled = OpaqueHead(compiled, record)
-        elif block or number_of(module) is not None:
+        elif block or number_of(module) is not None or checkpoints_itself(eager):
             compiled = WithoutCache(compiled, eager, number_of(module), record)
+            compiled = Collecting(compiled, any(part._forward_hooks for part in module.modules()))
+            compiled = InsideCheckpoint(compiled, eager) if checkpoints_itself(eager) else compiled
         vars(module)["forward"] = CompiledForward(module, eager, compiled, block)
 
     if not any(map(_holds_blocks, model.modules())):
@@ -91,10 +94,10 @@ def compile_module(model: nn.Module, record: Record) -> None:
                 install(module, block, module in heads)
     for module in model.modules():
         vars(module)[RECORD] = record
-        if type(module) is getattr(sys.modules.get("peft.tuners.lora.layer"), "ParamWrapper", None):
-            from distfuse.capture.expert_adapters import ParamWrapper
+    if "peft.tuners.lora.layer" in sys.modules:
+        from distfuse.capture.adapters import make_traceable
 
-            module.__class__ = ParamWrapper
+        make_traceable(model)
 
 
 def _restore(module: nn.Module) -> None:

@@ -17,3 +17,8 @@ def _answer(context: Any) -> None:
     variables = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_locals
     source, name = variables["value"].source, variables["name"].as_python_constant()
     variables["answer"] = ConstantVariable.create(source is not None and source.name.endswith(f".{name}"))
+
+
+def trace_instead(function: Any, replacement: Any) -> None:
+    """Where Dynamo meets a call of `function`, it traces `replacement`."""
+    function._torchdynamo_inline = replacement

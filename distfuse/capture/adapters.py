@@ -1,16 +1,35 @@
-"""Makes PEFT's adapters on stacked expert weights traceable. Import this only once PEFT is in use.
+"""Makes traceable those of PEFT's adapters that Dynamo cannot follow. Import this only once PEFT is in use.
 
-PEFT registers a parametrization, which makes a new class, in every forward. While Dynamo traces, the forward here
-gives the layer the same sum of weight and adapters by plain means. `rewrites/experts.py` then takes that sum apart.
+For stacked expert weights, PEFT registers a parametrization, and so makes a class, in every forward. While Dynamo
+traces, the forward here gives the layer the same sum by plain means. `rewrites/experts.py` then takes it apart.
 """
 
+import types
 from typing import Any
 
 import torch
 from peft.tuners.lora import layer as lora
-from torch import Tensor
+from peft.utils.integrations import dequantize_module_weight
+from torch import Tensor, nn
+
+from distfuse.internals.comptime_api import trace_instead
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_dequantize = types.FunctionType(dequantize_module_weight.__code__, dequantize_module_weight.__globals__)
+
+
+def make_traceable(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is lora.ParamWrapper:
+            module.__class__ = ParamWrapper
+        if getattr(module, "lora_magnitude_vector", None):
+            trace_instead(dequantize_module_weight, _weight_of)
+
+
+def _weight_of(layer: nn.Module) -> Any:
+    """DoRA asks each weight's class for its module's name, to see if it is quantized. Dynamo 2.13 gives up on that."""
+    plain = not hasattr(layer, "W_q") and type(layer.weight) is nn.Parameter
+    return layer.weight if plain else _dequantize(layer)
 
 
 class ParamWrapper(lora.ParamWrapper):

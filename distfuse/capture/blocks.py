@@ -1,0 +1,75 @@
+"""What transformers does around and inside a block that Dynamo cannot capture: checkpointing and collecting outputs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_CHECKPOINT = "_gradient_checkpointing_func"
+
+
+def checkpoints_itself(forward: Callable[..., Any]) -> bool:
+    return _CHECKPOINT in getattr(getattr(forward, "__code__", None), "co_names", ())
+
+
+class InsideCheckpoint:
+    """For a block whose own `eager` forward starts the checkpoint: that runs eagerly, and what it wraps compiled."""
+
+    def __init__(self, compiled: Callable[..., Any], eager: Callable[..., Any]) -> None:
+        self.compiled, self.eager = compiled, eager
+
+    def __call__(self, block: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (getattr(block, "gradient_checkpointing", False) and block.training and torch.is_grad_enabled()):
+            return self.compiled(block, *args, **kwargs)
+        checkpoint = getattr(block, _CHECKPOINT)
+
+        def checkpoint_compiled(function: Any, *inputs: Any) -> Any:
+            def without_checkpoint(*inputs: Any) -> Any:
+                before, block.gradient_checkpointing = block.gradient_checkpointing, False
+                try:
+                    return self.compiled(block, *inputs, **function.keywords)
+                finally:
+                    block.gradient_checkpointing = before
+
+            return checkpoint(without_checkpoint, *inputs)
+
+        vars(block)[_CHECKPOINT] = checkpoint_compiled
+        try:
+            return self.eager(block, *args, **kwargs)
+        finally:
+            vars(block)[_CHECKPOINT] = checkpoint
+
+
+class Collecting:
+    """Lets the hooks behind `output_attentions` and `output_router_logits` run inside the block's graph.
+
+    They look for their lists in a context variable, which Dynamo cannot read, unless transformers is told that it is
+    being compiled. Each block gets empty lists, since Dynamo guards on their lengths.
+    """
+
+    def __init__(self, compiled: Callable[..., Any], hooked: bool) -> None:
+        self.compiled, self.hooked = compiled, hooked
+        self.wanted: list[str] = []
+
+    def __call__(self, block: Any, /, *args: Any, **kwargs: Any) -> Any:
+        collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+        collected = collector.get() if collector else None
+        self.hooked = self.hooked or bool(collected)  # They are installed at the first request, and then stay.
+        if not self.hooked or collector is None:
+            return self.compiled(block, *args, **kwargs)
+        # A checkpoint's second run comes after the collecting has ended, and must get the first one's graph.
+        if collected is not None:
+            self.wanted = [name for name in collected if "hidden_states" not in name]
+        own: dict[str, list[Any]] = {name: [] for name in self.wanted}
+        before = collector.compiling, collector.global_var
+        collector.compiling, collector.global_var = True, (collected or {}) | own
+        try:
+            result = self.compiled(block, *args, **kwargs)
+        finally:
+            collector.compiling, collector.global_var = before
+        for name, outputs in own.items() if collected else ():
+            collected[name] += outputs  # type: ignore[index]
+        return result

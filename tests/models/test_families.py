@@ -1,0 +1,67 @@
+"""Model families train as in eager PyTorch, with their default cache, in whole graphs that all blocks share."""
+
+import pytest
+import torch
+
+import distfuse
+
+DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt2", "gpt_neox"]
+
+
+@pytest.mark.parametrize("family", [*DECODERS, "bert", "t5", "vit", "olmo2", "granite", "cohere"])
+def test_a_family_trains_on_either_attention(zoo, family):
+    compiled, eager = zoo.pair(zoo.build(family, "eager"))
+    zoo.agree(compiled, eager, zoo.batch(family))
+    blocks = zoo.graphs(compiled, ("Layer", "Block"))
+    # T5's first block of each stack makes the position bias, which the others are given.
+    assert len(blocks) == (4 if family == "t5" else 1)
+    if family == "gemma2":
+        assert "attention stays as it is written, as its scores have a soft cap" in blocks[0].declined
+    else:
+        assert all(" = attention(" in block.stages["lowered"] for block in blocks)
+    if family != "vit":
+        assert "linear_cross_entropy(" in zoo.graphs(compiled, "the head and its loss")[0].stages["lowered"]
+    compiled, eager = zoo.pair(zoo.build(family, "sdpa"))
+    zoo.agree(compiled, eager, zoo.batch(family))
+    zoo.assert_whole(compiled)
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_left_padding_and_packing_keep_their_meaning_in_a_sliding_window(zoo, attention):
+    compiled, eager = zoo.pair(zoo.build("mistral", attention))
+    # The first real token's label is scored from a row that sees no key.
+    zoo.agree(compiled, eager, zoo.batch(padding="left"))
+    plain = zoo.batch(padding=None) | {"use_cache": False}
+    packed = plain | {"position_ids": torch.arange(6, device=zoo.device).repeat(2, 2)}
+    zoo.agree(compiled, eager, packed)
+    assert not torch.allclose(zoo.step(compiled, packed)[0], zoo.step(compiled, plain)[0])
+
+
+def test_the_cache_of_a_training_step_is_right_and_differentiable(zoo):
+    def second_half(model):
+        inputs = zoo.batch(padding=None)
+        first = model(input_ids=inputs["input_ids"][:, :7])
+        rest = {name: tensor[:, 7:] for name, tensor in inputs.items()}
+        return zoo.step(model, rest | {"past_key_values": first.past_key_values})
+
+    compiled, eager = zoo.pair(zoo.build("gemma3_text"))
+    torch.testing.assert_close(second_half(compiled), second_half(eager), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "t5"])
+def test_evaluating_and_generating_between_steps_soon_compile_nothing(zoo, family):
+    compiled, eager = zoo.pair(zoo.build(family, settings={"num_layers": 1} if family == "t5" else None))
+    counts = []
+    for length in (8, 9, 13, 11):
+        inputs = zoo.batch(length=length, seed=length, padding="left")
+        zoo.agree(compiled.train(), eager.train(), inputs)
+        with torch.no_grad():
+            torch.testing.assert_close(compiled.eval()(**inputs).loss, eager.eval()(**inputs).loss)
+        del inputs["labels"]
+        options = {"max_new_tokens": length - 4, "output_logits": True, "return_dict_in_generate": True}
+        got, expected = (model.generate(**inputs, **options) for model in (compiled, eager))
+        torch.testing.assert_close(got.logits, expected.logits, rtol=1e-4, atol=1e-4)
+        counts.append(distfuse.explain(compiled).compilations)
+    assert counts[1] == counts[-1] <= 24
+    assert any("filled" in entry for entry in distfuse.explain(compiled).outside)
+    zoo.assert_whole(compiled)
