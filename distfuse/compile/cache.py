@@ -1,14 +1,9 @@
 """Plans, by content: in memory, and on disk for later runs and other ranks."""
 
-import contextlib
 import functools
 import hashlib
-import os
 import pickle
-import stat
-import tempfile
 import threading
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
@@ -17,17 +12,14 @@ from typing import Any, TypeVar
 import torch
 import triton
 
+from distfuse.kernels import storage
+
 T = TypeVar("T")
 FORMAT_VERSION = 1
 MOST_IN_MEMORY = 256
 
 _memory: OrderedDict[str, Any] = OrderedDict()
 _lock = threading.Lock()
-
-
-def cache_directory() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "distfuse"
-    return Path(os.environ.get("DISTFUSE_CACHE_DIR") or default).expanduser()
 
 
 def cached(content: str, make: Callable[[], T], on_disk: bool = True) -> tuple[T, bool]:
@@ -58,37 +50,12 @@ def _versions() -> str:
     return f"{torch.__version__} {triton.__version__} {digest.hexdigest()}"
 
 
-def _folder() -> Path | None:
-    """Entries hold code, so they count only in a folder that nobody else can write to."""
-    folder = cache_directory() / f"plans-v{FORMAT_VERSION}"
-    try:
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        status = folder.stat()
-    except OSError:
-        return None
-    if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        message = f"distfuse does not use the cache {folder}, as others can write to it: run chmod 700 on it"
-        warnings.warn(f"{message}, or point DISTFUSE_CACHE_DIR at a folder of your own", stacklevel=1)
-        return None
-    return folder
-
-
 def _read(key: str) -> Any:
-    folder = _folder()
-    try:
-        data = (folder / key).read_bytes() if folder else b""
-    except OSError:
-        return None
+    data = storage.read(f"plans-v{FORMAT_VERSION}", key)
     # The key is part of the checksum, so that a whole entry under another's name is refused too.
     return pickle.loads(data[32:]) if hashlib.sha256(key.encode() + data[32:]).digest() == data[:32] else None
 
 
 def _write(key: str, result: object) -> None:
-    if folder := _folder():
-        data = pickle.dumps(result)
-        # A cache that cannot be written only costs the next run a compilation.
-        with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=folder) as drafts:
-            draft = Path(drafts) / key
-            draft.write_bytes(hashlib.sha256(key.encode() + data).digest() + data)
-            draft.replace(folder / key)
+    data = pickle.dumps(result)
+    storage.write(f"plans-v{FORMAT_VERSION}", key, hashlib.sha256(key.encode() + data).digest() + data)

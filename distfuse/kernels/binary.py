@@ -1,7 +1,6 @@
 """Compiles a Triton function to machine code for a named architecture, with or without a GPU."""
 
 import base64
-import contextlib
 import dataclasses
 import hashlib
 import json
@@ -11,12 +10,12 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import triton
 
 from distfuse.internals.triton_api import LANGUAGE_LOCK, lower, source_hash, tool_path
+from distfuse.kernels import storage
 
 FORMAT_VERSION = 1
 
@@ -75,11 +74,11 @@ def compile_kernel(
         )
     settings = sorted(item for item in os.environ.items() if item[0].startswith("TRITON_") and "CACHE" not in item[0])
     content = (source_hash(function), dict(signature), sorted(constants.items()), arch, warps, stages)
-    path = _cache_path(repr((triton.__version__, settings, content)))
-    binary = _read(path)
+    entry = hashlib.sha256(repr((triton.__version__, settings, content)).encode()).hexdigest() + ".kernel"
+    binary = _read(entry)
     if binary is None:
         binary = _compile(function, signature, constants, arch, warps, stages)
-        _write(path, binary)
+        _write(entry, binary)
     return binary
 
 
@@ -131,30 +130,15 @@ def _inspect(tool: str, option: str, cubin: bytes) -> str:
         return subprocess.check_output([tool_path(tool), option, file.name], text=True, close_fds=False)
 
 
-def _cache_path(key: str) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "distfuse"
-    root = Path(os.path.expanduser(os.environ.get("DISTFUSE_CACHE_DIR") or default))
-    return root / f"kernels-v{FORMAT_VERSION}" / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
-
-
-def _read(path: Path) -> Binary | None:
+def _read(entry: str) -> Binary | None:
     """The cached binary, unless it is missing or damaged."""
-    try:
-        checksum, _, text = path.read_text().partition("\n")
-    except (OSError, UnicodeDecodeError):
-        return None
-    if checksum != hashlib.sha256(text.encode()).hexdigest():
+    checksum, _, text = storage.read(f"kernels-v{FORMAT_VERSION}", entry).partition(b"\n")
+    if checksum != hashlib.sha256(text).hexdigest().encode():
         return None
     fields = json.loads(text)
     return Binary(**{**fields, "cubin": base64.b64decode(fields["cubin"]), "types": tuple(fields["types"])})
 
 
-def _write(path: Path, binary: Binary) -> None:
-    text = json.dumps({**dataclasses.asdict(binary), "cubin": base64.b64encode(binary.cubin).decode()})
-    # A cache that cannot be written only costs the next run a compilation.
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
-            draft.write_text(f"{hashlib.sha256(text.encode()).hexdigest()}\n{text}")
-            draft.replace(path)
+def _write(entry: str, binary: Binary) -> None:
+    text = json.dumps({**dataclasses.asdict(binary), "cubin": base64.b64encode(binary.cubin).decode()}).encode()
+    storage.write(f"kernels-v{FORMAT_VERSION}", entry, hashlib.sha256(text).hexdigest().encode() + b"\n" + text)
