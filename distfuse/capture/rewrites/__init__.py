@@ -8,6 +8,7 @@ from distfuse.capture.rewrites.attention import fuse_attention
 from distfuse.capture.rewrites.complex_numbers import make_real
 from distfuse.capture.rewrites.experts import fuse_experts
 from distfuse.capture.rewrites.loss import fuse_head_and_loss
+from distfuse.capture.rewrites.routers import fuse_router
 from distfuse.capture.rewrites.written_attention import fuse_written_attention
 
 
@@ -15,6 +16,13 @@ def rewrite_coarsely(module: fx.GraphModule, notes: list[str]) -> fx.GraphModule
     """Works on a copy: the captured graph stays fit to run eagerly."""
     graph = copy.deepcopy(module.graph)
     for node in list(graph.nodes):
-        for rewrite in (fuse_attention, fuse_written_attention, fuse_head_and_loss, fuse_experts, make_real):
+        for rewrite in (
+            fuse_attention,
+            fuse_written_attention,
+            fuse_head_and_loss,
+            fuse_router,
+            fuse_experts,
+            make_real,
+        ):
             rewrite(node, notes)
     return fx.GraphModule(module, graph)

@@ -50,8 +50,12 @@ def through_experts(
     return out
 
 
+def is_grouped_product(node: fx.Node) -> bool:
+    return name_of(node) in _PRODUCTS and len(node.args) >= 2
+
+
 def fuse_experts(node: fx.Node, notes: list[str]) -> None:
-    if name_of(node) not in _PRODUCTS or len(node.args) < 2:
+    if not is_grouped_product(node):
         return
     given = bound(node, "input", "weights", offs=None, bias=None, out_dtype=None)
     x, weights, ends = given["input"], given["weights"], given["offs"]

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from distfuse.internals.torch_api import storage_identity, tree_leaves
 
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "mm": "matmul", "bmm": "matmul"}
-_REPLACED = "distfuse_replaced"  # Marks the nodes that rewrites make, which write to nothing.
+_REPLACED = "distfuse_replaced"  # Marks the nodes that rewrites make, with whether they write in place.
 CASTS = ("to", "float", "half", "bfloat16", "type_as", "type")
 
 
@@ -56,7 +56,7 @@ def swaps_last_two(node: fx.Node) -> bool:
 def _written_by(node: fx.Node) -> list[Any]:
     name = name_of(node)
     in_place = name.endswith("_") or name in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow")
-    first = node.args[:1] if in_place or node.kwargs.get("inplace") else ()
+    first = node.args[:1] if in_place or node.kwargs.get("inplace") or node.meta.get(_REPLACED) else ()
     return [x for x in tree_leaves((first, node.kwargs.get("out"))) if x is not None]
 
 
@@ -94,11 +94,18 @@ def is_pure_between(first: fx.Node, last: fx.Node, ignored: Sequence[fx.Node] = 
 
 
 def replace(
-    node: fx.Node, function: Callable[..., Any], arguments: Sequence[Any], absorbed: Sequence[fx.Node] = ()
+    node: fx.Node,
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    absorbed: Sequence[fx.Node] = (),
+    writes: bool = False,
 ) -> None:
-    """Make `node` a call of `function`, and drop the `absorbed` nodes (listed last first) that then have no user."""
+    """Make `node` a call of `function`, and drop the `absorbed` nodes (listed last first) that then have no user.
+
+    `writes` says that the function writes to its first argument.
+    """
     node.op, node.target, node.args, node.kwargs = "call_function", function, tuple(arguments), {}
-    node.meta[_REPLACED] = True
+    node.meta[_REPLACED] = writes
     for old in absorbed:
         if not old.users:
             node.graph.erase_node(old)

@@ -25,7 +25,16 @@ LIBRARY_CALLS = frozenset(
             "normal",
             "normal_functional",
         ),
-        *("uniform", "bernoulli", "multinomial", "_to_copy", "_assert_async", "index_put", "view_as_real"),
+        *(
+            "uniform",
+            "bernoulli",
+            "multinomial",
+            "_to_copy",
+            "_assert_async",
+            "index_put",
+            "view_as_real",
+            "view_as_complex",
+        ),
     ]
 )
 

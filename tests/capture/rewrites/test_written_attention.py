@@ -1,0 +1,121 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import distfuse
+
+
+def operands(length=6, groups=4, fill=torch.finfo(torch.float32).min):
+    """The first row of the first sequence sees no key."""
+    torch.manual_seed(length)
+    q, k, v = (torch.randn(2, heads, length, 8, requires_grad=True) for heads in (4, groups, groups))
+    hidden = torch.ones(2, 1, length, length, dtype=torch.bool).triu(1)
+    hidden[0, :, :, 0] = True
+    return q, k, v, torch.zeros(hidden.shape).masked_fill(hidden, fill)
+
+
+def repeated(x):
+    return x[:, :, None].expand(-1, -1, 2, -1, -1).reshape(len(x), -1, *x.shape[2:])
+
+
+def in_place(q, k, v, mask):
+    scores = q @ k.mT
+    scores /= 3
+    scores += mask
+    return scores.softmax(3) @ v
+
+
+def with_sizes_read(q, k, v, mask):
+    scores = q @ k.mT
+    return ((scores + mask[..., : scores.size(-1)]).softmax(-1) @ v).view(-1, scores.shape[2], 8)
+
+
+def with_weights_returned(q, k, v, mask):
+    weights = (q @ k.mT + mask).softmax(-1)
+    return weights @ v, weights
+
+
+def with_mask_overwritten(q, k, v, mask):
+    mask = mask.clone()
+    weights = (q @ k.mT + mask).softmax(-1)
+    mask.zero_()
+    return weights @ v + mask[..., :1]
+
+
+FUSED = {
+    "scaled query": lambda q, k, v, mask: torch.softmax((q * 0.3) @ k.permute(0, 1, 3, 2), -1) @ v,
+    "two biases": lambda q, k, v, mask: (mask + 0.5 * (q @ k.mT) + q.detach()[..., :1]).softmax(-1) @ v,
+    "finite fill": lambda q, k, v, mask: (q @ k.mT).masked_fill(mask < 0, -1e9).softmax(-1) @ v,
+    "infinite fill": lambda q, k, v, mask: (q @ k.mT).masked_fill(mask[1, 0] < 0, -math.inf).softmax(-1) @ v,
+    "one head": lambda q, k, v, mask: (q[:, 0].bmm(k[:, 0].mT) + mask[:, 0]).softmax(2).bmm(v[:, 0]),
+    "shared keys": lambda q, k, v, mask: (q @ k[:, :1].mT + mask).softmax(-1) @ v[:, :1, :, :4],
+    "dropout off": lambda q, k, v, mask: F.dropout((q @ k.mT).softmax(-1), 0.5, training=False) @ v,
+    "in place": in_place,
+}
+DECLINED = {
+    "soft cap": lambda q, k, v, mask: ((q @ k.mT).tanh() * 5 + mask).softmax(-1) @ v,
+    "not over the keys": lambda q, k, v, mask: (q @ k.mT).softmax(-2) @ v,
+    "scaled after masking": lambda q, k, v, mask: ((q @ k.mT + mask.clamp(min=-2)) / 2).softmax(-1) @ v,
+    "positive number": lambda q, k, v, mask: (q @ k.mT * -1).softmax(-1) @ v,
+    "may not hide": lambda q, k, v, mask: (q @ k.mT).masked_fill(mask < 0, -1.0).softmax(-1) @ v,
+    "needs a gradient": lambda q, k, v, mask: (q @ k.mT + v[..., :6]).softmax(-1) @ v,
+    "pass through div": lambda q, k, v, mask: (2 / (q.abs() @ k.abs().mT)).softmax(-1) @ v,
+    "pass through add": lambda q, k, v, mask: torch.add(q @ k.mT, mask.clamp(min=-2), alpha=3).softmax(-1) @ v,
+    "precision": lambda q, k, v, mask: (q @ k.mT).softmax(-1, dtype=torch.float64).float() @ v,
+    "broadcast": lambda q, k, v, mask: (q @ k[:1].mT).softmax(-1) @ v,
+    "used elsewhere": with_weights_returned,
+    "written in place": with_mask_overwritten,
+}
+
+
+def test_repeated_heads_are_not_copied_and_hidden_rows_attend_evenly(compiled_like_eager):
+    def attention(q, k, v, mask):
+        scores = torch.matmul(q, repeated(k).transpose(2, 3)) * 0.25 + mask
+        weights = F.dropout(F.softmax(scores, dim=-1, dtype=torch.float32).to(q.dtype), p=0.0, training=True)
+        return torch.matmul(weights, repeated(v))
+
+    graph, _ = compiled_like_eager(attention, operands(groups=2))
+    (line,) = (line for line in graph.splitlines() if "= attention_backward(" in line)
+    assert "matmul(" not in graph and line.count("float32[2, 2, 6, 8]") == 2
+
+
+@pytest.mark.parametrize("spelling", FUSED)
+def test_other_spellings_are_fused(compiled_like_eager, spelling):
+    graph, declined = compiled_like_eager(FUSED[spelling], operands())
+    assert "= attention(" in graph and "matmul(" not in graph and not declined
+
+
+def test_lengths_may_vary_and_be_read_from_the_scores(compiled_like_eager):
+    graph, _ = compiled_like_eager(with_sizes_read, operands(6), operands(7), operands(9))
+    assert "'varying': True" in graph and "matmul(" not in graph
+
+
+@pytest.mark.parametrize("reason", DECLINED)
+def test_a_near_miss_is_left_as_written_with_its_reason(compiled_like_eager, reason):
+    graph, declined = compiled_like_eager(DECLINED[reason], operands())
+    assert "= attention(" not in graph and reason in declined
+
+
+def test_dropout_on_the_weights_is_kept():
+    compiled = distfuse.jit(lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5) @ v, strict=True)
+    q, k, v, _ = operands()
+    assert not torch.equal(compiled(q, k, v), compiled(q, k, v))
+    assert "attention stays as it is written, as it has dropout" in distfuse.explain(compiled).graphs[0].declined
+
+
+def test_a_row_hidden_by_infinities_gives_zeros_as_in_torchs_own_attention(compiled_like_eager):
+    def written(q, k, v, mask):
+        return (q @ k.mT / math.sqrt(8) + mask).softmax(-1) @ v
+
+    compiled_like_eager(written, operands(fill=-math.inf), eager=F.scaled_dot_product_attention)
+
+
+def test_a_float32_mask_stays_finite_under_autocast(compiled_like_eager):
+    def written(q, k, v, mask):
+        with torch.autocast(q.device.type, torch.bfloat16):
+            return (q @ k.mT / 8 + mask).softmax(-1) @ v
+
+    graph, _ = compiled_like_eager(written, operands(), tolerance=3e-2)
+    assert "= attention(" in graph
