@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 
 import distfuse
 
@@ -137,4 +138,21 @@ def test_gradient_checkpointing_keeps_the_blocks_compiled(zoo, reentrant):
     compiled, eager = zoo.pair(model)
     zoo.agree(compiled, eager, zoo.batch())
     assert 1 <= len(zoo.graphs(compiled, "Layer")) <= 2
+    zoo.assert_whole(compiled)
+
+
+def test_a_four_bit_base_trains_through_its_own_kernels(zoo, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    zoo.build("llama", settings={"hidden_size": 64, "intermediate_size": 128}).unload().save_pretrained(tmp_path)
+
+    def quantized():
+        how = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
+        base = transformers.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=how, device_map=zoo.device)
+        torch.manual_seed(0)
+        return zoo.randomise_adapters(peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))).train()
+
+    compiled = distfuse.jit(quantized(), strict=True)
+    zoo.agree(compiled, quantized(), zoo.batch())
+    (block,) = zoo.graphs(compiled, "Layer")
+    assert "bitsandbytes.dequantize_4bit" in block.stages["backward"]
     zoo.assert_whole(compiled)

@@ -18,7 +18,7 @@ from distfuse.compile.ir import Origin, TensorType, Value, located
 from distfuse.compile.layout import densely, order_of, same_layout
 from distfuse.compile.lowering.indexing import scattered
 from distfuse.compile.lowering.movement import strided, strided_positions
-from distfuse.compile.lowering.table import is_collective, is_library_call, lowering_for
+from distfuse.compile.lowering.table import is_collective, is_library_call, is_quantized, lowering_for
 from distfuse.internals.torch_api import OpOverload, schema_of, storage_identity, tree_leaves, tree_map
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n\s*(.*)')
@@ -235,6 +235,7 @@ class Lowerer:
         arguments, keywords = template(node.args), tuple((key, template(x)) for key, x in node.kwargs.items())
         example, target = node.meta.get("val"), node.target
         leaves = [leaf if isinstance(leaf, Tensor) else None for leaf in tree_leaves(example)]
+        has_effect = example is None or node.meta.get("has_effect", False)
         seeded = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
         shared = {storage_identity(operand.meta["val"]) for operand in operands}
         call = ops.call(
@@ -247,10 +248,10 @@ class Lowerer:
             else (),
             strides=tuple(() if leaf is None else self.dense_strides(leaf) for leaf in leaves),
             operand_strides=tuple(self.dense_strides(operand.meta["val"]) for operand in operands),
-            ordered=seeded or not name or (is_collective(name) and "wait_tensor" not in name),
+            ordered=seeded or has_effect or not name or is_quantized(name) or (is_collective(name) and "wait_tensor" not in name),
             aliases=any(leaf is not None and storage_identity(leaf) in shared for leaf in leaves),
         )
-        if example is None:
+        if has_effect:
             self.effects.append(call)
         numbers = iter(range(len(leaves)))
 

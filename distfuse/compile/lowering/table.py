@@ -58,8 +58,15 @@ def is_collective(name: str) -> bool:
     return name.startswith(("_c10d_functional::", "_c10d_functional_autograd::", "_dtensor::"))
 
 
+def is_quantized(name: str) -> bool:
+    """Such calls are never merged: a weight that is unpacked once for both directions would be held in between."""
+    return name.startswith("bitsandbytes::")
+
+
 def is_library_call(name: str) -> bool:
     namespace, _, op = name.partition(".")[0].partition("::")
-    return is_collective(name) or (
-        namespace == "aten" and (op in LIBRARY_CALLS or op.startswith("_scaled_dot_product"))
+    return (
+        is_collective(name)
+        or is_quantized(name)
+        or (namespace == "aten" and (op in LIBRARY_CALLS or op.startswith("_scaled_dot_product")))
     )
