@@ -1,5 +1,27 @@
 """Tests marked `mpi` run on every rank of `mpirun -np 2 pytest --only-mpi`. Plain pytest runs all the others."""
 
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DISTFUSE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(params=["triton"] if torch.cuda.is_available() else ["interpreter", "reference"])
+def executor(request, monkeypatch):
+    monkeypatch.setenv("DISTFUSE_EXECUTOR", request.param)
+    return request.param
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Generated kernels do the work, on whatever device there is."""
+    monkeypatch.setenv("DISTFUSE_EXECUTOR", "triton" if torch.cuda.is_available() else "interpreter")
+
 
 def pytest_addoption(parser):
     parser.addoption("--only-mpi", action="store_true", help="run the tests marked mpi, and only those")

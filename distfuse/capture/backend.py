@@ -35,7 +35,6 @@ DECOMPOSED = (
         "hardtanh",
         "isinf",
         "diagonal",
-        "diagonal_scatter",
         "unfold",
         "addmv",
         "logaddexp",
@@ -78,6 +77,10 @@ class Backend:
             return with_local_tensors(function, arguments, examples, compile_locally)
 
         return self._or_eagerly(module.forward, attempt)
+
+    def guard_failed(self, reason: str) -> None:
+        # Dynamo reports on every graph that it has, and the newest tells most.
+        self.why = self.why or reason.splitlines()[0].partition(": ")[2].partition("  #")[0].strip()
 
     def _give_up(self, reason: str) -> None:
         self.record.give_up(self.region, reason)

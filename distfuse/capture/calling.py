@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +17,23 @@ from distfuse.compile.partition import without_tangents
 from distfuse.compile.pipeline import Program, plan
 from distfuse.compile.rewrites.simplify import simplify
 from distfuse.compile.runtime.executable import Executable
-from distfuse.internals.torch_api import current_gpu, reinterpret, release_saved_tensors, without_autocast
+from distfuse.compile.runtime.replay import Recording, Replayer, can_replay
+from distfuse.internals.torch_api import (
+    current_gpu,
+    reinterpret,
+    release_saved_tensors,
+    saved_tensors_are_hooked,
+    without_autocast,
+)
+
+
+@dataclass(slots=True)
+class Pending:
+    """What backward needs beside the saved tensors. After a replay, most of those stay in the `recording`."""
+
+    sizes: list[int]
+    caller: int = 0
+    recording: Recording | None = None
 
 
 class CompiledGraph:
@@ -30,6 +48,14 @@ class CompiledGraph:
         self.constant = [n for n in range(len(self.computed)) if n not in self.tangents]
         self.gradient_slots = [convention.needing_gradients.index(n) for n in convention.getting_gradients]
         self._plain = not convention.mutated and list(convention.results) == self.computed
+        self._results = len(program.forward.schedule.graph.outputs) - program.saved
+        # A result that backward reads must be saved as such, for autograd to notice a write to it.
+        outputs = program.forward.schedule.graph.outputs
+        self._saved_results = [n for n in range(self._results) if outputs[n] in outputs[self._results :]]
+        self._replayers = [Replayer(x) if x and can_replay(x.plan) else None for x in (self.forward, self.backward)]
+        roles = [value.attrs["role"] for value in program.forward.schedule.graph.inputs]
+        self._first_parameter = next((n for n, role in enumerate(roles) if role != "data"), None)
+        self._callers: set[int] = set()
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         convention = self.convention
@@ -42,45 +68,81 @@ class CompiledGraph:
             torch.set_grad_enabled(convention.grad_mode_after)
         return computed[convention.returned] if self._plain else self._finish(args, dict(zip(self.computed, computed)))
 
-    def run_forward(self, args: Sequence[Any]) -> tuple[list[Tensor], list[Tensor], list[int]]:
-        """The node's results, what backward needs, and the sizes."""
-        convention, program = self.convention, self.program
-        sizes = [args[n] for n in convention.sizes]
+    def run_forward(self, args: Sequence[Any]) -> tuple[list[Tensor], list[Tensor], Pending]:
+        """The node's results, and what backward needs."""
+        convention, program, replayer = self.convention, self.program, self._replayers[0]
+        pending = Pending([args[n] for n in convention.sizes])
         inputs = [*[args[n] for n in convention.tensors], *convention.constants]
         saved = [inputs[n] for n in program.saved_inputs]
-        outputs = self.run(self.forward, inputs, sizes)
-        saved += outputs[len(outputs) - program.saved :]
+        with without_autocast(), self._on_device():
+            replayed = None
+            if replayer and not saved_tensors_are_hooked() and not torch.is_inference_mode_enabled():
+                pending.caller = self._caller(inputs)
+                replayed = replayer.run(pending.caller, inputs, pending.sizes, self._results)
+            if replayed:
+                pending.recording, outputs = replayed
+                saved += [outputs[n] for n in (-1, *self._saved_results)]
+            else:
+                outputs = self.forward.run(inputs, pending.sizes)
+                saved += outputs[self._results :]
         computed = []
         for result in self.computed:
             tensor = (args if result.of_argument else outputs)[result.position]
-            computed.append(reinterpret(tensor, *self._concrete(result.geometry, sizes)) if result.geometry else tensor)
-        return computed, saved, sizes
+            if result.geometry:
+                tensor = reinterpret(tensor, *self._concrete(result.geometry, pending.sizes))
+            computed.append(tensor)
+        return computed, saved, pending
 
-    def run_backward(self, saved: list[Tensor], incoming: Sequence[Tensor | None], sizes: Sequence[int]) -> list[Any]:
+    def run_backward(self, saved: list[Tensor], incoming: Sequence[Tensor | None], pending: Pending) -> list[Any]:
         """The gradients of the arguments that need one. Empties `saved`."""
         gradients: list[Any] = [None] * len(self.convention.needing_gradients)
-        if self.backward is None or self.program.backward_graph is None:
+        if self.backward is None:
             return gradients
+        _lease = saved[len(self.program.saved_inputs)] if pending.recording else None
+        if recording := pending.recording:
+            copies = dict(zip(recording.copied, recording.copies))
+            saved[:] = [*map(copies.get, self.program.saved_inputs, saved), *recording.outputs[self._results :]]
         # An output that is returned twice has two tangents, and autograd has already added them up.
         tangents = [incoming[n] if n not in self.tangents[:k] else None for k, n in enumerate(self.tangents)]
-        absent = tuple(len(saved) + k for k, tangent in enumerate(tangents) if tangent is None)
-        executable, slots = self.backward, self.gradient_slots
-        if absent:
-            if absent not in self._partial_backwards:
-                graph, present = without_tangents(self.program.backward_graph, absent)
-                partial = plan(simplify(graph), self.program.forward.target, [])
-                self._partial_backwards[absent] = Executable(partial, self.device), present
-            executable, present = self._partial_backwards[absent]
-            slots = [slot for slot, has in zip(slots, present) if has]
+        absent = tuple([len(saved) + k for k, tangent in enumerate(tangents) if tangent is None])
         saved += [tangent for tangent in tangents if tangent is not None]
-        for slot, gradient in zip(slots, self.run(executable, saved, sizes)):
+        executable, slots, replayer = self.backward, self.gradient_slots, self._replayers[1]
+        if absent:
+            executable, present = self._backward_without(absent)
+            slots, replayer = [slot for slot, has in zip(slots, present) if has], None
+        with without_autocast(), self._on_device():
+            replayed = replayer and recording and replayer.run(pending.caller, saved, pending.sizes, len(slots))
+            outputs = replayed[1] if replayed else executable.run(saved, pending.sizes)
+        for slot, gradient in zip(slots, outputs):
             gradients[slot] = gradient
         return gradients
 
-    def run(self, executable: Executable, inputs: list[Any], sizes: Sequence[int]) -> list[Any]:
-        elsewhere = self.device.type == "cuda" and current_gpu() != self.device.index
-        with without_autocast(), torch.cuda.device(self.device) if elsewhere else _NOTHING:
-            return executable.run(inputs, sizes)
+    def _backward_without(self, absent: tuple[int, ...]) -> tuple[Executable, list[bool]]:
+        if absent not in self._partial_backwards:
+            assert self.program.backward_graph is not None
+            graph, present = without_tangents(self.program.backward_graph, absent)
+            partial = plan(simplify(graph), self.program.forward.target, [])
+            self._partial_backwards[absent] = Executable(partial, self.device), present
+        return self._partial_backwards[absent]
+
+    def _caller(self, inputs: Sequence[Tensor]) -> int:
+        """Tells apart the layers that share this graph. A layer's recordings go when its parameters do."""
+        if self._first_parameter is None:
+            return 0
+        parameter = inputs[self._first_parameter]
+        if id(parameter) not in self._callers:
+            self._callers.add(id(parameter))
+            weakref.finalize(parameter, _forget, weakref.ref(self), id(parameter))
+        return id(parameter)
+
+    def forget(self, caller: int) -> None:
+        self._callers.discard(caller)
+        for replayer in filter(None, self._replayers):
+            replayer.forget(caller)
+
+    def _on_device(self) -> Any:
+        index = self.device.index
+        return _NOTHING if index is None or current_gpu() == index else torch.cuda.device(index)
 
     def _bound(self, sizes: Sequence[int]) -> dict[str, int]:
         return dict(zip(self.program.forward.schedule.graph.symbols, sizes))
@@ -128,10 +190,15 @@ class CompiledGraph:
 _NOTHING = contextlib.nullcontext()
 
 
+def _forget(reference: weakref.ref[CompiledGraph], caller: int) -> None:
+    if graph := reference():
+        graph.forget(caller)
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: CompiledGraph, args: Sequence[Any], *_differentiable: Tensor) -> tuple[Tensor, ...]:
-        computed, saved, ctx.sizes = graph.run_forward(args)
+        computed, saved, ctx.pending = graph.run_forward(args)
         ctx.graph = graph
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
@@ -147,4 +214,4 @@ class _Node(torch.autograd.Function):
             )
         saved = list(ctx.saved_tensors)
         release_saved_tensors(ctx)
-        return None, None, *ctx.graph.run_backward(saved, incoming, ctx.sizes)
+        return None, None, *ctx.graph.run_backward(saved, incoming, ctx.pending)

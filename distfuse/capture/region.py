@@ -28,7 +28,7 @@ class Region:
         self._function = _with_own_code(function) if traceable else types.MethodType(_with_own_code(_call), function)
         self._backend = Backend(record, name, owns_weights)
         self._captures: Counter[types.CodeType] = Counter()
-        events = tracing_api.FrameEvents(self._may_capture, self._guard_failed, self._gave_up)
+        events = tracing_api.FrameEvents(self._may_capture, self._backend.guard_failed, self._gave_up)
         self._callback = tracing_api.frame_callback(self._backend, events)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -47,10 +47,6 @@ class Region:
             return False
         self._captures[code] += 1
         return True
-
-    def _guard_failed(self, reason: str) -> None:
-        # Dynamo reports on every graph that it has, and the newest tells most.
-        self._backend.why = self._backend.why or reason.splitlines()[0].partition(": ")[2].partition("  #")[0].strip()
 
     def _gave_up(self, code: types.CodeType, error: Exception) -> None:
         source = describe_frame(tracing_api.last_user_frame(error)) or f"{code.co_filename}:{code.co_firstlineno}"

@@ -13,6 +13,9 @@ __all__ = ["OpOverload", "empty_on_current_gpu", "reinterpret", "tree_leaves", "
 empty_on_current_gpu = _empty_strided_cuda
 # (tensor, shape, strides, offset from the tensor's own): the same memory, in a tensor that autograd sees as unrelated.
 reinterpret = _reinterpret_tensor
+# How many tensors and Python objects hold the storage with this `storage_identity`.
+storage_uses = torch._C._storage_Use_Count
+zero_all = torch._foreach_zero_
 # Context managers.
 without_autocast = torch._C._DisableAutocast
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
@@ -34,7 +37,7 @@ def storage_identity(tensor: torch.Tensor) -> int:
 def storage_owners(tensor: torch.Tensor) -> int:
     """How many tensors hold this one's storage."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # The Python object of the storage holds it too.
+    return storage_uses(storage._cdata) - 1  # The Python object of the storage holds it too.
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,6 +47,11 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
 def release_saved_tensors(ctx: Any) -> None:
     """Let go of what a node saved, unless the graph is being retained."""
     ctx.maybe_clear_saved_tensors()
+
+
+def saved_tensors_are_hooked() -> bool:
+    """As under activation checkpointing or offloading."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:

@@ -31,6 +31,8 @@ DYNAMO_SETTINGS = {
     "accumulated_recompile_limit": 2**30,
     # By default a hook that is added after capture is silently never called.
     "skip_nnmodule_hook_guards": False,
+    # By default a parameter that is frozen, cast or moved in place can pass for the one that was captured.
+    "skip_tensor_guards_with_matching_dict_tags": False,
     # Blocks are small enough for DDP to overlap its buckets with, as they are.
     "optimize_ddp": False,
     "suppress_errors": False,
@@ -181,11 +183,14 @@ def trace_joint(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTe
         state = aot_autograd.create_aot_state(stack, flat, list(fakes), roles, config, mode, mode.shape_env)  # type: ignore[arg-type]
         if any(info.mutates_metadata or info.mutation_inductor_storage_resize for info in state.fw_metadata.input_info):
             return "it changes an argument's shape, strides or storage in place"
-        if state.fw_metadata.tokens:
-            return "it calls an op with side effects"
         module = aot_autograd.aot_stage1_graph_capture(state, flat).graph_module
     facts = state.fw_metadata
-    results = list(module.graph.output_node().args[0])
+    if facts.num_backward_tokens:
+        return "its backward calls an op with side effects"
+    results = list(module.graph.output_node().args[0])[len(facts.tokens) :]
+    if facts.tokens:
+        _unthread_effects(module.graph, len(facts.tokens), results)
+        results = list(module.graph.output_node().args[0])
     gradients = results[len(results) - len(fakes) :] if state.needs_autograd else [None] * len(fakes)
     outputs = results[: len(results) - len(fakes)] if state.needs_autograd else results
     written = {position: facts.input_info[position] for position in facts.mutated_inp_runtime_indices}
@@ -207,6 +212,23 @@ def trace_joint(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTe
     ]
     differentiable = differentiable if state.needs_autograd else []
     return Joint(module, outputs, gradients, mutated, len(infos), differentiable, aliases, facts.grad_enabled_mutation)
+
+
+def _unthread_effects(graph: fx.Graph, tokens: int, results: list[Any]) -> None:
+    """Tracing orders side effects by passing tokens. Call the ops directly, and mark them with `has_effect`."""
+    graph.output_node().args = (results,)
+    for node in reversed(graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects)):
+        (_, node.target, *args), (_, *values) = node.args, node.meta["val"]
+        node.args, single = tuple(args), len(node.target._schema.returns) <= 1
+        node.meta.update(val=values[0] if single and values else tuple(values) or None, has_effect=True)
+        for user in list(node.users):
+            if user.args[1] > 0 and not single:
+                user.update_arg(1, user.args[1] - 1)
+            else:
+                user.replace_all_uses_with(node)
+                graph.erase_node(user)
+    for token in graph.find_nodes(op="placeholder")[:tokens]:
+        graph.erase_node(token)
 
 
 def _alias(info: Any, first_output: int, first_base: int) -> Alias | None:

@@ -144,7 +144,10 @@ def _sweep(emitter: Emitter, members: Sequence[Mapped]) -> None:
     if loop is not None:
         end = str(span) if span else emitter.integer(emitter.fusion.space.extents[loop]).code
         end = f"tl.full([], 0, tl.int64) + {end}" if emitter.signature.wide else end
-        emitter.close_loop(f"for step in range(0, {end}, {emitter.fusion.tiling.block[loop]}):")
+        tiling = emitter.fusion.tiling
+        # Stages named at the loop also prefetch the loads that feed no product.
+        stages = f", num_stages={tiling.stages}" if tiling.stages > 1 else ""
+        emitter.close_loop(f"for step in tl.range(0, {end}, {tiling.block[loop]}{stages}):")
     for member, total in totals:
         if total is not None:
             _finish(emitter, member, total)
@@ -232,6 +235,8 @@ def _finish(emitter: Emitter, member: Mapped, total: Term) -> None:
         emitter.reduced[value] = result
         if value in emitter.fusion.written:
             _store(emitter, value, index, result, shape, axes)
+    elif emitter.fusion.tiling.adds_in_memory(member):
+        _store(emitter, value, (0, *index), result, shape, axes, atomic=True)
     else:
         part = f"{AXES[axis]}_group * ({emitter.integer(product(value.shape[1:])).code})"
         _store(emitter, value, (0, *index), result, shape, axes, beyond=part)

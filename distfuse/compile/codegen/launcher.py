@@ -33,6 +33,11 @@ def generate_launcher(
     head += ["stream = current_stream()"] * (executor == "triton")
     head += writer.conformed_inputs({value for launch in launches for fusion in launch for value in fusion.reads})
 
+    sums = [
+        m.value for launch in launches for fusion in launch for m in fusion.members if fusion.tiling.adds_in_memory(m)
+    ]
+    head += [*writer.allocations(sums), f"zero_all([{', '.join(map(writer.name, sums))}])"] if sums else []
+
     blocks: list[list[str]] = []
     last_use: dict[Value, int] = {}
     for step in schedule.steps:
@@ -41,7 +46,7 @@ def generate_launcher(
         )
         last_use |= dict.fromkeys(writer.touched, len(blocks) - 1)
         writer.touched.clear()
-    results = {output: writer.tensor(output) if output.types else "None" for output in graph.outputs}
+    results = {output: "None" if output.op == "call" else writer.tensor(output) for output in graph.outputs}
     for buffer, number in last_use.items():
         if buffer not in writer.touched:
             blocks[number].append(f"del {writer.name(buffer)}")

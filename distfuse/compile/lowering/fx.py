@@ -248,7 +248,11 @@ class Lowerer:
             else (),
             strides=tuple(() if leaf is None else self.dense_strides(leaf) for leaf in leaves),
             operand_strides=tuple(self.dense_strides(operand.meta["val"]) for operand in operands),
-            ordered=seeded or has_effect or not name or is_quantized(name) or (is_collective(name) and "wait_tensor" not in name),
+            ordered=seeded
+            or has_effect
+            or not name
+            or is_quantized(name)
+            or (is_collective(name) and "wait_tensor" not in name),
             aliases=any(leaf is not None and storage_identity(leaf) in shared for leaf in leaves),
         )
         if has_effect:

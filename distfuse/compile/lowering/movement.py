@@ -153,6 +153,16 @@ def _select_backward(out: TensorType, grad: Value, _shape: Any, dim: int, index:
     return _select_scatter(out, tensors.full(out.shape, 0, out.dtype), grad, dim, index)
 
 
+@lowers("diagonal_scatter")
+def _diagonal_scatter(out: TensorType, x: Value, new: Value, offset: Extent = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    if new.numel == 0:
+        return x
+    row, column = (tensors.positions(x.shape, dim) for dim in (dim1, dim2))
+    others = [tensors.positions(x.shape, dim) for dim in range(x.rank) if dim not in (dim1 % x.rank, dim2 % x.rank)]
+    along = apply("minimum", apply("minimum", row, column), new.shape[-1] - 1)
+    return tensors.where(apply("eq", tensors.sub(column, row), offset), ops.gather(new, *others, along), x, out.dtype)
+
+
 def strided(flat: Value, shape: Sequence[Extent], strides: Sequence[Extent], offset: Extent) -> Value:
     """`as_strided` on a vector that holds a whole storage."""
     return ops.gather(flat, strided_positions(shape, strides, offset))

@@ -21,9 +21,10 @@ def _pool(_process: int) -> concurrent.futures.ThreadPoolExecutor:
 
 def build(kernel: Kernel, target: Target) -> Binary:
     with stage(f"compiling {kernel.name}"):
-        function = function_from_source(kernel.source, kernel.name)
         signature = {parameter.name: parameter.type for parameter in kernel.parameters}
         for stages in range(kernel.stages, 0, -1):
+            source = kernel.source.replace(f"num_stages={kernel.stages}", f"num_stages={stages}")
+            function = function_from_source(source, kernel.name)
             binary = compile_kernel(function, signature, {}, arch=target.arch, warps=kernel.warps, stages=stages)
             if binary.shared <= target.shared_memory:
                 break

@@ -21,7 +21,7 @@ from distfuse.compile.pipeline import Plan, generate
 from distfuse.compile.runtime.building import start_building, wait_for
 from distfuse.compile.runtime.memory import conform, pack, realign, size_class
 from distfuse.compile.runtime.reference import reference_kernel
-from distfuse.internals.torch_api import empty_on_current_gpu, raw_stream, reinterpret, tree_leaves
+from distfuse.internals.torch_api import empty_on_current_gpu, raw_stream, reinterpret, tree_leaves, zero_all
 from distfuse.kernels import driver
 from distfuse.kernels.binary import Binary, function_from_source
 from distfuse.kernels.interpreter import interpret
@@ -79,6 +79,7 @@ class Executable:
             "mm": torch.mm,
             "bmm": torch.bmm,
             "view": reinterpret,
+            "zero_all": zero_all,
             "empty": empty,
             "roomy": lambda shape, strides, dtype: reinterpret(
                 empty((size_class(math.prod(shape)),), (1,), dtype), shape, strides, 0

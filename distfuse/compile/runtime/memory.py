@@ -11,10 +11,15 @@ from distfuse.internals.torch_api import storage_owners
 ALIGNMENT = 16  # Kernels load 128 bits at a time.
 
 
+def whole_span(tensor: Tensor) -> Tensor:
+    """The memory from a tensor's first element to its last, as a vector."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) if tensor.numel() else 0
+    return tensor.as_strided((span,), (1,))
+
+
 def realign(tensor: Tensor) -> Tensor:
     """The same elements and strides, in fresh memory."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) if tensor.numel() else 0
-    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    return whole_span(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def conform(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:

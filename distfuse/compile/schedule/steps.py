@@ -84,7 +84,7 @@ def schedule(graph: Graph, target: Target, notes: list[str]) -> Schedule:
         fusion = _tiled(found, read_outside, derived, target)
         for member in fusion.members:
             if "parts" in member.value.attrs and member.contracts is not None:
-                derived[str(member.value.attrs["parts"])] = fusion.tiling.programs(fusion.space)[member.contracts]
+                derived[str(member.value.attrs["parts"])] = fusion.tiling.parts(member, fusion.space)
         fusions.append(fusion)
     return Schedule(graph, _in_order(graph, fusions, sources), _homes(graph), derived)
 

@@ -14,13 +14,25 @@ LONGEST_HELD_ROW = 8192
 
 @dataclass(frozen=True)
 class Tiling:
-    """Each program takes one tile; or, with a `loop` axis, `span` elements of that axis (None: all), tile by tile."""
+    """Each program takes one tile; or, with a `loop` axis, `span` elements of that axis (None: all), tile by tile.
+
+    A sum across the loop has a part from each tile. With `atomic` the parts are added in memory, in no fixed order.
+    """
 
     block: tuple[int, int]
     loop: int | None = None
     span: int | None = None
     warps: int = 4
     stages: int = 1
+    atomic: bool = False
+
+    def adds_in_memory(self, member: Mapped) -> bool:
+        return self.atomic and member.value.op == "partial_matmul" and member.contracts != self.loop
+
+    def parts(self, member: Mapped, space: Space) -> Extent:
+        """How many partial results a member that combines elements leaves."""
+        assert member.contracts is not None
+        return 1 if self.adds_in_memory(member) else self.programs(space)[member.contracts]
 
     def programs(self, space: Space) -> tuple[Extent, Extent]:
         """How many programs lie along each axis."""
@@ -101,13 +113,17 @@ def _span(space: Space, block: tuple[int, int], loop: int, programs: int, least:
 
 
 def _for_products(space: Space, members: Sequence[Mapped], target: Target) -> Tiling:
+    """One warp group on 64 by 64 elements, so that several programs share a multiprocessor and hide its waits."""
     contracted = {member.contracts for member in members} - {None}
-    block = (_fit(space.rows, 64, least=16), _fit(space.cols, 128 if not contracted else 64, least=16))
+    products = len({product for member in members for product in member.products})
+    block = (_fit(space.rows, 64, least=16), _fit(space.cols, 64, least=16))
     if not contracted:
-        return Tiling(block, warps=8)
+        if products == 1:
+            return Tiling((_fit(space.rows, 32, least=16), block[1]))
+        return Tiling(block, 0, _span(space, block, 0, 8 * target.processors, least=1), stages=3)
     # Sums along the loop stay in registers. Those across it go to memory at every step.
     loop = 0 if 0 in contracted else 1
-    if len(contracted) == 2:
-        block = (block[0], _fit(space.cols, 128, least=16))
-    warps = 8 if block[0] * block[1] > 4096 else 4
-    return Tiling(block, loop, _span(space, block, loop, 4 * target.processors, least=2), warps, stages=3)
+    # A kernel that needs many registers runs two programs at a time on each multiprocessor: make one wave of them.
+    programs = (2 if products else 4) * target.processors
+    span = _span(space, block, loop, programs, least=1 if hint(space.rows * space.cols) < 2**22 else 2)
+    return Tiling(block, loop, span, stages=3, atomic=len(contracted) == 2 and not target.deterministic)

@@ -1,0 +1,171 @@
+"""Where launching takes longer than the kernels run, a plan is recorded as a CUDA graph and replayed.
+
+A recording holds addresses, so it is used only for the inputs' addresses that it was made with, and only while no
+tensor from its last run is alive. Results therefore stay valid for as long as anyone has them, and are never copied.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distfuse.compile.extents import evaluate, product
+from distfuse.compile.ir import Value
+from distfuse.compile.pipeline import Plan
+from distfuse.compile.runtime.executable import Executable
+from distfuse.compile.runtime.memory import whole_span
+from distfuse.internals.torch_api import raw_stream, storage_identity, storage_uses
+
+FEWEST_STEPS = 6
+MOST_BYTES_PER_STEP = 6 * 2**20  # A recording keeps all that it allocates; and steps this large hide their launches.
+RUNS_BEFORE_RECORDING = 2
+MOST_RECORDINGS = 8
+# Calls that neither wait for the GPU nor talk to other ranks.
+RECORDABLE_CALLS = frozenset(
+    f"aten.{name}"
+    for name in ("randint", "rand", "randn", "rand_like", "sort", "topk", "cumsum", "searchsorted", "clone", "histc")
+)
+
+_lock = threading.RLock()
+_recorded_addresses: set[int] = set()  # Inputs at these addresses will come again, and so need no copy.
+
+
+def can_replay(plan: Plan) -> bool:
+    setting = os.environ.get("DISTFUSE_CUDA_GRAPHS", "1")
+    if setting not in ("0", "1"):
+        raise ValueError(f"DISTFUSE_CUDA_GRAPHS is {setting!r}: set it to 0 or 1, or unset it")
+    values = plan.schedule.graph.values
+    calls = (str(value.attrs["target"]).rpartition(".")[0] for value in values if value.op == "call")
+    on_host = any(kind is not None and kind.host for value in values for kind in value.types)
+    enough = plan.target.executor == "triton" and len(plan.schedule.steps) >= FEWEST_STEPS
+    return setting == "1" and enough and not on_host and RECORDABLE_CALLS.issuperset(calls)
+
+
+class Recording:
+    """The `copied` inputs have no lasting address, so they are read from buffers of its own."""
+
+    def __init__(
+        self, executable: Executable, inputs: Sequence[Tensor], sizes: Sequence[int], copied: list[int]
+    ) -> None:
+        self.copied = copied
+        self._dense = all(inputs[n].is_contiguous() for n in copied)
+        self._buffers = [whole_span(inputs[n]).clone() for n in copied]
+        self.copies = [
+            buffer.as_strided(inputs[n].shape, inputs[n].stride()) for n, buffer in zip(copied, self._buffers)
+        ]
+        own = dict(zip(copied, self.copies))
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(_recording_stream(executable.device)):
+            self._graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self.outputs: list[Tensor] = executable.run([own.get(n, x) for n, x in enumerate(inputs)], sizes)
+            finally:
+                self._graph.capture_end()
+        # Whoever needs outputs that were not handed out as tensors of their own holds an alias of this.
+        self.lease = torch.empty(1)
+        self._storages = list(dict.fromkeys(map(storage_identity, (self.lease, *self.outputs))))
+        self._idle_uses = list(map(storage_uses, self._storages))
+        addresses = [tensor.data_ptr() for tensor in (*self.copies, *self.outputs)]
+        _recorded_addresses.update(addresses)
+        weakref.finalize(self, _recorded_addresses.difference_update, addresses)
+
+    def is_idle(self) -> bool:
+        return list(map(storage_uses, self._storages)) == self._idle_uses
+
+    def replay(self, inputs: Sequence[Tensor]) -> None:
+        for n, copy, buffer in zip(self.copied, self.copies, self._buffers):
+            if self._dense:
+                copy.copy_(inputs[n])
+            else:
+                buffer.copy_(whole_span(inputs[n]))
+        self._graph.replay()
+
+
+@dataclass
+class _Caller:
+    """One set of parameters that runs the plan: one layer among those that share it."""
+
+    state: tuple[Any, ...] = ()
+    runs: int = 0
+    recordings: dict[tuple[Any, ...], list[Recording]] = field(default_factory=dict)
+
+
+class Replayer:
+    """Runs one executable from recordings, where it can."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.executable = executable
+        inputs = executable.plan.schedule.graph.inputs
+        self._data = [n for n, value in enumerate(inputs) if value.attrs["role"] not in ("weight", "parameter")]
+        self._parameters = [n for n in range(len(inputs)) if n not in self._data]
+        self._tangents = [n for n, value in enumerate(inputs) if value.attrs["role"] == "tangent"]
+        self._callers: dict[object, _Caller] = {}
+
+    def forget(self, caller: object) -> None:
+        self._callers.pop(caller, None)
+
+    def run(
+        self, caller: object, inputs: Sequence[Tensor], sizes: Sequence[int], handed_out: int
+    ) -> tuple[Recording, list[Tensor]] | None:
+        """The recording that ran, and aliases of its first `handed_out` outputs and of its lease. None if none ran."""
+        if raw_stream(self.executable.device.index):  # Side streams, and others' recordings, keep their own order.
+            return None
+        addresses = list(map(Tensor.data_ptr, inputs))
+        state = (*sizes, *[addresses[n] for n in self._parameters])
+        layouts = [inputs[n].stride() for n in self._tangents]  # Those of other inputs are fixed by the plan.
+        key = (*[addresses[n] if addresses[n] in _recorded_addresses else 0 for n in self._data], *layouts)
+        with _lock:
+            known = self._callers.get(caller)
+            if known is None or known.state != state:
+                known = self._callers[caller] = _Caller(state)
+            known.runs += 1
+            for recording in known.recordings.get(key, ()):
+                if recording.is_idle():
+                    break
+            else:
+                if not self._should_record(known, sizes):
+                    return None
+                copied = [n for n, address in zip(self._data, key) if not address]
+                recording = Recording(self.executable, inputs, sizes, copied)
+                known.recordings.setdefault(key, []).append(recording)
+            recording.replay(inputs)
+            return recording, list(map(Tensor.detach, (*recording.outputs[:handed_out], recording.lease)))
+
+    def _should_record(self, known: _Caller, sizes: Sequence[int]) -> bool:
+        if known.runs <= RUNS_BEFORE_RECORDING or sum(map(len, known.recordings.values())) >= MOST_RECORDINGS:
+            return False
+        schedule = self.executable.plan.schedule
+        small = _allocated_bytes(self.executable.plan, tuple(sizes)) <= MOST_BYTES_PER_STEP * len(schedule.steps)
+        if small:
+            free, total = torch.cuda.mem_get_info(self.executable.device)
+            small = 4 * free > total
+        if not small:
+            known.runs = -(2**62)  # Not again, until the sizes change.
+        return small
+
+
+def _allocated_bytes(plan: Plan, sizes: tuple[int, ...]) -> int:
+    schedule = plan.schedule
+    bound = dict(zip(schedule.graph.symbols, sizes))
+
+    def nbytes(value: Value) -> int:
+        return evaluate(schedule.resolve(product(value.shape)), bound) * value.dtype.itemsize
+
+    written = [
+        value for step in schedule.steps if isinstance(step, tuple) for fusion in step for value in fusion.written
+    ]
+    called = [value for value in schedule.graph.values if value.op in ("matmul", "item")]
+    return sum(map(nbytes, written + called))
+
+
+@functools.cache
+def _recording_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,112 @@
+"""CUDA graphs replay by themselves, and change no result."""
+
+import copy
+
+import pytest
+import torch
+
+import distfuse
+from distfuse.compile.runtime import replay
+from tests.support import distance, gradients_of, llama, tokens, train_step
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    seen, original = [], replay.Recording.replay
+    monkeypatch.setattr(
+        replay.Recording, "replay", lambda self, inputs: (seen.append(id(self)), original(self, inputs))
+    )
+    return seen
+
+
+@pytest.fixture
+def models(replays):
+    """An eager model, and a compiled one whose recordings are made."""
+    eager = llama()
+    compiled = distfuse.jit(copy.deepcopy(eager), strict=True)
+    for seed in range(4):
+        train_step(compiled, tokens(seed=seed))
+    assert replays
+    replays.clear()
+    return eager, compiled
+
+
+def test_training_with_evaluation_between_steps_follows_eager(models, replays):
+    def history(model):
+        optimizer, losses = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1), []
+        for seed in range(6):
+            losses.append(train_step(model, tokens(seed=seed))[0])
+            optimizer.step()
+            with torch.no_grad():
+                losses.append(model(**tokens(seed=99)).loss)
+        return torch.stack(losses)  # Earlier results must still be valid here.
+
+    torch.testing.assert_close(*map(history, models), rtol=1e-4, atol=1e-4)
+    assert len(replays) >= 6 * 6 and len(set(replays)) < len(replays) / 2
+
+
+def test_gradients_accumulate_over_forwards_that_are_all_in_flight(models, replays):
+    for model in models:
+        model.zero_grad()
+        for _ in range(2):
+            for loss in [model(**tokens(seed=seed)).loss for seed in range(3)]:
+                loss.backward()
+    assert replays and distance(*map(gradients_of, models)) < 1e-4
+
+
+def test_hidden_states_and_gradients_that_are_kept_stay_valid(models, replays):
+    def kept(model):
+        results = []
+        for seed in range(12):
+            model.zero_grad()
+            output = model(**tokens(seed=seed), output_hidden_states=True)
+            output.loss.backward()
+            results += [output.hidden_states[2].detach(), [p.grad for p in model.parameters() if p.requires_grad][0]]
+        return results
+
+    torch.testing.assert_close(*map(kept, models), rtol=1e-3, atol=1e-4)
+    assert replays
+
+
+def test_a_retained_graph_survives_other_steps(models):
+    def second_backward(model):
+        loss = model(**tokens(seed=5)).loss
+        loss.backward(retain_graph=True)
+        train_step(model, tokens(seed=6))
+        model.zero_grad()
+        loss.backward()
+        return gradients_of(model)
+
+    assert distance(*map(second_backward, models)) < 1e-4
+
+
+def test_replaced_weights_are_seen(models):
+    for model in models:
+        for parameter in model.parameters():
+            parameter.data = parameter.data * 1.5
+    for seed in range(5):
+        assert distance(*(train_step(model, tokens(seed=seed))[1] for model in models)) < 1e-4
+
+
+def test_dropout_draws_anew_and_follows_the_seed(replays):
+    model = distfuse.jit(llama(lora_dropout=0.3), strict=True)
+
+    def step(seed=None):
+        if seed is not None:
+            torch.manual_seed(seed)
+        return train_step(model, tokens())[1]
+
+    before_recording = step(seed=1)
+    later = [step() for _ in range(5)]
+    assert replays and distance(later[-1], later[-2]) > 0.05
+    assert distance(step(seed=1), before_recording) < 1e-4
+
+
+def test_recording_can_be_turned_off(replays, monkeypatch):
+    monkeypatch.setenv("DISTFUSE_CUDA_GRAPHS", "0")
+    model = distfuse.jit(llama(), strict=True)
+    for _ in range(4):
+        train_step(model, tokens())
+    assert not replays
