@@ -1,12 +1,13 @@
 """Keeps transformers' key-value caches out of a block's graph.
 
 A block finds its place in the cache by its own number, and the places before it are already filled, so every block
-would get a graph of its own. But an empty place only hands back what it is given. The block gets a stand-in that does
-the same, and the real cache is updated after the graph has run.
+would get a graph of its own. But a place only hands back what it holds and what it is given. The block gets a stand-in
+that does the same, and the real cache is updated after the graph has run.
 """
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -19,59 +20,69 @@ from distfuse.internals.comptime_api import is_traced_attribute
 
 _NUMBER = "layer_idx"
 
+Pair = tuple[Tensor, Tensor]
 
-class _EmptyPlace:
+
+class _Place:
     """A cache as one block sees it. Whatever else than its own place it asks for, it gets from the real cache."""
 
-    def __init__(self, real: Any, number: int) -> None:
-        self.real, self.number = real, number
-        self.pending: tuple[Tensor, Tensor] | None = None
-        self.settled = False
+    def __init__(self, real: Any, number: int, held: Pair | None) -> None:
+        self._real, self._number, self._held = real, number, held
+        self._pending: Pair | None = None
+        self._settled = False
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        if self.settled or self.pending is not None or not is_traced_attribute(_NUMBER, layer_idx):
-            return self.settle().update(key_states, value_states, layer_idx, *args, **kwargs)
-        self.pending = key_states, value_states
-        return key_states, value_states
+        if self._settled or self._pending is not None or not is_traced_attribute(_NUMBER, layer_idx):
+            return self._settle().update(key_states, value_states, layer_idx, *args, **kwargs)
+        self._pending = key_states, value_states
+        if self._held is None:
+            return key_states, value_states
+        return torch.cat([self._held[0], key_states], -2), torch.cat([self._held[1], value_states], -2)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        if self.settled or not is_traced_attribute(_NUMBER, layer_idx):
-            return self.settle().get_seq_length(layer_idx)
-        return 0 if self.pending is None else self.pending[0].shape[-2]
+        if self._settled or not is_traced_attribute(_NUMBER, layer_idx):
+            return self._settle().get_seq_length(layer_idx)
+        return sum([pair[0].shape[-2] for pair in (self._held, self._pending) if pair is not None])
 
-    def settle(self) -> Any:
+    def _settle(self) -> Any:
         """The real cache, brought up to date."""
-        if self.pending is not None:
-            self.real.update(*self.pending, self.number)
-        self.pending, self.settled = None, True
-        return self.real
+        if self._pending is not None:
+            self._real.update(*self._pending, self._number)
+        self._pending, self._settled = None, True
+        return self._real
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.settle(), name)
+        return getattr(self._settle(), name)
+
+
+@functools.cache
+def _place_like(kind: type) -> type:
+    """Blocks tell caches apart by their class."""
+    return type(kind.__name__, (_Place, kind), {})
 
 
 class _UnsetFlag:
     """The same for an encoder-decoder cache's dictionary of which blocks have stored the encoder's keys."""
 
     def __init__(self, real: dict[int, bool], number: int) -> None:
-        self.real, self.number = real, number
-        self.pending: bool | None = None
+        self._real, self._number = real, number
+        self._pending: bool | None = None
 
     def get(self, layer_idx: int, default: Any = None) -> Any:
         if not is_traced_attribute(_NUMBER, layer_idx):
-            return self.settle().get(layer_idx, default)
-        return default if self.pending is None else self.pending
+            return self._settle().get(layer_idx, default)
+        return default if self._pending is None else self._pending
 
     def __setitem__(self, layer_idx: int, flag: bool) -> None:
         if is_traced_attribute(_NUMBER, layer_idx):
-            self.pending = flag
+            self._pending = flag
         else:
-            self.settle()[layer_idx] = flag
+            self._settle()[layer_idx] = flag
 
-    def settle(self) -> dict[int, bool]:
-        if self.pending is not None:
-            self.real[self.number] = self.pending
-        return self.real
+    def _settle(self) -> dict[int, bool]:
+        if self._pending is not None:
+            self._real[self._number] = self._pending
+        return self._real
 
 
 def number_of(block: nn.Module) -> int | None:
@@ -81,7 +92,7 @@ def number_of(block: nn.Module) -> int | None:
 
 
 class WithoutCache:
-    """Calls a block's `compiled` forward with a stand-in for an empty cache, and decodes with its `eager` one."""
+    """Calls a block's `compiled` forward with a stand-in for its cache, and decodes with its `eager` one."""
 
     def __init__(
         self, compiled: Callable[..., Any], eager: Callable[..., Any], number: int | None, record: Record
@@ -93,40 +104,44 @@ class WithoutCache:
         cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, library.Cache)), None) if library else None
         if cache is None:
             return self.compiled(block, *args, **kwargs)
-        stand_in, parts = _stand_in(cache, self.number, library)
-        if not parts:
+        stand_in, parts = (None, []) if self.number is None else _stand_in(cache, self.number, library)
+        if stand_in is None:
             if torch.is_grad_enabled():
                 return self.compiled(block, *args, **kwargs)
             self.record.outside[f"{type(block).__name__} without gradients, on a filled or special cache"] = None
             return self.eager(block, *args, **kwargs)
+        own = set(vars(stand_in))
         result = self.compiled(
             block,
             *(stand_in if x is cache else x for x in args),
             **{name: stand_in if x is cache else x for name, x in kwargs.items()},
         )
         for part in parts:
-            part.settle()
+            part._settle()
+        # Some blocks leave things for later ones in attributes of their own making.
+        vars(cache).update({name: x for name, x in vars(stand_in).items() if name not in own})
         return tuple(cache if x is stand_in else x for x in result) if type(result) is tuple else result
 
 
-def _stand_in(cache: Any, number: int | None, library: Any) -> tuple[Any, list[Any]]:
-    """The stand-in, and its parts that are to be settled: none if there can be no stand-in."""
-    if number is None:
+def _stand_in(cache: Any, number: int, library: Any) -> tuple[Any, list[Any]]:
+    """The stand-in, if there can be one, and its parts that are to be settled."""
+    if type(cache) is not library.EncoderDecoderCache:
+        place = _place(cache, number, library)
+        return place, [place]
+    halves = [_place(half, number, library) for half in (cache.self_attention_cache, cache.cross_attention_cache)]
+    if cache.is_updated.get(number) or any(half is None for half in halves):
         return None, []
-    if type(cache) is library.EncoderDecoderCache:
-        halves = cache.self_attention_cache, cache.cross_attention_cache
-        if cache.is_updated.get(number) or not all(_is_empty(half, number, library) for half in halves):
-            return None, []
-        parts = [*(_EmptyPlace(half, number) for half in halves), _UnsetFlag(cache.is_updated, number)]
-        pair = object.__new__(library.EncoderDecoderCache)  # Blocks tell it from other caches by its class.
-        pair.self_attention_cache, pair.cross_attention_cache, pair.is_updated = parts
-        return pair, parts
-    place = _EmptyPlace(cache, number)
-    return place, [place] if _is_empty(cache, number, library) else []
+    parts, pair = [*halves, _UnsetFlag(cache.is_updated, number)], object.__new__(type(cache))
+    pair.self_attention_cache, pair.cross_attention_cache, pair.is_updated = parts
+    return pair, parts
 
 
-def _is_empty(cache: Any, number: int, library: Any) -> bool:
+def _place(cache: Any, number: int, library: Any) -> Any:
     if type(cache) is not library.DynamicCache or cache.offloading:
-        return False
+        return None
     kind = type(cache.layers[number]) if number < len(cache.layers) else cache.layer_class_to_replicate
-    return kind in (library.DynamicLayer, library.DynamicSlidingWindowLayer) and cache.get_seq_length(number) == 0
+    if kind in (library.DynamicLayer, library.DynamicSlidingWindowLayer) and cache.get_seq_length(number) == 0:
+        return _place_like(type(cache))(cache, number, None)
+    if kind is library.DynamicLayer and torch.is_grad_enabled():  # As in prefix tuning.
+        return _place_like(type(cache))(cache, number, (cache.layers[number].keys, cache.layers[number].values))
+    return None

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from distfuse.capture.record import Record
 from distfuse.capture.region import Region
+from distfuse.internals.distributed_api import managed_by_fsdp
 from distfuse.internals.torch_api import (
     tree_map,
     version_of,
@@ -48,7 +49,7 @@ _WATCHERS = frozenset(["register_hook", "retain_grad", "requires_grad_"])
 
 def _project(hidden: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     if weight is None:
-        return hidden.clone()
+        return hidden.clone(memory_format=torch.contiguous_format)
     return F.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
@@ -81,7 +82,7 @@ class LazyHead:
             return self.project(input, weight, bias, torch.float64 if input.dtype == torch.float64 else dtype)
         if input.shape[-2] == 1 and not torch.is_grad_enabled():  # Generating, so the logits will be read.
             return self.project(input, weight, bias, dtype)
-        return _Defer.apply(input, weight, bias, _Head(self, input, weight, bias, dtype))
+        return _Defer.apply(input, weight, bias, _Head(self, input, weight, bias, dtype, managed_by_fsdp(module)))
 
 
 class OpaqueHead:
@@ -110,13 +111,14 @@ class _Head:
     weight: Tensor | None
     bias: Tensor | None
     dtype: torch.dtype
+    may_be_freed: bool = False
     fusable: bool = True
     notes: list[weakref.ref[_Note]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         # An optimizer may step, and FSDP may free the weight, before the logits are read.
         def lasting(x: Tensor) -> Tensor:
-            return x.detach().to(self.dtype, copy=True) if x.requires_grad or _may_be_freed(x) else x.detach()
+            return x.detach().to(self.dtype, copy=True) if x.requires_grad or self.may_be_freed else x.detach()
 
         self.snapshot = [self.hidden.detach(), *(None if x is None else lasting(x) for x in (self.weight, self.bias))]
         self.versions = self._versions()
@@ -138,10 +140,6 @@ class _Head:
                     note.value = (
                         note.op(note.parent.value) if note.parent else self.regions.project(*self.snapshot, self.dtype)
                     )
-
-
-def _may_be_freed(parameter: Tensor) -> bool:
-    return getattr(parameter, "distfuse_sharded", False)
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import distfuse
 
@@ -44,8 +45,34 @@ def test_the_cache_of_a_training_step_is_right_and_differentiable(zoo):
         rest = {name: tensor[:, 7:] for name, tensor in inputs.items()}
         return zoo.step(model, rest | {"past_key_values": first.past_key_values})
 
-    compiled, eager = zoo.pair(zoo.build("gemma3_text"))
+    compiled, eager = zoo.pair(zoo.build("llama"))
     torch.testing.assert_close(second_half(compiled), second_half(eager), rtol=1e-3, atol=1e-5)
+    assert len(zoo.graphs(compiled, "Layer")) == 2
+
+
+def test_a_block_that_wants_more_than_its_own_place_gets_the_real_cache():
+    class Block(torch.nn.Module):
+        def __init__(self, number):
+            super().__init__()
+            self.layer_idx, self.linear = number, torch.nn.Linear(4, 4)
+
+        def forward(self, x, cache):
+            assert isinstance(cache, transformers.DynamicCache)
+            keys, _ = cache.update(self.linear(x), x, self.layer_idx)
+            cache.note = keys.sum() + getattr(cache, "note", 0)
+            cache.update(x, keys, self.layer_idx + 2)
+            return cache.layers[self.layer_idx].keys * cache.get_seq_length() + cache.layers[0].values
+
+    def run(blocks):
+        x, cache = torch.ones(1, 1, 3, 4), transformers.DynamicCache()
+        for block in blocks:
+            x = block(x, cache)
+        return x, cache.note, [(layer.keys, layer.values) for layer in cache.layers]
+
+    blocks = torch.nn.ModuleList([Block(0), Block(1)])
+    expected = run(blocks)
+    torch.testing.assert_close(run(distfuse.jit(blocks, strict=True)), expected)
+    assert distfuse.explain(blocks).fusions
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "t5"])
