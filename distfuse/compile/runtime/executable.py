@@ -51,10 +51,10 @@ class Executable:
         return wait_for(self._building)
 
     def _first_run(self, inputs: list[Any], sizes: Sequence[int]) -> list[Any]:
-        self.run = self.bind(self._kernels())
+        self.run = self.bind(self.kernels())
         return self.run(inputs, sizes)
 
-    def _kernels(self) -> list[Callable[..., None]]:
+    def kernels(self) -> list[Callable[..., None]]:
         plan = self.plan
         if plan.target.executor == "triton":
             return [driver.load(binary, self.device.index) for binary in self.binaries()]

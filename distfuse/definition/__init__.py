@@ -1,0 +1,1 @@
+"""Fusions written by hand, with nvFuser's Python interface."""

@@ -1,0 +1,102 @@
+"""Ways to run a variant that tell more: timed kernel by kernel, or beside an unfused run."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distfuse.compile.pipeline import compile_graph
+from distfuse.compile.runtime.executable import Executable
+from distfuse.compile.runtime.memory import realign
+from distfuse.compile.target import Target
+from distfuse.definition.eager import through_torch
+from distfuse.definition.variants import Unrecorded, Variant
+
+# By the narrowest float that the fusion rounds to.
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+EIGHT_BIT_TOLERANCE = 0.25
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    name: str
+    time_ms: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`time_ms` is the whole call's, with library calls, and with waits for the device around each kernel."""
+
+    time_ms: float
+    kernel_profiles: list[KernelProfile]
+
+    @property
+    def segments(self) -> int:
+        return len(self.kernel_profiles)
+
+    @property
+    def kernel_time_ms(self) -> float:
+        return sum(kernel.time_ms for kernel in self.kernel_profiles)
+
+
+def _milliseconds(work: Callable[[], Any], device: torch.device) -> float:
+    if device.type != "cuda":
+        start = time.perf_counter()
+        work()
+        return 1e3 * (time.perf_counter() - start)
+    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    before.record()
+    work()
+    after.record()
+    after.synchronize()
+    return before.elapsed_time(after)
+
+
+def profiled(variant: Variant, inputs: Sequence[Any], last: list[Any]) -> tuple[list[Tensor], Profile]:
+    executable, device = variant.executable, variant.executable.device
+    kernels: list[KernelProfile] = []
+    outputs: list[Tensor] = []
+
+    def timed(name: str, launch: Callable[..., None]) -> Callable[..., None]:
+        return lambda *args: kernels.append(KernelProfile(name, _milliseconds(lambda: launch(*args), device)))
+
+    names = [kernel.name for kernel in executable.plan.kernels.values()]
+    plan = Unrecorded(SimpleNamespace(run=executable.bind(list(map(timed, names, executable.kernels())))))
+    total = _milliseconds(lambda: outputs.extend(variant.call(inputs, device, plan, last)), device)
+    return outputs, Profile(total, kernels)
+
+
+def unfused(variant: Variant, inputs: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
+    """The outputs and the updated inputs, with each op run by torch. Neither the inputs nor the generators change."""
+    device, updates = variant.executable.device, variant.lowered.updates
+    program, _ = compile_graph(through_torch(variant.lowered.graph, everything=True), Target("reference"))
+    copies = [realign(x.detach()) if n in updates else x for n, x in enumerate(inputs)]
+    for n in updates:
+        copies[n] = copies[n].as_subclass(type(inputs[n]))
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        outputs = variant.call(copies, device, Unrecorded(Executable(program.forward, device)), [None])
+    return outputs, [copies[n] for n in updates]
+
+
+def compare(variant: Variant, got: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    """An element may be off by the tolerance, times its own size plus that of its tensor's typical element."""
+    if len(got) != len(expected):
+        raise AssertionError(f"the fusion has {len(got)} outputs, but there are {len(expected)} references")
+    rounded = {t.dtype.to_real() for v in variant.lowered.graph.values if v.op != "input" for t in v.types if t}
+    floats = [TOLERANCES.get(dtype, EIGHT_BIT_TOLERANCE) for dtype in rounded if dtype.is_floating_point]
+    for number, (a, b) in enumerate(zip(got, expected)):
+        if a.dtype != b.dtype:
+            raise AssertionError(f"output {number} has the dtype {a.dtype}, but its reference has {b.dtype}")
+        rtol = atol = 0.0
+        a, b = a.detach(), b.detach().to(a.device)
+        if a.is_floating_point() or a.is_complex():
+            a, b = (x.float() if x.itemsize < 4 else x for x in (a, b))
+            rtol = max(floats, default=0.0)
+            atol = rtol * float(b.abs().nan_to_num(0, 0).mean().nan_to_num(0, 0))
+        torch.testing.assert_close(a, b, rtol=rtol, atol=atol, equal_nan=True, msg=f"output {number}: {{}}".format)
