@@ -171,6 +171,11 @@ def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def managed_by_fsdp(module: torch.nn.Module) -> bool:
+    """Whether FSDP frees and refills the module's parameters, which look like any others while it runs."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
 def placed_like(local: torch.Tensor, like: Any) -> torch.Tensor:
     """`DTensor.from_local` without its checks, which cost more than a small kernel."""
     return type(like)(local, like._spec, requires_grad=False)
