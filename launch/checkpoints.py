@@ -7,7 +7,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from records import InputError
 from transformers import TrainerCallback
@@ -15,11 +14,6 @@ from transformers import TrainerCallback
 VERSION = 1
 SETTINGS = "settings.json"
 KEPT = 2
-
-# Resuming on several CPU ranks, older Trainers ask torch.load for the device "cpu:0", which it does not know.
-torch.serialization.register_package(
-    13, lambda storage: None, lambda storage, location: storage if location.startswith("cpu:") else None
-)
 
 
 def staging(output: Path) -> Path:

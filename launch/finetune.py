@@ -7,6 +7,7 @@ import argparse
 import hashlib
 import json
 import math
+import re
 import shutil
 import sys
 from collections.abc import Callable
@@ -37,6 +38,14 @@ def at_least(least: int) -> Callable[[str], int]:
     return whole_number
 
 
+def mesh_sizes(text: str) -> dict[str, int]:
+    pairs = [re.fullmatch(r"\s*(\w+)=(-?\d+)\s*", part) for part in text.split(",")]
+    sizes = {pair[1]: int(pair[2]) for pair in pairs if pair}
+    if len(sizes) != len(pairs):
+        raise argparse.ArgumentTypeError("must give each axis once, with its size, as in fsdp=-1,tp=2")
+    return sizes
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
@@ -46,6 +55,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--steps", type=at_least(1), default=200, help="optimizer steps")
     add("--batch-size", type=at_least(1), default=8, help="rows in a step, over all ranks together")
     add("--accumulate", type=at_least(1), default=1, help="split each rank's rows into this many passes")
+    add("--mesh", type=mesh_sizes, default="dp=-1", help="axes from dp, fsdp and tp, such as fsdp=-1,tp=2")
     add("--length", type=at_least(2), default=512, help="most tokens in a row")
     add("--learning-rate", type=float, default=2e-4, help="falls linearly to zero")
     add("--rank", type=at_least(1), default=16, help="LoRA rank; alpha is twice that")
@@ -68,7 +78,7 @@ def rows_per_pass(batch_size: int, accumulate: int, ranks: int) -> int:
     passes = accumulate * ranks
     if batch_size % passes:
         raise InputError(
-            f"--batch-size {batch_size} does not divide among {ranks} ranks with --accumulate {accumulate}. "
+            f"--batch-size {batch_size} does not divide among {ranks} data ranks with --accumulate {accumulate}. "
             f"Use a multiple of {passes}, such as {math.ceil(batch_size / passes) * passes}."
         )
     return batch_size // passes
@@ -100,7 +110,7 @@ def load_tokenizer(options: argparse.Namespace) -> Any:
     return tokenizer
 
 
-def load_model(options: argparse.Namespace, longest_row: int, device: torch.device) -> Any:
+def load_model(options: argparse.Namespace, longest_row: int, mesh: Any) -> Any:
     model = load(transformers.AutoModelForCausalLM, options.model, dtype=DTYPES[options.dtype])
     positions = getattr(model.config, "max_position_embeddings", None)
     if positions and longest_row > positions:
@@ -112,23 +122,28 @@ def load_model(options: argparse.Namespace, longest_row: int, device: torch.devi
     lora = peft.LoraConfig(
         r=options.rank, lora_alpha=2 * options.rank, target_modules="all-linear", task_type="CAUSAL_LM"
     )
-    return peft.get_peft_model(model, lora).to(device)
+    model = peft.get_peft_model(model, lora)
+    try:
+        return distfuse.shard(model, mesh)
+    except ValueError as error:
+        raise InputError(f"--mesh does not suit {options.model}. {error}") from None
 
 
 @torch.no_grad()
-def held_out_loss(model: Any, rows: list[Row], per_pass: int, dtype: torch.dtype, world: Any) -> float:
+def held_out_loss(model: Any, rows: list[Row], per_pass: int, dtype: torch.dtype, world: Any, tp: int) -> float:
     """The mean over scored tokens. Trainer's own is a mean over batches, which moves with the number of ranks."""
     model.eval()
-    mine = rows[world.rank :: world.size]
+    share, shares = world.rank // tp, world.size // tp
     total = torch.zeros((), dtype=torch.float64, device=world.device)
-    for start in range(0, len(mine), per_pass):
-        part = mine[start : start + per_pass]
-        batch = {name: tensor.to(world.device) for name, tensor in collate(part).items()}
+    for start in range(0, len(rows), per_pass * shares):
+        part = rows[start + share : start + per_pass * shares : shares]
+        # Under fsdp a rank without rows must still run the model, and its loss counts for nothing.
+        batch = {name: tensor.to(world.device) for name, tensor in collate(part or rows[:1]).items()}
         with torch.autocast(world.device.type, dtype, enabled=dtype != torch.float32):
             total += model(**batch).loss * sum(row.scored for row in part)
     if world.size > 1:
         dist.all_reduce(total)
-    return total.item() / sum(row.scored for row in rows)
+    return total.item() / tp / sum(row.scored for row in rows)
 
 
 def training_arguments(options: argparse.Namespace, per_pass: int, device: torch.device) -> Any:
@@ -146,7 +161,6 @@ def training_arguments(options: argparse.Namespace, per_pass: int, device: torch
         logging_steps=max(1, min(10, options.steps // 10)),
         logging_nan_inf_filter=False,
         remove_unused_columns=False,
-        ddp_find_unused_parameters=False,
         use_cpu=device.type == "cpu",
         disable_tqdm=not sys.stderr.isatty(),
         report_to="none",
@@ -158,7 +172,12 @@ def finetune(options: argparse.Namespace, world: Any) -> None:
         if world.rank == 0:
             print(text, flush=True)
 
-    per_pass = rows_per_pass(options.batch_size, options.accumulate, world.size)
+    try:
+        mesh = distfuse.device_mesh(**options.mesh)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    tp = mesh["tp"].size() if "tp" in options.mesh else 1
+    per_pass = rows_per_pass(options.batch_size, options.accumulate, world.size // tp)
     options.dtype = choose_dtype(options.dtype, world.device)
     if Path(options.model).is_dir():
         options.model = str(Path(options.model).resolve())
@@ -177,14 +196,14 @@ def finetune(options: argparse.Namespace, world: Any) -> None:
         say(notice)
     say(f"{len(training)} rows, {len(held_out)} more held out; {world.size} x {world.device.type}, {options.dtype}")
 
-    model = load_model(options, max(len(row.tokens) for row in rows), world.device)
+    model = load_model(options, max(len(row.tokens) for row in rows), mesh)
     if options.compile == "distfuse":
         model = distfuse.jit(model)
 
     staging = checkpoints.staging(options.output)
     if world.rank == 0:
         shutil.rmtree(staging, ignore_errors=True)
-    before = held_out_loss(model, held_out, per_pass, DTYPES[options.dtype], world)
+    before = held_out_loss(model, held_out, per_pass, DTYPES[options.dtype], world, tp)
     say(f"Held-out loss before: {before:.4f}")
     trainer = transformers.Trainer(
         model=model,
@@ -196,7 +215,7 @@ def finetune(options: argparse.Namespace, world: Any) -> None:
     if resume:
         say(f"Resuming from {resume}")
     trainer.train(resume_from_checkpoint=str(resume) if resume else None)
-    after = held_out_loss(model, held_out, per_pass, DTYPES[options.dtype], world)
+    after = held_out_loss(model, held_out, per_pass, DTYPES[options.dtype], world, tp)
     say(f"Held-out loss after: {after:.4f}")
     if not math.isfinite(after):
         raise InputError("Training diverged, so no adapter was saved. Lower --learning-rate, or use --dtype fp32.")
@@ -206,8 +225,8 @@ def finetune(options: argparse.Namespace, world: Any) -> None:
         explained = distfuse.explain(model)
         result |= {"fusions": len(explained.fusions), "fallbacks": [str(entry) for entry in explained.fallbacks]}
         say(f"distfuse: {len(explained.fusions)} fusions, {len(explained.fallbacks)} fallbacks")
+    distfuse.save(model, staging / "adapter")
     if world.rank == 0:
-        model.save_pretrained(staging / "adapter")
         if options.chat_template:
             tokenizer.save_pretrained(staging / "adapter")
         (staging / "adapter" / "result.json").write_text(json.dumps(result, indent=2) + "\n")

@@ -75,6 +75,15 @@ def split_then_row(module: Any, forward: Behaviour, x: Tensor, *args: Any, **kwa
     return row(module, forward, Split.apply(x, module.tp_share.team), *args, **kwargs)
 
 
+def dropout_of_part(module: Any, forward: Behaviour, x: Tensor) -> Tensor:
+    """Ranks draw the same random numbers, so each draws the whole activation's mask and keeps its own part."""
+    if not module.training or module.p in (0, 1):
+        return forward(module, x)
+    share = module.tp_share
+    kept = forward(module, x.new_ones(*x.shape[:-1], share.extent)) != 0
+    return x * kept.narrow(-1, *share.team.span(share.extent)) * (1 / (1 - module.p))
+
+
 def shared_tail(module: Any, forward: Behaviour, *args: Any, **kwargs: Any) -> Tensor:
     """A whole layer whose last features go straight to every head, as latent attention's rotary key does."""
     out, tail = forward(module, *args, **kwargs), module.tp_share.extent

@@ -118,3 +118,15 @@ def whole(tensor: Tensor) -> Tensor:
             padded = torch.cat([part, part.new_zeros(max(lengths) - len(part), *part.shape[1:])])
             part = torch.cat([p[:n] for p, n in zip(api.all_gather(padded, size, group), lengths)]).movedim(0, dim)
     return part.contiguous()
+
+
+def part_of(tensor: Tensor, like: Tensor) -> Tensor:
+    """Undoes `whole`: this rank's part, placed as `like` is. A tensor of another shape stays as it is."""
+    if not isinstance(like, DTensor) or isinstance(tensor, DTensor) or tensor.shape != like.shape:
+        return tensor
+    mesh = like.device_mesh
+    for axis, placement in reversed(list(enumerate(like.placements))):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            team = Team("", mesh.get_local_rank(axis), mesh.size(axis))
+            tensor = tensor.narrow(dim, *team.span(tensor.shape[dim]))
+    return api.placed_like(tensor.to(like.device, like.dtype, copy=True).contiguous(), like)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
 import socket
@@ -68,7 +69,8 @@ def _join(timeout: float) -> World:
     adopted = dist.is_initialized()
     seat = _seat_in_existing_group() if adopted else launchers.take_seat(timeout)
     device = torch.device("cpu")
-    if torch.cuda.is_available() and not (adopted and "nccl" not in dist.get_backend()):
+    cpu_only = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
+    if torch.cuda.is_available() and ("nccl" in dist.get_backend() if adopted else not cpu_only):
         device = torch.device("cuda", seat.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
     store = dist.PrefixStore("distfuse", seat.store)
@@ -79,6 +81,7 @@ def _join(timeout: float) -> World:
         if device.type == "cuda" and len(set(places)) < seat.size:
             _share_gpus(seat.rank, one_host)
     _warn_if_bound()
+    _suit_trainer(seat.size, device)
     if not adopted:
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
@@ -145,6 +148,19 @@ def _export(seat: Seat, device: torch.device) -> None:
             threads = max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // seat.local_size))
             torch.set_num_threads(threads)
             os.environ["OMP_NUM_THREADS"] = str(threads)
+
+
+def _suit_trainer(size: int, device: torch.device) -> None:
+    if size == 1:
+        # Trainer takes any process group, even of one rank, for a sign that the job was launched wrongly.
+        logging.getLogger("transformers.training_args").addFilter(
+            lambda record: "process group is initialized, but parallel_mode" not in str(record.msg)
+        )
+    elif device.type == "cpu":
+        # Resuming, older Trainers ask torch.load for the device "cpu:0", which it does not know.
+        torch.serialization.register_package(
+            13, lambda storage: None, lambda storage, location: storage if location.startswith("cpu:") else None
+        )
 
 
 def _share_gpus(rank: int, one_host: bool) -> None:

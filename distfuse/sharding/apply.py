@@ -36,9 +36,23 @@ def shard(
     `weights` is a safetensors file or folder that fills the parameters on the meta device, a block at a time.
     The model gains `no_sync()`, as DDP has it.
     """
-    from distfuse.sharding.checkpoint import open_weights
+    from distfuse.sharding.checkpoint import open_weights, save_and_load_whole
+    from distfuse.stack.sharded import teach_trainer_and_accelerator
 
-    return lay_out(model, mesh, plan, lambda: open_weights(model, weights), inspect_values=True)
+    lay_out(model, mesh, plan, lambda: open_weights(model, weights), inspect_values=True)
+    if is_split(model):
+        save_and_load_whole(model)
+    teach_trainer_and_accelerator()
+    return model
+
+
+def axes_of(model: object) -> dict[str, int] | None:
+    """The sizes above 1 of the mesh that `shard` laid a model out on. None for any other model."""
+    return getattr(model, "__dict__", {}).get("_distfuse_axes")
+
+
+def is_split(model: object) -> bool:
+    return bool({"fsdp", "tp"} & set(axes_of(model) or ()))
 
 
 def lay_out(
@@ -134,6 +148,7 @@ def lay_out(
     if team and inspect_values:
         _keep_in_step(stacks, plans.has_dropout(model), groups["tp"], device)
     model.__dict__["no_sync"] = _NoSync(model if data_mesh is not None else None, average)
+    model.__dict__["_distfuse_axes"] = sizes
     return model
 
 
@@ -144,7 +159,7 @@ def _check_arguments(model: nn.Module, mesh: DeviceMesh) -> dict[str, int]:
     names = getattr(mesh, "mesh_dim_names", None)
     if not names or list(names) != [axis for axis in axes.AXES if axis in names]:
         raise ValueError(f"shard needs a mesh with axes from {axes.AXES}, in that order. Use distfuse.device_mesh().")
-    if isinstance(getattr(model, "no_sync", None), _NoSync) or any(hasattr(p, "to_local") for p in model.parameters()):
+    if axes_of(model) is not None or any(hasattr(p, "to_local") for p in model.parameters()):
         raise ValueError("This model is sharded already. Call shard once, on a model with plain parameters.")
     sizes = {axis: size for axis, size in zip(names, mesh.shape) if size > 1}
     for name, module in model.named_modules():

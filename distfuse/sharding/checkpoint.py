@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
+import types
+from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -143,39 +146,105 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
     Every rank must call it. Rank 0 writes, and all return once it has.
     """
-    from distfuse.mesh.placement import whole
-    from distfuse.mesh.world import init
-
     if not hasattr(model, "save_pretrained"):
         raise TypeError(
             f"save takes a PEFT or transformers model, not a {type(model).__name__}. "
             "For others, use torch.distributed.checkpoint."
         )
-    rank = init().rank
-    for module in model.modules():
-        if hasattr(module, "reshard"):
-            module.reshard()  # type: ignore[operator]
-    state = model.state_dict(keep_vars=True)
-    wanted = [_saved_names(model, state) if rank == 0 else []]
+    _save(model, folder, {})
+
+
+def _save(model: Any, folder: str | os.PathLike[str], options: dict[str, Any]) -> None:
+    from distfuse.mesh.world import init
+
+    first = init().rank == 0
     with api.labelled("distfuse.save, which every rank must call"):
-        dist.broadcast_object_list(wanted)
-        gathered: dict[str, Tensor] = {}
-        copies: dict[int, Tensor] = {}  # Tied parameters stay one tensor.
-        for name in wanted[0]:
-            tensor = whole(state[name])
-            if rank == 0:
-                gathered[name] = copies.setdefault(id(state[name]), tensor.detach().cpu())
+        state = whole_state(model, keep=first, only_saved=True)
         failure: list[Any] = [None]
         try:
-            if rank == 0:
+            if first:
                 Path(folder).mkdir(parents=True, exist_ok=True)
-                rest = {name: torch.empty_like(api.local_tensor(t), device="meta") for name, t in state.items()}
-                model.save_pretrained(os.fspath(folder), state_dict=rest | gathered)  # type: ignore[operator]
+                model.save_pretrained(os.fspath(folder), **options | {"state_dict": state})
         except OSError as error:
             failure = [error]
         dist.broadcast_object_list(failure)
     if failure[0] is not None:  # On every rank, so that the program can try another folder.
         raise failure[0]
+
+
+def whole_state(model: nn.Module, keep: bool, only_saved: bool = False) -> dict[str, Tensor]:
+    """The state dict of one process, on the CPU of the ranks that `keep` it. Every rank must call it.
+
+    With `only_saved`, what `save_pretrained` leaves out is not gathered, and stands on the meta device.
+    """
+    from distfuse.mesh.placement import whole
+
+    _reshard(model)
+    state = model.state_dict(keep_vars=True)
+    wanted = [_saved_names(model, state) if only_saved and dist.get_rank() == 0 else list(state)]
+    dist.broadcast_object_list(wanted)
+    gathered = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in state.items()}
+    copies: dict[int, Tensor] = {}  # Tied parameters stay one tensor.
+    for name in wanted[0]:
+        tensor = whole(state[name])
+        if keep:
+            gathered[name] = copies.setdefault(id(state[name]), tensor.detach().cpu())
+    return OrderedDict(gathered if keep else {})  # accelerate unties parameters only in one of these.
+
+
+def _reshard(model: Any) -> None:
+    for module in model.modules():
+        if hasattr(module, "reshard"):
+            module.reshard()
+
+
+def save_and_load_whole(model: nn.Module) -> None:
+    """Makes `save_pretrained` write, and `load_state_dict` take, the tensors of one process."""
+    model.register_load_state_dict_pre_hook(_take_parts)
+    if hasattr(model, "save_pretrained"):
+        vars(model)["save_pretrained"] = types.MethodType(_save_pretrained, model)
+
+
+def _take_parts(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    from distfuse.mesh.placement import part_of
+
+    _reshard(model)
+    for name, like in model.named_parameters(prefix.rstrip("."), remove_duplicate=False):
+        if name in state:
+            state[name] = part_of(state[name], like)
+
+
+def _save_pretrained(model: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
+    if options.get("state_dict") is None:
+        _save(model, save_directory, options)
+    elif options["state_dict"]:  # It is empty on the ranks that do not write.
+        type(model).save_pretrained(model, save_directory, **options)
+
+
+def whole_optimizer_state(optimizer: torch.optim.Optimizer, keep: bool) -> dict[str, Any]:
+    """As `whole_state`, for an optimizer."""
+    from distfuse.mesh.placement import whole
+
+    def gather(tensor: Tensor) -> Tensor | None:
+        tensor = whole(tensor)
+        return tensor.cpu() if keep else None
+
+    state = optimizer.state_dict()
+    return state | {"state": {n: api.map_instances(Tensor, gather, state["state"][n]) for n in sorted(state["state"])}}
+
+
+def take_optimizer_parts(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    """A hook that lets `load_state_dict` take what `whole_optimizer_state` gave, on any mesh."""
+    from distfuse.mesh.placement import part_of
+
+    numbers = [number for group in state["param_groups"] for number in group["params"]]
+    parameters = dict(zip(numbers, (parameter for group in optimizer.param_groups for parameter in group["params"])))
+    parts = {
+        number: api.map_instances(Tensor, functools.partial(part_of, like=parameters[number]), values)
+        for number, values in state["state"].items()
+        if number in parameters
+    }
+    return state | {"state": state["state"] | parts}
 
 
 def _saved_names(model: Any, state: dict[str, Tensor]) -> list[str]:

@@ -255,6 +255,9 @@ def install(plan: Plan, team: Team) -> None:
                 inner.nf = length  # type: ignore[assignment]
             if isinstance(inner, nn.Embedding) and inner.padding_idx is not None:
                 inner.padding_idx = inner.padding_idx - start if 0 <= inner.padding_idx - start < length else None
+            if layer.style.startswith("rowwise") and type(inner) is nn.Dropout:
+                inner.tp_share = module.tp_share
+                layers.behave(inner, layers.dropout_of_part)
             if layer.style == "vocabulary" and isinstance(inner, nn.Linear) and layout.axis == 0:
                 inner.tp_share = module.tp_share
                 layers.behave(inner, layers.defer_logits, traced=False)

@@ -96,7 +96,7 @@ def test_a_run_killed_while_saving_resumes_on_other_ranks_to_the_same_weights(jo
     assert killed.returncode == -9, killed.stderr
     assert not (tmp_path / "adapter_config.json").exists()
 
-    resumed = run("mpirun", "-np", 2, sys.executable, SCRIPT, *arguments, "--accumulate", 2)
+    resumed = run("mpirun", "-np", 2, sys.executable, SCRIPT, *arguments, "--accumulate", 2, "--mesh", "fsdp=2")
     assert resumed.returncode == 0, resumed.stderr
     assert f"Resuming from {tmp_path}/checkpoints/step-3" in resumed.stdout
     torch.testing.assert_close(adapter(tmp_path), adapter(unbroken), rtol=0, atol=1e-4)

@@ -1,0 +1,5 @@
+import sys
+
+from distfuse.command import main
+
+sys.exit(main())

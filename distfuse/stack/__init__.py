@@ -1,0 +1,1 @@
+"""What knows transformers' Trainer and accelerate. Nothing here imports them: it waits until the user does."""

@@ -1,0 +1,7 @@
+# One GPU: the first.
+compute_environment: LOCAL_MACHINE
+distributed_type: 'NO'
+num_machines: 1
+num_processes: 1
+mixed_precision: bf16
+gpu_ids: '0'
