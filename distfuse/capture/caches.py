@@ -140,8 +140,9 @@ def _place(cache: Any, number: int, library: Any) -> Any:
     if type(cache) is not library.DynamicCache or cache.offloading:
         return None
     kind = type(cache.layers[number]) if number < len(cache.layers) else cache.layer_class_to_replicate
+    place = _place_like(library.DynamicCache)
     if kind in (library.DynamicLayer, library.DynamicSlidingWindowLayer) and cache.get_seq_length(number) == 0:
-        return _place_like(type(cache))(cache, number, None)
+        return place(cache, number, None)
     if kind is library.DynamicLayer and torch.is_grad_enabled():  # As in prefix tuning.
-        return _place_like(type(cache))(cache, number, (cache.layers[number].keys, cache.layers[number].values))
+        return place(cache, number, (cache.layers[number].keys, cache.layers[number].values))
     return None

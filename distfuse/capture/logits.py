@@ -90,7 +90,7 @@ class OpaqueHead:
 
     def __init__(self, compiled: Callable[..., Any], record: Record) -> None:
         self.compiled = compiled
-        self.project = _project
+        self.project: Callable[..., Tensor] = _project
         self.score = Region(_project_and_score, "the loss", record)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -213,7 +213,7 @@ class LazyLogits(Tensor):
             return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if isinstance(args[0], LazyLogits) and (noted := _noted(args[0], op, args[1:], kwargs)) is not None:
             return noted

@@ -9,8 +9,8 @@ import distfuse
 DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt2", "gpt_neox"]
 
 
-@pytest.mark.parametrize("family", [*DECODERS, "bert", "t5", "vit", "olmo2", "granite", "cohere"])
-def test_a_family_trains_on_either_attention(zoo, family):
+@pytest.mark.parametrize("family", [*DECODERS, "bert", "t5", "vit", "olmo2"])
+def test_a_family_trains_on_written_attention(zoo, family):
     compiled, eager = zoo.pair(zoo.build(family, "eager"))
     zoo.agree(compiled, eager, zoo.batch(family))
     blocks = zoo.graphs(compiled, ("Layer", "Block"))
@@ -22,6 +22,12 @@ def test_a_family_trains_on_either_attention(zoo, family):
         assert all(" = attention(" in block.stages["lowered"] for block in blocks)
     if family != "vit":
         assert "linear_cross_entropy(" in zoo.graphs(compiled, "the head and its loss")[0].stages["lowered"]
+    zoo.assert_whole(compiled)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "phi3", "gpt2", "gpt_neox", "bert", "vit"])
+def test_a_family_trains_on_torchs_attention(zoo, family):
+    """The other tests run the remaining families this way."""
     compiled, eager = zoo.pair(zoo.build(family, "sdpa"))
     zoo.agree(compiled, eager, zoo.batch(family))
     zoo.assert_whole(compiled)

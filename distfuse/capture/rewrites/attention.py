@@ -48,7 +48,7 @@ def fuse_attention(node: fx.Node, notes: list[str]) -> None:
         node, "query", "key", "value", attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False
     )
     q, k, v, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
-    if reason := obstacle(*map(example, (q, k, v, mask)), given):
+    if reason := obstacle(example(q), example(k), example(v), example(mask), given):
         notes.append(f"attention is left to torch's own kernels, as {reason}")
         return
     scale = int(example(q).shape[-1]) ** -0.5 if given["scale"] is None else given["scale"]

@@ -1,4 +1,4 @@
-"""Which aten ops become IR ops, and which are planned calls to a library. Any other runs through torch as a fallback."""
+"""Which aten ops become IR ops, and which are planned calls to a library. Any other is a fallback to torch."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -6,8 +6,10 @@ import torch.nn.functional as F
 
 import distfuse
 
+LEAST = torch.finfo(torch.float32).min
 
-def operands(length=6, groups=4, fill=torch.finfo(torch.float32).min):
+
+def operands(length=6, groups=4, fill=LEAST):
     """The first row of the first sequence sees no key."""
     torch.manual_seed(length)
     q, k, v = (torch.randn(2, heads, length, 8, requires_grad=True) for heads in (4, groups, groups))
