@@ -82,7 +82,7 @@ def read_file(path: Path) -> Settings:
         raise Refusal(f"Cannot read the config {path}: {error}") from None
     if not isinstance(config, dict) or "distributed_type" not in config:
         raise Refusal(f"{path} has no distributed_type, so it is no accelerate config. `accelerate config` writes one.")
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if key in _SECTIONS and isinstance(value, dict):
             flat |= {_SECTIONS[key] + str(name).removeprefix(_SECTIONS[key]): inner for name, inner in value.items()}
