@@ -84,6 +84,10 @@ class FusionDefinition:
         self._recording, self._defined, self._last, self._variant = Recording(), False, [None], None
         self.ops, self.sched = Ops(self._recording), Sched(self._recording)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy finds the compiled code again by content."""
+        return vars(self) | {"_variant": None, "_last": [None]}
+
     def __enter__(self) -> Self:
         if self._defined:
             self._reset()

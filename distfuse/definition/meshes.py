@@ -81,7 +81,7 @@ class Sharding:
 
 @dataclass(frozen=True)
 class Loop:
-    """One axis after splits. `dim` is None for one that the op summed over, and `extent` None for a dimension's rest."""
+    """An axis after splits. `dim` is None for one that was summed over, and `extent` None for a dimension's rest."""
 
     dim: int | None
     extent: int | None = None

@@ -119,6 +119,6 @@ class Sched:
         self._own(arg).set_allocation_domain()
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("_"):
             raise AttributeError(name)
         refuse_scheduling(f"sched.{name}")

@@ -63,6 +63,9 @@ class Recording:
         self.open = False
         self.compiled: Any = None
 
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        return None, {name: getattr(self, name) for name in self.__slots__} | {"compiled": None}
+
     def require_open(self, what: str) -> None:
         if not self.open:
             raise RuntimeError(f"{what} must be called inside `with FusionDefinition() as fd:`, or in definition()")

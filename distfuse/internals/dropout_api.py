@@ -1,4 +1,4 @@
-"""Flash attention with dropout, which gives and takes torch's random state. Tensors are [batch, heads, length, size]."""
+"""Flash attention with dropout, which gives and takes torch's random state. Operands are 4-D."""
 
 import torch
 from torch import Tensor

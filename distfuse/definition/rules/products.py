@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
-
 import torch
-from torch import Tensor
 
-from distfuse.compile import ops, tensors
+from distfuse.compile import library_ops, ops, tensors
 from distfuse.compile.extents import product
-from distfuse.compile.ir import TensorType, Value
-from distfuse.compile.tensors import view
+from distfuse.compile.ir import Graph, Value
+from distfuse.compile.layout import natural_strides
+from distfuse.compile.tensors import apply, transpose, view
 from distfuse.definition.dtypes import DataType, category
 from distfuse.definition.record import Ref, Typed
-from distfuse.definition.table import Context, foreign, need, row, shown
+from distfuse.definition.table import Context, need, row, shown
 
 
 def _one_dtype(*operands: Ref | None) -> torch.dtype:
@@ -61,33 +59,13 @@ def linear(at: Context, arg1: Value, arg2: Value, bias: Value | None = None) -> 
     at.sizes.same(
         x.shape[-1], weight.shape[-1], f"the last sizes of input {shown(x.shape)} and weight {shown(weight.shape)}"
     )
-    y = matmul(at, x, tensors.transpose(view(weight, (product(weight.shape[:-1]), weight.shape[-1]))))
+    y = matmul(at, x, transpose(view(weight, (product(weight.shape[:-1]), weight.shape[-1]))))
     y = view(y, (*x.shape[:-1], *weight.shape[:-1]))
     if bias is not None:
         y = tensors.add(y, at.expanded_right(bias, weight.shape[:-1], "bias"))
     if weight.rank < 3:
         return y
     return ops.permute(y, order=[y.rank - 2, *range(y.rank - 2), y.rank - 1])
-
-
-def _grouped_product(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
-    """Whatever lies beyond the last offset belongs to no group, and gives zeros."""
-    ends = offsets.tolist()
-    length = b.shape[1] if a.dim() == 3 else a.shape[0] if b.dim() == 3 else a.shape[1]
-    if any(start > end for start, end in itertools.pairwise([0, *ends, length])):
-        raise ValueError(f"grouped_mm: offsets must rise from 0 to at most {length}, but are {ends}")
-    out = a.new_zeros((*[len(ends)] * (a.dim() == b.dim()), a.shape[-2], b.shape[-1]))
-    for group, (start, end) in enumerate(itertools.pairwise([0, *ends])):
-        if a.dim() == 3:
-            out[:, start:end] = a[group] @ b[:, start:end]
-        elif b.dim() == 3:
-            torch.mm(a[start:end], b[group], out=out[start:end])
-        else:
-            torch.mm(a[:, start:end], b[start:end], out=out[group])
-    return out
-
-
-GROUPED_PRODUCT = ops.Foreign(_grouped_product)
 
 
 def _grouped_type(a: Ref, b: Ref, offsets: Ref) -> Typed:
@@ -104,4 +82,15 @@ def grouped_mm(at: Context, mat1: Value, mat2: Value, offsets: Value) -> Value:
         if x.rank == 3:
             at.sizes.same(x.shape[0], offsets.shape[0], "the numbers of groups and of offsets")
     shape = (*offsets.shape[: mat1.rank == mat2.rank], mat1.shape[-2], mat2.shape[-1])
-    return foreign(GROUPED_PRODUCT, [mat1, mat2, offsets], [TensorType(shape, mat1.dtype)])[0]
+    if 0 in (mat1.numel, mat2.numel, offsets.numel):
+        return tensors.full(shape, 0, mat1.dtype)
+    # Offsets are data, which only kernels see: none may lead outside the operands.
+    rows = mat1.shape[0] if mat2.rank == 3 else mat2.shape[mat1.rank - 2]
+    ends = tensors.to(apply("minimum", apply("maximum", offsets, 0, dtype=torch.int64), rows), torch.int32)
+    if mat1.rank == mat2.rank:
+        return ops.item(library_ops.grouped_outer(transpose(mat1), mat2, ends), index=0)
+    x, matrices = (mat1, mat2) if mat2.rank == 3 else (transpose(mat2), transpose(mat1))
+    transposed = natural_strides(Graph.of([], [matrices]))[matrices][1] == 1
+    matrices = transpose(matrices) if transposed else matrices
+    y = ops.item(library_ops.grouped_matmul(x, matrices, ends, options={"transposed": transposed}), index=0)
+    return y if mat2.rank == 3 else transpose(y)

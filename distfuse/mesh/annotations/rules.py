@@ -27,12 +27,14 @@ def _labels(value: Value) -> list[Labels] | None:
     """As in an einsum, for each operand and then the result. A dimension labelled None must be whole."""
     op, attrs, args = value.op, value.attrs, value.args
     if op.startswith("attention"):
-        heads = [0, 1, None, None]
-        return [
-            [x if arg.shape[dim] != 1 or args[0].shape[dim] == 1 else None for dim, x in enumerate(heads[: arg.rank])]
-            for arg in args
-        ] + [heads]
-    if op == "item" and args[0].op.startswith("attention"):
+        batch, heads = args[0].shape[:2]
+        # A mask, or a single group of keys, may be the same for every head.
+        labels = [[0 if x.shape[0] == batch else None, 1 if x.shape[1] != 1 or heads == 1 else None] for x in args]
+        grouped = op == "attention_backward" and labels[2][1] is None
+        return [[own[0], None if grouped else own[1]] for own in (*labels, [0, 1])]
+    if op == "grouped_matmul":
+        return [[None, "k"], [None, *("nk" if attrs["options"]["transposed"] else "kn")], [], [None, "n"]]
+    if op == "item" and args[0].op.startswith(("attention", "grouped_matmul")):
         return [[0, 1], [0, 1]]
     if op in ("call", "item") or not args:
         return None
@@ -65,10 +67,10 @@ def _reshaped(shard: Shard, ranks: int, old: Shape, new: Shape) -> Shard | None:
     before = product(old[: shard.dim]) * shard.outer
     for dim in range(len(new)):
         outer = quotient(before, product(new[:dim]))
-        if outer is not None and fits(moved := Shard(dim, outer), ranks, new):
-            # On a single rank any place fits, so take the one where a longer axis would be.
-            if ranks > 1 or old[shard.dim] == 1 or new[dim] != outer:
-                return moved
+        # On a single rank any place fits, so take the one where a longer axis would be.
+        innermost = ranks == 1 and old[shard.dim] != 1 and new[dim] == outer
+        if outer is not None and not innermost and fits(Shard(dim, outer), ranks, new):
+            return Shard(dim, outer)
     return None
 
 

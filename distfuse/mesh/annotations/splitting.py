@@ -80,6 +80,11 @@ class _Builder:
     def _same_op(self, value: Value, args: Sequence[Value], placement: Placement) -> Value:
         if not args or value.op == "call":
             return with_args(value, args)
+        # Its terms may have to be combined, so a grouped product stands for its one result.
+        if value.op == "grouped_matmul":
+            return ops.item(ops.OPS[value.op].build(*args, **value.attrs), index=0)
+        if value.op == "item" and value.args[0].op == "grouped_matmul":
+            return args[0]
         attrs = dict(value.attrs)
         if "shape" in attrs:
             attrs["shape"] = placement.local_shape(value.shape)
