@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from distfuse.capture.record import Compilation, Fallback, Record
+from distfuse.capture.record import RECORD, Compilation, Fallback, Record
 from distfuse.compile.ops import Kind, kind_of
 
 if TYPE_CHECKING:
@@ -87,7 +87,6 @@ def explain(compiled: Any) -> Explanation:
 
 def _record_of(compiled: Any) -> Record:
     from distfuse.capture.backend import TORCH_COMPILE_RECORD
-    from distfuse.capture.modules import RECORD
     from distfuse.internals.tracing_api import came_from_torch_compile
 
     # A wrapper, such as DDP, may have been put around the compiled module.

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from distfuse.capture.record import Record
+from distfuse.capture.record import RECORD, Record
 
 T = TypeVar("T", bound=Callable[..., Any])
 
@@ -27,7 +27,7 @@ def jit(target: Any = None, *, strict: bool = False) -> Any:
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"distfuse.jit takes a function or an instance of torch.nn.Module, not {target!r}")
     # These import Dynamo, which takes a second or two.
-    from distfuse.capture.modules import RECORD, compile_module
+    from distfuse.capture.modules import compile_module
     from distfuse.capture.region import Region
 
     record = Record(strict)

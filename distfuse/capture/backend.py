@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 import time
+import types
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -46,6 +48,12 @@ DECOMPOSED = (
 Function = Callable[..., Sequence[Any]]
 
 
+class Call(NamedTuple):
+    graph: Function
+    arguments: Sequence[Any]
+    results: Sequence[Any]
+
+
 @dataclass(eq=False)
 class Backend:
     """The backend of one region. With `owns_weights`, its parameters may be moved side by side."""
@@ -54,6 +62,8 @@ class Backend:
     region: str
     owns_weights: bool = False
     why: str = ""
+    code: Callable[[], types.CodeType | None] = type(None)  # The region's own. Weak, as Dynamo keeps us on it.
+    observer: threading.local = field(default_factory=threading.local)
 
     def __call__(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Function:
         if found := tracing_api.graph_break_of(module):
@@ -76,7 +86,21 @@ class Backend:
 
             return with_local_tensors(function, arguments, examples, compile_locally)
 
-        return self._or_eagerly(module.forward, attempt)
+        whole = not found and self.code() is not None and tracing_api.pure_frame_being_captured() is self.code()
+        compiled = self._or_eagerly(module.forward, attempt)
+        return self._observable(compiled) if whole else compiled
+
+    def _observable(self, graph: Function) -> Function:
+        """For a graph that is all that the region does: its calls go to the observer's list, while there is one."""
+        observer = self.observer
+
+        def call(*arguments: Any) -> Sequence[Any]:
+            results = graph(*arguments)
+            if (calls := getattr(observer, "calls", None)) is not None:
+                calls.append(Call(graph, arguments, results))
+            return results
+
+        return call
 
     def guard_failed(self, reason: str) -> None:
         # Dynamo reports on every graph that it has, and the newest tells most.

@@ -16,10 +16,9 @@ from torch import Tensor, nn
 from distfuse.capture.blocks import Collecting, InsideCheckpoint, checkpoints_itself
 from distfuse.capture.caches import WithoutCache, number_of
 from distfuse.capture.logits import LazyHead, OpaqueHead
-from distfuse.capture.record import Record
+from distfuse.capture.record import RECORD, Record
 from distfuse.capture.region import Region
-
-RECORD = "_distfuse_record"
+from distfuse.capture.shortcuts import Shortcuts
 
 
 class CompiledForward:
@@ -64,15 +63,15 @@ def compile_module(model: nn.Module, record: Record) -> None:
     for module in model.modules():
         _restore(module)
     owns_weights = not any(map(_is_sharded, model.modules()))
-    regions: dict[object, Region] = {}
+    regions: dict[object, Shortcuts] = {}
 
     def install(module: nn.Module, block: bool = False, head: bool = False) -> None:
         eager = type(module).forward
         if "forward" in vars(module):
             vars(module)[_OWN_FORWARD], eager = module.forward, _call_own_forward
         if (key := (eager, type(module))) not in regions:
-            regions[key] = Region(eager, type(module).__name__, record, owns_weights)
-        compiled: Callable[..., Any] = regions[key]
+            regions[key] = Shortcuts(Region(eager, type(module).__name__, record, owns_weights))
+        compiled: Callable[..., Any] = regions[key] if block and owns_weights else regions[key].region
         if head:
             compiled = OpaqueHead(compiled, record)
         elif block or number_of(module) is not None or checkpoints_itself(eager):

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from distfuse.capture.calling import CompiledGraph
 
 
+RECORD = "_distfuse_record"  # The attribute of compiled functions and modules that holds theirs.
+
+
 class FallbackWarning(UserWarning):
     """A region runs eagerly."""
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import types
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from distfuse.capture.backend import Backend, describe_frame
+from distfuse.capture.backend import Backend, Call, describe_frame
 from distfuse.capture.record import Record
 from distfuse.internals import tracing_api
 from distfuse.internals.tracing_api import set_eval_frame
@@ -26,7 +27,7 @@ class Region:
         self.name, self.record = name, record
         traceable = isinstance(function, types.FunctionType) and not tracing_api.dynamo_skips(function)
         self._function = _with_own_code(function) if traceable else types.MethodType(_with_own_code(_call), function)
-        self._backend = Backend(record, name, owns_weights)
+        self._backend = Backend(record, name, owns_weights, code=weakref.ref(self._function.__code__))
         self._captures: Counter[types.CodeType] = Counter()
         events = tracing_api.FrameEvents(self._may_capture, self._backend.guard_failed, self._gave_up)
         self._callback = tracing_api.frame_callback(self._backend, events)
@@ -38,6 +39,15 @@ class Region:
             return function(*args, **kwargs)
         finally:
             set_eval_frame(before)
+
+    def observed(self, *args: Any, **kwargs: Any) -> tuple[Any, Call | None]:
+        """The result, and the call of a graph if that was all that the region did."""
+        observer, calls = self._backend.observer, list[Call]()
+        before, observer.calls = getattr(observer, "calls", None), calls
+        try:
+            return self(*args, **kwargs), calls[0] if len(calls) == 1 else None
+        finally:
+            observer.calls = before
 
     def _may_capture(self, code: types.CodeType) -> bool:
         self._backend.why = ""

@@ -14,8 +14,10 @@ from distfuse.compile.errors import Unsupported, stage
 from distfuse.compile.extents import atoms_of
 from distfuse.compile.ir import Graph
 from distfuse.compile.partition import partition
+from distfuse.compile.rewrites.contractions import merge_contractions
 from distfuse.compile.rewrites.linears import merge_linears
 from distfuse.compile.rewrites.rounding import pin_rounding
+from distfuse.compile.rewrites.seeds import share_seeds
 from distfuse.compile.rewrites.simplify import simplify
 from distfuse.compile.rewrites.thin import fuse_thin_products
 from distfuse.compile.schedule.steps import Launch, Schedule, schedule
@@ -72,9 +74,10 @@ def _compile(graph: Graph, text: str, target: Target, results: int | None, mutat
     notes: list[str] = []
     stages = {"lowered": text}
     passes: dict[str, Callable[[Graph], Graph]] = {
-        "simplified": simplify,
+        "simplified": lambda graph: simplify(merge_contractions(graph)),
         "linears merged": lambda graph: simplify(merge_linears(graph, notes)),
         "thin products fused": lambda graph: simplify(fuse_thin_products(graph, target, notes)),
+        "seeds shared": share_seeds,
         "rounding pinned": pin_rounding,
     }
     for name, transform in passes.items():

@@ -16,6 +16,12 @@ reinterpret = _reinterpret_tensor
 # How many tensors and Python objects hold the storage with this `storage_identity`.
 storage_uses = torch._C._storage_Use_Count
 zero_all = torch._foreach_zero_
+# Changes whenever the dictionary does.
+dict_version = torch._C._dynamo.guards.dict_version
+# A snapshot of grad mode, autocast and the like, whose `check()` says whether they are still the same.
+global_state = torch._C._dynamo.guards.GlobalStateGuard
+# The dictionaries of a module that hold the hooks around its call.
+CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # Context managers.
 without_autocast = torch._C._DisableAutocast
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass

@@ -15,6 +15,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch._dynamo import convert_frame, exc, trace_rules
 from torch._dynamo.hooks import Hooks
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import aot_autograd
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch._aot_autograd.schemas import AOTConfig, OutputType
@@ -95,6 +96,26 @@ def frame_callback(backend: Callable[..., Any], events: FrameEvents) -> Any:
 
 def dynamo_skips(function: Any) -> bool:
     return trace_rules.check(function)
+
+
+def pure_frame_being_captured() -> Any:
+    """Inside a backend: the code whose graph it got, unless running that code also changes Python objects."""
+    frame = InstructionTranslator.current_tx()
+    effects = frame.output.side_effects
+
+    def restores(thing: Any) -> bool:
+        """It only sets attributes to the constants that they already hold, as after a `try ... finally`."""
+        stores, real = effects.store_attr_mutations.get(thing), vars(thing).get("value")
+        constants = bool(stores) and all(value.is_python_constant() for value in stores.values())
+        return constants and all(
+            getattr(real, name, ...) is value.as_python_constant() for name, value in stores.items()
+        )
+
+    changed = [x for x in effects.id_to_variable.values() if effects.is_modified(x) and not restores(x)]
+    lasting = [
+        x for x in changed if "Existing" in type(x.mutation_type).__name__ or effects.store_attr_mutations.get(x)
+    ]
+    return None if lasting or effects.tensor_hooks or effects.save_for_backward else frame.f_code
 
 
 def last_user_frame(error: Exception) -> Any:

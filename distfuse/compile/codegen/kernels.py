@@ -140,6 +140,14 @@ def _sweep(emitter: Emitter, members: Sequence[Mapped]) -> None:
     if loop is not None:
         emitter.loop_axis = AXES[loop]
         _enter_axis(emitter, loop, f"{AXES[loop]}_group * {span} + step" if span else "step")
+    # Shared values first and in order, so that no expression recurses through more than one of them.
+    needed = {member.value for member in members}
+    for member in reversed(emitter.fusion.members):
+        if member.value in needed and member.value not in emitter.reduced:
+            needed.update(value for value, _ in member.reads)
+    for member in emitter.fusion.members:
+        if member.value in needed and member.value.op == "store":
+            emitter.element(member.value, member.outer)
     totals = [(member, _compute(emitter, member)) for member in members]
     if loop is not None:
         end = str(span) if span else emitter.integer(emitter.fusion.space.extents[loop]).code

@@ -46,21 +46,23 @@ def fuse_thin_products(graph: Graph, target: Target, notes: list[str]) -> Graph:
     def replace(value: Value, new: Mapping[Value, Value]) -> Value | None:
         if value.op != "matmul" or (dim := _thin_dimension(value)) is None:
             return None
-        operands = [new[arg] for arg in value.args]
-        tiled = int(dim == ROWS)
-        if dim != INNER and views_of(value.args[tiled])[0].attrs.get("role") in ("weight", "parameter", "pack"):
-            return None  # A few tokens times a large weight: the library's own business.
-        if value.dtype not in HALVES or target.arch < 80:
+        operands, fusable = [new[arg] for arg in value.args], value.dtype in HALVES and target.arch >= 80
+        if not fusable:
             notes.append("thin products stay library calls, as only half precision on sm_80 or later is fused")
-        elif dim == INNER:
-            return ops.thin_matmul(*operands) if _feeds_arithmetic(value, users) else None
-        elif hint(value.shape[1 - tiled]) > WIDEST_RESULT:
-            notes.append(f"products with a thin result stay library calls where it is wider than {WIDEST_RESULT}")
-        else:
-            operands[tiled], factor = _unscaled(operands[tiled])
+        if dim == INNER:
+            return ops.thin_matmul(*operands) if fusable and _feeds_arithmetic(value, users) else None
+        tiled = int(dim == ROWS)
+        large = views_of(value.args[tiled])[0]
+        if large.op == "pack" or large.attrs.get("role") in ("weight", "parameter"):
+            return None  # A few tokens times a large weight: the library's own business.
+        operands[tiled], factor = _unscaled(operands[tiled])
+        if fusable and hint(value.shape[1 - tiled]) <= WIDEST_RESULT:
             partial = ops.partial_matmul(*operands, tiled=tiled, parts=symbol(f"p{next(numbers)}", 8))
             return tensors.to(tensors.mul(ops.reduce(partial, how="sum", dims=[0]), factor), value.dtype)
-        return None
+        if fusable:
+            notes.append(f"products with a thin result stay library calls where it is wider than {WIDEST_RESULT}")
+        # Without its factor, a float16 result could overflow.
+        return None if value.dtype == torch.float16 else tensors.mul(ops.matmul(*operands), factor)
 
     return rebuild(graph, replace)
 

@@ -69,18 +69,26 @@ def group(graph: Graph) -> list[Group]:
         assert alone is not None, f"{task} fits no space"
         groups[task] = alone
     order = _Order(graph, sources)
-    for a, b in _pairs(tasks, sources):
+
+    def merge(a: Value, b: Value) -> bool:
         if groups[a] is groups[b] or "scatter" in (a.op, b.op):
-            continue
+            return False
         left, right = ([member.value for member in groups[task].members] for task in (a, b))
         values = sorted(left + right, key=lambda value: value.serial)
         if len(values) > MOST_MEMBERS or not order.can_merge(left, right):
-            continue
+            return False
         deciding = [value for value in values if value.op != "store"][:1] or values
         merged = best(values, (space for value in deciding for space in spaces_for(value, natural)))
-        if merged and _saves_traffic(merged, set(left)):
-            groups.update(dict.fromkeys(values, merged))
-            order.merge(values)
+        if not merged or not _saves_traffic(merged, set(left)):
+            return False
+        groups.update(dict.fromkeys(values, merged))
+        order.merge(values)
+        return True
+
+    # A merge can remove what stood between an earlier pair, so go round until none happens.
+    pairs = _pairs(tasks, sources)
+    while sum(merge(a, b) for a, b in pairs):
+        pass
     return list({id(found): found for found in groups.values()}.values())
 
 

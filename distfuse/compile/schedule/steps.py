@@ -14,7 +14,7 @@ from distfuse.compile.layout import Layout, in_memory, own_strides
 from distfuse.compile.ops import Kind, kind_of
 from distfuse.compile.schedule.grouping import Group, group, sources_of, unplaceable_products
 from distfuse.compile.schedule.spaces import Mapped, Space
-from distfuse.compile.schedule.stores import place_stores, split_reductions
+from distfuse.compile.schedule.stores import assemble_operands, place_stores, split_reductions
 from distfuse.compile.schedule.tiling import Tiling, choose_tiling
 from distfuse.compile.target import Target
 
@@ -61,7 +61,7 @@ class Schedule:
 
 
 def schedule(graph: Graph, target: Target, notes: list[str]) -> Schedule:
-    graph = split_reductions(graph, target)
+    graph = split_reductions(assemble_operands(graph), target)
     placed = place_stores(graph)
     while stuck := unplaceable_products(placed):
         notes.append("a thin product stays a library call, as its users do not read it tile by tile")
@@ -174,7 +174,7 @@ def _deadlines(
     due: dict[Fusion | Value, float] = {}
     for step in reversed(steps):
         free = isinstance(step, Value) and kind_of(step) is Kind.GIVEN
-        if free or _is_small(step) or (isinstance(step, Value) and "wait_tensor" in step.attrs.get("target", "")):
+        if free or _is_small(step) or (isinstance(step, Value) and "wait_tensor" in str(step.attrs.get("target"))):
             due[step] = min((due.get(user, position[user]) for user in users[step]), default=len(steps)) - 0.001
         else:
             due[step] = position[step]

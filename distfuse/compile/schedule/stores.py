@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from distfuse.compile import ops
@@ -22,7 +22,6 @@ from distfuse.compile.layout import (
 )
 from distfuse.compile.ops import Kind, kind_of
 from distfuse.compile.pointwise import POINTWISE
-from distfuse.compile.rewrites.simplify import constant_of
 from distfuse.compile.target import Target
 from distfuse.compile.tensors import dense_strides
 
@@ -62,6 +61,24 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
     return rebuild(graph, replace)
 
 
+def assemble_operands(graph: Graph) -> Graph:
+    """The pieces of a concatenated matrix are written straight into it, and their other users read them there."""
+    strides: dict[Value, Shape] = {}
+    assembled: set[Value] = set()
+    for cat in (x for value in graph.values if value.op == "matmul" for x in value.args if x.op == "cat"):
+        if len({piece for piece in cat.args if piece not in strides and not in_memory(piece)}) == len(cat.args):
+            strides |= dict.fromkeys(cat.args, dense_strides(cat.shape))
+            assembled.add(cat)
+
+    def replace(value: Value, new: Mapping[Value, Value]) -> Value:
+        result = with_args(value, [new[arg] for arg in value.args])
+        if value in assembled:
+            result = ops.assemble(*result.args, dim=value.attrs["dim"], strides=dense_strides(value.shape))
+        return ops.store(result, strides=strides[value]) if value in strides else result
+
+    return rebuild(graph, replace)
+
+
 def reduces_innermost(reduction: Value, natural: Mapping[Value, Shape]) -> bool:
     x = reduction.args[0]
     order = [dim for dim in order_of(x.shape, natural[x]) if x.shape[dim] != 1]
@@ -75,13 +92,15 @@ class Placement:
     stored: Mapping[Value, Shape]
     copies: Mapping[tuple[Value, int], Shape]
     dropped: set[Value]
+    pieces: set[Value]  # Stores that have their place in an assembled buffer.
 
 
 def decide_stores(graph: Graph) -> Placement:
     natural, users = natural_strides(graph), graph.users()
     stored: dict[Value, Shape] = {}
     copies: dict[tuple[Value, int], Shape] = {}
-    claimed = {views_of(output)[0] for output in graph.outputs}
+    pieces = {piece for value in graph.values if value.op == "assemble" for piece in value.args}
+    claimed = pieces | {views_of(output)[0] for output in graph.outputs}
     dropped: set[Value] = set()
 
     def as_view(operand: Value, accepts: Callable[[Shape], bool]) -> bool:
@@ -101,14 +120,14 @@ def decide_stores(graph: Graph) -> Placement:
         for position, need in _needs(value, natural).items():
             if not as_view(value.args[position], need.accepts):
                 copies[value, position] = need.strides
-        if value.op == "store":
+        if value.op == "store" and value not in pieces:
             base, chain = views_of(value.args[0])
             whole = all(view.op in ("reshape", "permute") for view in chain) and _is_its_own(base)
             if whole and base not in claimed and as_view(value.args[0], _exactly(value, own_strides(value)).accepts):
                 claimed.add(base)
                 dropped.add(value)
     _store_where_it_pays(graph, users, natural, stored)
-    return Placement(stored, copies, dropped)
+    return Placement(stored, copies, dropped, pieces)
 
 
 def place_stores(graph: Graph) -> Graph:
@@ -125,7 +144,7 @@ def place_stores(graph: Graph) -> Graph:
                 args[position] = made[arg, strides]
         if value.op == "scatter":
             args[0] = ops.store(args[0], strides=own_strides(value))
-        if value.op == "store":
+        if value.op == "store" and value not in placement.pieces:
             return args[0] if value in dropped else _in_own_memory(args[0], own_strides(value))
         return _in_own_memory(with_args(value, args), stored[value]) if value in stored else with_args(value, args)
 
@@ -223,15 +242,12 @@ def _linears_before_reductions(graph: Graph, users: Mapping[Value, list[Value]])
         if value.op in ("reduce", "scatter") or (value in reduced and not in_memory(value)):
             reduced.update(value.args)
 
-    def continues(using: Sequence[Value]) -> bool:
-        user = using[0]
-        scales = user.op == "mul" and constant_of(user.args[1]) is not None
-        return len(using) == 1 and (scales or user.op in ("add", "reshape", "permute"))
-
     ends = set()
     for value in graph.values:
         if value.op == "thin_matmul" and value in reduced:
-            while continues(users[value]):
+            end = value
+            while len(users[value]) == 1 and users[value][0].op in ("add", "mul", "cast", "reshape", "permute"):
                 value = users[value][0]
-            ends.add(views_of(value)[0])
+                end = value if value.op == "add" else end
+            ends.add(end)
     return ends

@@ -1,0 +1,161 @@
+"""A transformers model with adapters is compiled in place, whole, and trains as it does eagerly."""
+
+import copy
+import inspect
+import io
+
+import pytest
+import torch
+
+import distfuse
+from distfuse.capture.region import Region
+from tests.support import DEVICE, data, distance, llama, tokens, train_step
+
+FUSABLE = {
+    "aten::silu",
+    "aten::silu_backward",
+    "aten::rsqrt",
+    "aten::_log_softmax",
+    "aten::linear",
+    "aten::nll_loss_forward",
+}
+
+
+def pair(**options):
+    eager = llama(**options)
+    return eager, distfuse.jit(copy.deepcopy(eager), strict=True)
+
+
+def assert_same_step(models, batch):
+    (want_loss, want), (loss, got) = (train_step(model, batch) for model in models)
+    torch.testing.assert_close(loss, want_loss, rtol=1e-4, atol=1e-4)
+    assert distance(got, want) < 1e-4
+
+
+@pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
+def test_no_layer_runs_eagerly_and_all_blocks_share_one_graph(checkpointing, kernels):
+    models = pair()
+    for model in models if checkpointing else ():
+        model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
+    assert_same_step(models, tokens())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        train_step(models[0], tokens())
+    assert FUSABLE <= {event.name for event in profile.events()}
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        train_step(models[1], tokens())
+    assert not FUSABLE & {event.name for event in profile.events()}
+    explanation = distfuse.explain(models[1])
+    regions = [graph.region for graph in explanation.graphs]
+    # A reentrant checkpoint runs each block once without gradients.
+    assert regions.count("LlamaDecoderLayer") == (2 if checkpointing == "reentrant" else 1)
+    assert {"LlamaRMSNorm", "the head and its loss"} < set(regions) and not explanation.fallbacks
+
+
+@pytest.mark.parametrize(
+    ("dtype", "autocast", "lora"),
+    [
+        (torch.bfloat16, torch.bfloat16, True),
+        (torch.bfloat16, None, True),
+        (torch.float32, torch.float16, True),
+        (torch.bfloat16, None, False),
+    ],
+    ids=str,
+)
+def test_half_precision_gradients_are_about_as_close_to_float32_as_eagers(dtype, autocast, lora, kernels):
+    models, batch = pair(dtype=dtype, lora=lora, layers=2), tokens(2, 40, padded=True)
+    truth = train_step(copy.deepcopy(models[0]).float(), batch)[1]
+    eager, compiled = (distance(train_step(model, batch, autocast)[1], truth) for model in models)
+    assert compiled < 1.5 * eager
+
+
+def test_new_sizes_compile_nothing_once_each_has_changed():
+    models = pair(layers=2)
+    for shape in [(2, 12), (3, 12), (3, 17)]:
+        assert_same_step(models, tokens(*shape, padded=True))
+    before = distfuse.explain(models[1]).compilations
+    for shape in [(4, 4), (2, 64), (5, 131)]:
+        assert_same_step(models, tokens(*shape, padded=True))
+    assert distfuse.explain(models[1]).compilations == before
+
+
+def test_changes_between_steps_are_seen():
+    def halve(_module, _inputs, output):
+        return output / 2
+
+    def last(model):
+        return model.base_model.model.model.layers[-1]
+
+    changes = [
+        lambda model: last(model).mlp.act_fn.register_forward_hook(halve),
+        lambda model: last(model).self_attn.k_proj.scaling.update(default=5.0),
+        lambda model: last(model).self_attn.k_proj.base_layer.weight.data.mul_(2),
+        lambda model: last(model).self_attn.o_proj.lora_A.default.weight.requires_grad_(False),
+        lambda model: setattr(last(model).input_layernorm, "variance_epsilon", 0.5),
+    ]
+    trained = pair()
+    for change in changes:
+        models = copy.deepcopy(trained)  # Copies share their graphs.
+        for _ in range(2):
+            assert_same_step(models, tokens())
+        for model in models:
+            change(model)
+        assert_same_step(models, tokens())
+
+
+def test_later_blocks_skip_their_guards_until_something_of_theirs_changes(monkeypatch):
+    guarded, original = [], Region.observed
+    monkeypatch.setattr(
+        Region, "observed", lambda self, block, *a, **k: guarded.append(block) or original(self, block, *a, **k)
+    )
+    models = pair(layers=4)
+    layers = list(models[1].base_model.model.model.layers)
+
+    def guarded_in_a_step():
+        guarded.clear()
+        assert_same_step(models, tokens())
+        return list(map(layers.index, guarded))
+
+    assert [guarded_in_a_step(), guarded_in_a_step()] == [[0, 1, 2, 3], [0]]
+    for model in models:
+        model.base_model.model.model.layers[3].mlp.up_proj.scaling["default"] = 0.5
+    assert guarded_in_a_step() == [0, 3]
+
+
+def test_weights_that_share_an_input_lie_side_by_side_and_still_look_apart():
+    eager, compiled = pair(layers=2)
+    train_step(compiled, tokens())
+    mlp = compiled.base_model.model.model.layers[1].mlp
+    gate, up = mlp.gate_proj.weight, mlp.up_proj.weight
+    assert up.data_ptr() == gate.data_ptr() + gate.nbytes and up.untyped_storage().nbytes() == up.nbytes
+    torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), rtol=0, atol=0)
+
+
+def test_a_weight_that_another_tensor_shares_is_not_moved():
+    models = pair(layers=2)
+    for model in models:
+        held = model.state_dict()
+        train_step(model, tokens())
+        held["base_model.model.model.layers.0.mlp.up_proj.base_layer.weight"].mul_(3)
+    assert_same_step(models, tokens())
+    assert any("stay apart" in note for note in distfuse.explain(models[1]).graphs[0].declined)
+
+
+def test_the_module_keeps_its_identity_signatures_and_pickles():
+    model = llama(layers=2, lora=False)
+    signature = inspect.signature(model.model.layers[0].forward)
+    assert distfuse.jit(model) is model and distfuse.jit(model) is model
+    assert inspect.signature(model.model.layers[0].forward) == signature
+    loss, stream = train_step(model, tokens())[0], io.BytesIO()
+    torch.save(model, stream)
+    stream.seek(0)
+    torch.testing.assert_close(train_step(torch.load(stream, weights_only=False), tokens())[0], loss)
+
+
+def test_a_module_without_blocks_is_one_region(executor):
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(6, 8), torch.nn.BatchNorm1d(8), torch.nn.GELU(), torch.nn.Linear(8, 2)
+    eager, x = torch.nn.Sequential(*layers).to(DEVICE), data(5, 6)
+    compiled = distfuse.jit(copy.deepcopy(eager), strict=True)
+    torch.testing.assert_close(compiled(x), eager(x))
+    torch.testing.assert_close(compiled.state_dict(), eager.state_dict())
+    assert distfuse.explain(compiled).compilations == 1 and not distfuse.explain(compiled).fallbacks
