@@ -99,9 +99,10 @@ def _record_of(compiled: Any) -> Record:
 
 
 def _describe(compilation: Compilation) -> GraphInfo:
-    program = compilation.graph.program if compilation.graph else None
-    plans = {"forward": program.forward, "backward": program.backward} if program else {}
-    present = {direction: plan for direction, plan in plans.items() if plan}
+    graph = compilation.graph
+    program = graph.program if graph else None
+    executables = {"forward": graph.forward, "backward": graph.backward} if graph else {}
+    present = {direction: executable.plan for direction, executable in executables.items() if executable}
     fusions = [
         fusion for direction, plan in present.items() for fusion in fusions_of(plan, compilation.region, direction)
     ]

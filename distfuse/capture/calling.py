@@ -18,6 +18,7 @@ from distfuse.compile.pipeline import Program, plan
 from distfuse.compile.rewrites.simplify import simplify
 from distfuse.compile.runtime.executable import Executable
 from distfuse.compile.runtime.replay import Recording, Replayer, can_replay
+from distfuse.compile.runtime.tuning import tuned
 from distfuse.internals.torch_api import (
     current_gpu,
     reinterpret,
@@ -52,7 +53,8 @@ class CompiledGraph:
         # A result that backward reads must be saved as such, for autograd to notice a write to it.
         outputs = program.forward.schedule.graph.outputs
         self._saved_results = [n for n in range(self._results) if outputs[n] in outputs[self._results :]]
-        self._replayers = [Replayer(x) if x and can_replay(x.plan) else None for x in (self.forward, self.backward)]
+        self._replayers: list[Replayer | None] = [None, None]
+        self._untuned = [True, True]
         roles = [value.attrs["role"] for value in program.forward.schedule.graph.inputs]
         self._first_parameter = next((n for n, role in enumerate(roles) if role != "data"), None)
         self._callers: set[int] = set()
@@ -70,12 +72,14 @@ class CompiledGraph:
 
     def run_forward(self, args: Sequence[Any]) -> tuple[list[Tensor], list[Tensor], Pending]:
         """The node's results, and what backward needs."""
-        convention, program, replayer = self.convention, self.program, self._replayers[0]
+        convention, program = self.convention, self.program
         pending = Pending([args[n] for n in convention.sizes])
         inputs = [*[args[n] for n in convention.tensors], *convention.constants]
         saved = [inputs[n] for n in program.saved_inputs]
         with without_autocast(), self._on_device():
-            replayed = None
+            if self._untuned[0]:
+                self.forward = self._settle(0, self.forward, inputs, pending.sizes)
+            replayer, replayed = self._replayers[0], None
             if replayer and not saved_tensors_are_hooked() and not torch.is_inference_mode_enabled():
                 pending.caller = self._caller(inputs)
                 replayed = replayer.run(pending.caller, inputs, pending.sizes, self._results)
@@ -106,16 +110,25 @@ class CompiledGraph:
         tangents = [incoming[n] if n not in self.tangents[:k] else None for k, n in enumerate(self.tangents)]
         absent = tuple([len(saved) + k for k, tangent in enumerate(tangents) if tangent is None])
         saved += [tangent for tangent in tangents if tangent is not None]
-        executable, slots, replayer = self.backward, self.gradient_slots, self._replayers[1]
-        if absent:
-            executable, present = self._backward_without(absent)
-            slots, replayer = [slot for slot, has in zip(slots, present) if has], None
         with without_autocast(), self._on_device():
+            if self._untuned[1] and not absent:
+                self.backward = self._settle(1, self.backward, saved, pending.sizes)
+            executable, slots, replayer = self.backward, self.gradient_slots, self._replayers[1]
+            if absent:
+                executable, present = self._backward_without(absent)
+                slots, replayer = [slot for slot, has in zip(slots, present) if has], None
             replayed = replayer and recording and replayer.run(pending.caller, saved, pending.sizes, len(slots))
             outputs = replayed[1] if replayed else executable.run(saved, pending.sizes)
         for slot, gradient in zip(slots, outputs):
             gradients[slot] = gradient
         return gradients
+
+    def _settle(self, direction: int, executable: Executable, inputs: list[Tensor], sizes: list[int]) -> Executable:
+        """Before a direction's first run."""
+        executable = tuned(executable, inputs, sizes)
+        self._replayers[direction] = Replayer(executable) if can_replay(executable.plan) else None
+        self._untuned[direction] = False
+        return executable
 
     def _backward_without(self, absent: tuple[int, ...]) -> tuple[Executable, list[bool]]:
         if absent not in self._partial_backwards:

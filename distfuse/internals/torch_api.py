@@ -31,6 +31,11 @@ def raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+def keep_gpu_busy() -> None:
+    """For about two milliseconds."""
+    torch.cuda._sleep(4_000_000)
+
+
 def current_gpu() -> int:
     return torch._C._cuda_getDevice()
 

@@ -55,6 +55,7 @@ class Schedule:
     steps: tuple[Launch | Value, ...]
     homes: Mapping[Value, tuple[Value, Layout]]
     derived: Mapping[str, Extent]
+    groups: Sequence[Group]
 
     def resolve(self, extent: Extent) -> Extent:
         return substitute(extent, lambda atom: self.derived.get(atom.text))
@@ -68,8 +69,16 @@ def schedule(graph: Graph, target: Target, notes: list[str]) -> Schedule:
         graph = _as_library_calls(graph, {value.origin for value in stuck})
         placed = place_stores(graph)
     graph = ops.check(placed)
+    return _arrange(graph, group(graph), target, {})
 
-    groups, sources = group(graph), sources_of(graph)
+
+def retile(scheduled: Schedule, target: Target, chosen: Mapping[Value, Tiling]) -> Schedule:
+    """The same fusions. Those whose first member is in `chosen` get that tiling."""
+    return _arrange(scheduled.graph, scheduled.groups, target, chosen)
+
+
+def _arrange(graph: Graph, groups: Sequence[Group], target: Target, chosen: Mapping[Value, Tiling]) -> Schedule:
+    sources = sources_of(graph)
     owner = {member.value: found for found in groups for member in found.members}
     read_outside = {
         source for output in graph.outputs for source in ([output] if in_memory(output) else sources[output])
@@ -81,12 +90,16 @@ def schedule(graph: Graph, target: Target, notes: list[str]) -> Schedule:
     fusions = []
     # A partial result's length is decided with the fusion that makes it, before the one that finishes it is tiled.
     for found in sorted(groups, key=lambda g: g.space.axis is not None):
-        fusion = _tiled(found, read_outside, derived, target)
+        rows, cols = (substitute(extent, lambda atom: derived.get(atom.text)) for extent in found.space.extents)
+        space = Space(rows, cols, found.space.axis)
+        written = tuple(member.value for member in found.members if member.value in read_outside)
+        tiling = chosen.get(found.members[0].value) or choose_tiling(space, found.members, target)
+        fusion = Fusion(space, found.members, written, tiling)
         for member in fusion.members:
             if "parts" in member.value.attrs and member.contracts is not None:
                 derived[str(member.value.attrs["parts"])] = fusion.tiling.parts(member, fusion.space)
         fusions.append(fusion)
-    return Schedule(graph, _in_order(graph, fusions, sources), _homes(graph), derived)
+    return Schedule(graph, _in_order(graph, fusions, sources), _homes(graph), derived, groups)
 
 
 def _as_library_calls(graph: Graph, origins: set[object]) -> Graph:
@@ -95,13 +108,6 @@ def _as_library_calls(graph: Graph, origins: set[object]) -> Graph:
         return ops.matmul(*(new[arg] for arg in value.args)) if stuck else None
 
     return rebuild(graph, replace)
-
-
-def _tiled(found: Group, read_outside: set[Value], derived: Mapping[str, Extent], target: Target) -> Fusion:
-    rows, cols = (substitute(extent, lambda atom: derived.get(atom.text)) for extent in found.space.extents)
-    space = Space(rows, cols, found.space.axis)
-    written = tuple(member.value for member in found.members if member.value in read_outside)
-    return Fusion(space, found.members, written, choose_tiling(space, found.members, target))
 
 
 def _homes(graph: Graph) -> dict[Value, tuple[Value, Layout]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from distfuse.compile.extents import Extent, ceil_divide, hint, maximum, terms_of
 from distfuse.compile.schedule.spaces import Mapped, Space, addresses
@@ -127,3 +127,17 @@ def _for_products(space: Space, members: Sequence[Mapped], target: Target) -> Ti
     programs = (2 if products else 4) * target.processors
     span = _span(space, block, loop, programs, least=1 if hint(space.rows * space.cols) < 2**22 else 2)
     return Tiling(block, loop, span, stages=3, atomic=len(contracted) == 2 and not target.deterministic)
+
+
+def alternatives(space: Space, members: Sequence[Mapped], usual: Tiling, target: Target) -> list[Tiling]:
+    """Settings that may beat the usual one. Only kernels with products have them: their registers are hard to foresee."""
+    if usual.loop is None or not any(member.products for member in members):
+        return []
+    wide = (usual.block[0], _fit(space.cols, 128, least=16))
+    both_ways = len({member.contracts for member in members} - {None}) == 2
+    choices = [(usual.block, 8, 2), (usual.block if both_ways else wide, 4, 3)]
+    found = [
+        replace(usual, block=block, span=_span(space, block, usual.loop, waves * target.processors, 1), stages=stages)
+        for block, waves, stages in choices
+    ]
+    return [tiling for tiling in dict.fromkeys(found) if tiling != usual]

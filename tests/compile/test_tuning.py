@@ -1,0 +1,73 @@
+"""Tuning picks by the clock, remembers its pick, and every setting that it may pick is right."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import distfuse
+from distfuse.capture import calling
+from distfuse.compile import cache
+from distfuse.compile.runtime import tuning
+from tests.support import DEVICE, assert_as_eager, leaf
+
+
+def gated(x, down, up, next_down):
+    return F.silu(x + F.linear(F.linear(x, down), up)) @ next_down.t()
+
+
+def arguments():
+    shapes = (8, 300), (300, 8), (8, 300)
+    return leaf(700, 300, dtype=torch.bfloat16), *(leaf(*shape, dtype=torch.bfloat16, scale=0.05) for shape in shapes)
+
+
+@pytest.fixture(autouse=True)
+def fresh(kernels, monkeypatch, tmp_path):
+    monkeypatch.setattr(tuning, "FEWEST_BYTES", 2**18)
+    monkeypatch.setenv("DISTFUSE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("DISTFUSE_TUNING_SECONDS", "600")
+    cache._memory.clear()
+
+
+def clock_that_favours(winner, monkeypatch):
+    """The candidate of this number seems fastest. Gives the plans that were timed, and those that were chosen."""
+    timed, chosen = [], []
+
+    def tuned(executable, inputs, sizes):
+        start = len(timed)
+
+        def timer(candidate, *_):
+            timed.append(candidate.plan)
+            return [1 if len(timed) - start - 1 == winner else 2] * len(candidate.plan.kernels)
+
+        chosen.append(tuning.tuned(executable, inputs, sizes, timer))
+        return chosen[-1]
+
+    monkeypatch.setattr(calling, "tuned", tuned)
+    return timed, chosen
+
+
+def sources(plan):
+    return [kernel.source for kernel in plan.kernels.values()]
+
+
+@pytest.mark.parametrize("winner", [1, 2])
+def test_the_fastest_setting_is_used_remembered_and_right(winner, monkeypatch):
+    timed, chosen = clock_that_favours(winner, monkeypatch)
+    assert_as_eager(gated, arguments)
+    assert sources(chosen[0].plan) == sources(timed[winner]) != sources(timed[0])
+    cache._memory.clear()
+    timed.clear()
+    distfuse.jit(gated)(*arguments())
+    assert not timed and sources(chosen[-1].plan) == sources(chosen[0].plan)
+
+
+def test_nothing_is_timed_without_a_budget(monkeypatch):
+    timed, chosen = clock_that_favours(1, monkeypatch)
+    monkeypatch.setenv("DISTFUSE_TUNING_SECONDS", "0")
+    distfuse.jit(gated)(*arguments())
+    assert chosen and not timed
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+def test_tuning_by_the_real_clock_changes_no_result():
+    assert_as_eager(gated, arguments, arguments)
