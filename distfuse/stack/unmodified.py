@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -22,32 +24,41 @@ from distfuse.stack.sharded import Method, share_batches, teach_trainer_and_acce
 
 @dataclass
 class Findings:
-    """The models that were compiled, for the one line that says so."""
+    """What was compiled, for the one line that says so. It keeps no model alive: Trainer discards some."""
 
     speaks: bool
-    models: list[nn.Module] = field(default_factory=list)
+    models: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)
+    records: list[tuple[str, SimpleNamespace]] = field(default_factory=list)
+
+    def add(self, model: nn.Module) -> None:
+        from distfuse.capture.modules import RECORD
+
+        mesh = "".join(f" {axis}={size}" for axis, size in (axes_of(model) or {}).items())
+        record = next(filter(None, (getattr(module, RECORD, None) for module in model.modules())), None)
+        self.models.add(model)
+        if record is not None:
+            name = f"{type(model).__name__}{' on' * bool(mesh)}{mesh}"
+            self.records.append((name, SimpleNamespace(**{RECORD: record})))
 
     def report(self) -> None:
         if self.speaks:
             self.speaks = False
-            print(_summary(self.models), file=sys.stderr, flush=True)
+            print(f"distfuse: {self._summary()}", file=sys.stderr, flush=True)
 
-
-def _summary(models: list[nn.Module]) -> str:
-    if not models:
-        return (
-            "distfuse: warning: nothing was compiled, as the script gave no model to a Trainer or to "
-            "Accelerator.prepare. In a loop of your own, call distfuse.jit(model)."
-        )
-    explained = [(model, distfuse.explain(model)) for model in models]
-    if not any(explanation.compilations for _, explanation in explained):
-        return f"distfuse: warning: nothing was compiled, as no layer of {type(models[0]).__name__} was captured."
-    parts = []
-    for model, explanation in explained:
-        regions = ", ".join(dict.fromkeys(graph.region for graph in explanation.graphs))
-        mesh = "".join(f" {axis}={size}" for axis, size in (axes_of(model) or {}).items())
-        parts.append(f"{type(model).__name__}{' on' * bool(mesh)}{mesh} ({regions}): {explanation!r}")
-    return f"distfuse: compiled {'; '.join(parts)}"
+    def _summary(self) -> str:
+        if not self.records:
+            return (
+                "warning: nothing was compiled, as the script gave no model to a Trainer or to Accelerator.prepare. "
+                "In a loop of your own, call distfuse.jit(model)."
+            )
+        parts = []
+        for name, holder in self.records:
+            if (explained := distfuse.explain(holder)).graphs:
+                regions = ", ".join(dict.fromkeys(graph.region for graph in explained.graphs))
+                parts.append(f"{name} ({regions}): {explained!r}")
+        if not parts:
+            return f"warning: nothing was compiled, as no layer of {self.records[-1][0]} was captured."
+        return f"compiled {'; '.join(parts)}"
 
 
 def _is_compiled(model: nn.Module) -> bool:
@@ -69,7 +80,7 @@ def adopt_models(settings: Settings, strict: bool, speaks: bool) -> Findings:
 
     def compile_once(model: Any) -> None:
         if isinstance(model, nn.Module) and model not in findings.models:
-            findings.models.append(model if _is_compiled(model) else distfuse.jit(model, strict=strict))
+            findings.add(model if _is_compiled(model) else distfuse.jit(model, strict=strict))
 
     def accelerator_init(original: Method, accelerator: Any, *args: Any, **kwargs: Any) -> None:
         _agree("gradient_accumulation_steps", settings.accumulation, kwargs.get("gradient_accumulation_steps", 1), 1)
@@ -132,7 +143,7 @@ def adopt_models(settings: Settings, strict: bool, speaks: bool) -> Findings:
     when_imported("transformers.trainer", patch_trainer)
     if settings.load_once and distfuse.init().size > 1:
         when_imported("transformers.modeling_utils", lambda m: wrap(m.PreTrainedModel, "from_pretrained", _load_once))
-    register_optimizer_step_post_hook(lambda *_: findings.report() if findings.models else None)
+    register_optimizer_step_post_hook(lambda *_: findings.report() if findings.records else None)
     return findings
 
 

@@ -1,11 +1,16 @@
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
+import torch
 
+import distfuse
 from distfuse.command import main
+from distfuse.stack.unmodified import Findings
 
 ROOT = Path(__file__).parents[2]
 
@@ -60,3 +65,14 @@ def test_a_config_that_does_not_fit_the_job_is_refused_before_the_script(
     (tmp_path / "train.py").write_text("raise AssertionError")
     assert main(["run", "--config", str(tmp_path / "config"), str(tmp_path / "train.py")]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_report_keeps_no_discarded_model_alive(capsys):
+    findings, model = Findings(speaks=True), distfuse.jit(torch.nn.Linear(2, 2))
+    findings.add(model)
+    weight = weakref.ref(model.weight)
+    del model
+    gc.collect()
+    findings.report()
+    assert weight() is None
+    assert "warning: nothing was compiled, as no layer of Linear" in capsys.readouterr().err

@@ -32,7 +32,7 @@ needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun", path=PATH), reason=
 @pytest.fixture(scope="module")
 def train(tiny_llama, tmp_path_factory):
     model = tmp_path_factory.mktemp("model")
-    tiny_llama().save_pretrained(model)
+    tiny_llama(tie_word_embeddings=True).save_pretrained(model)
 
     def run(*launcher):
         output = tmp_path_factory.mktemp("output")
