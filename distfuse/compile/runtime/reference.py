@@ -99,6 +99,10 @@ def reference_kernel(launch: Launch, symbols: Sequence[str], device: torch.devic
         bound, destinations = dict(zip(symbols, sizes)), dict(zip(written, buffers[len(reads) :]))
         known = {value: torch.as_tensor(x, dtype=_held(value.dtype)) for value, x in zip(reads, buffers)}
         for value in values:
+            for arg in value.args:
+                if arg not in known:  # It feeds a piece of a concatenation that no index reaches.
+                    shape = [evaluate(size, bound) for size in arg.shape]
+                    known[arg] = torch.zeros(shape, dtype=_held(arg.dtype), device=device)
             known[value] = result = meaning(value, [known[arg] for arg in value.args], bound, device)
             if value in destinations:
                 known[value] = _write(value, result, destinations[value])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from distfuse.compile import ops
 from distfuse.compile.extents import Extent, substitute
-from distfuse.compile.ir import Graph, Value, ancestors, rebuild
+from distfuse.compile.ir import Graph, Value, rebuild
 from distfuse.compile.layout import Layout, in_memory, own_strides
 from distfuse.compile.ops import Kind, kind_of
 from distfuse.compile.schedule.grouping import Group, group, sources_of, unplaceable_products
@@ -39,8 +39,11 @@ class Fusion:
     @property
     def values(self) -> list[Value]:
         """All that it computes, in program order."""
-        reads = self.reads
-        found = ancestors((member.value for member in self.members), reads).keys() - set(reads)
+        found, pending = set[Value](), [member.value for member in self.members]
+        while pending:  # Not by `reads`, which leave out the pieces of a concatenation that no index reaches.
+            if (value := pending.pop()) not in found:
+                found.add(value)
+                pending += [arg for arg in value.args if not in_memory(arg)]
         return sorted(found, key=lambda value: value.serial)
 
 
