@@ -140,7 +140,7 @@ def _place(cache: Any, number: int, library: Any) -> Any:
     if type(cache) is not library.DynamicCache or cache.offloading:
         return None
     kind = type(cache.layers[number]) if number < len(cache.layers) else cache.layer_class_to_replicate
-    place = _place_like(library.DynamicCache)
+    place = _place_like(library.DynamicCache)  # type: ignore[arg-type]
     if kind in (library.DynamicLayer, library.DynamicSlidingWindowLayer) and cache.get_seq_length(number) == 0:
         return place(cache, number, None)
     if kind is library.DynamicLayer and torch.is_grad_enabled():  # As in prefix tuning.
