@@ -10,7 +10,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ from distfuse.compile.runtime.executable import Executable
 from distfuse.compile.runtime.memory import whole_span
 from distfuse.internals.torch_api import raw_stream, storage_identity, storage_uses
 
+REPLAYED_EXECUTORS = ("triton",)
 FEWEST_STEPS = 6
 MOST_BYTES_PER_STEP = 6 * 2**20  # A recording keeps all that it allocates; and steps this large hide their launches.
 RUNS_BEFORE_RECORDING = 2
@@ -45,7 +46,7 @@ def can_replay(plan: Plan) -> bool:
     values = plan.schedule.graph.values
     calls = (str(value.attrs["target"]).rpartition(".")[0] for value in values if value.op == "call")
     on_host = any(kind is not None and kind.host for value in values for kind in value.types)
-    enough = plan.target.executor == "triton" and len(plan.schedule.steps) >= FEWEST_STEPS
+    enough = plan.target.executor in REPLAYED_EXECUTORS and len(plan.schedule.steps) >= FEWEST_STEPS
     return setting == "1" and enough and not on_host and RECORDABLE_CALLS.issuperset(calls)
 
 
@@ -62,13 +63,7 @@ class Recording:
             buffer.as_strided(inputs[n].shape, inputs[n].stride()) for n, buffer in zip(copied, self._buffers)
         ]
         own = dict(zip(copied, self.copies))
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(_recording_stream(executable.device)):
-            self._graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self.outputs: list[Tensor] = executable.run([own.get(n, x) for n, x in enumerate(inputs)], sizes)
-            finally:
-                self._graph.capture_end()
+        self._launch, self.outputs = _capture(executable, [own.get(n, x) for n, x in enumerate(inputs)], sizes)
         # Whoever needs outputs that were not handed out as tensors of their own holds an alias of this.
         self.lease = torch.empty(1)
         self._storages = list(dict.fromkeys(map(storage_identity, (self.lease, *self.outputs))))
@@ -86,7 +81,7 @@ class Recording:
                 copy.copy_(inputs[n])
             else:
                 buffer.copy_(whole_span(inputs[n]))
-        self._graph.replay()
+        self._launch()
 
 
 @dataclass
@@ -144,9 +139,7 @@ class Replayer:
             return False
         schedule = self.executable.plan.schedule
         small = _allocated_bytes(self.executable.plan, tuple(sizes)) <= MOST_BYTES_PER_STEP * len(schedule.steps)
-        if small:
-            free, total = torch.cuda.mem_get_info(self.executable.device)
-            small = 4 * free > total
+        small = small and _has_memory_to_spare(self.executable.device)
         if not small:
             known.runs = -(2**62)  # Not again, until the sizes change.
         return small
@@ -164,6 +157,25 @@ def _allocated_bytes(plan: Plan, sizes: tuple[int, ...]) -> int:
     ]
     called = [value for value in schedule.graph.values if value.op in ("matmul", "item")]
     return sum(map(nbytes, written + called))
+
+
+def _has_memory_to_spare(device: torch.device) -> bool:
+    free, total = torch.cuda.mem_get_info(device)
+    return 4 * free > total
+
+
+def _capture(
+    executable: Executable, inputs: list[Tensor], sizes: Sequence[int]
+) -> tuple[Callable[[], None], list[Tensor]]:
+    """Without `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(_recording_stream(executable.device)):
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            outputs = executable.run(inputs, sizes)
+        finally:
+            graph.capture_end()
+    return graph.replay, outputs
 
 
 @functools.cache
