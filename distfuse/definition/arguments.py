@@ -43,7 +43,7 @@ def checked(
             if not isinstance(x, _NUMBERS[category(ref.dtype)]) and not (type(x) is int and x in (0, 1)):
                 came = f"the {type(x).__name__} {x}" if isinstance(x, numbers.Number) else f"a {type(x).__name__}"
                 raise Misfit(f"{name} must be a Python number of {expected}, but is {came}")
-            if category(ref.dtype) == 1 and not -(2**63) <= x < 2**63:
+            if category(ref.dtype) == 1 and not -(2**63) <= inputs[position] < 2**63:
                 raise Misfit(f"{name} must fit in 64 bits, but is {x}")
             continue
         if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested or x.is_meta:

@@ -27,7 +27,9 @@ def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> l
         need(plain, f"input {n} must be sharded or replicated, but is {x.placements}: redistribute it")
         mesh = DeviceMesh(x.device_mesh.mesh)
         meshes[mesh] = x.device_mesh
-        shards = [(p.dim % x.ndim, axis) for axis, p in enumerate(x.placements, -len(mesh.shape)) if p.is_shard()]
+        shards = [
+            (p.dim % x.ndim, axis) for axis, p in enumerate(x.placements, -len(mesh.shape)) if isinstance(p, Shard)
+        ]
         shards.sort()
         if unannotated:
             values[n].set_device_mesh(mesh)
@@ -51,13 +53,13 @@ def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> l
     for n, (tensor, sharding) in enumerate(zip(outputs, fd.get_output_shardings())):
         mesh = sharding.mesh or next(iter(meshes))
         need(mesh in meshes, f"output {n} lies on {mesh}, which no input has: call fd.execute for its local tensor")
-        shards = sharding.shards or (None,) * len(mesh.shape)
+        found = sharding.shards or (None,) * len(mesh.shape)
         outers = [1] * tensor.dim()
-        for shard, size in zip(shards, mesh.shape):
+        for shard, size in zip(found, mesh.shape):
             if shard and size > 1:
                 cure = "annotate it with set_device_mesh, and shard it with outer_split"
                 need(shard.outer == outers[shard.dim], f"output {n} is interleaved in a way that no Shard is: {cure}")
                 outers[shard.dim] *= size
-        placements = [Shard(shard.dim) if shard else Replicate() for shard in shards]
+        placements = [Shard(shard.dim) if shard else Replicate() for shard in found]
         results.append(DTensor.from_local(tensor, meshes[mesh], placements, run_check=False))
     return results

@@ -49,7 +49,7 @@ def as_dtype(dtype: object) -> torch.dtype | None:
         dtype = torch_dtype_to_nvfuser_dtype(dtype)
     if not isinstance(dtype, DataType):
         raise TypeError("a DataType")
-    if dtype.value == torch.float4_e2m1fn_x2:
+    if dtype is DataType.Float4_e2m1fn_x2:
         raise NotImplementedError("distfuse leaves out 4-bit floats: use DataType.Float8_e4m3fn or a wider dtype")
     return dtype.value
 

@@ -14,7 +14,7 @@ from distfuse.compile.errors import CompileError
 from distfuse.definition import inspecting
 from distfuse.definition.arguments import checked, flattened, indexed
 from distfuse.definition.descriptors import compute_tensor_descriptor, memory_order
-from distfuse.definition.dtypes import PYTHON_DTYPES, DataType, as_dtype, category, python_type
+from distfuse.definition.dtypes import PYTHON_DTYPES, DataType, as_dtype, python_type
 from distfuse.definition.handles import Scalar, Tensor, Vector, as_ints, as_number, as_tensor, handle, own
 from distfuse.definition.meshes import Sharding, refuse_scheduling
 from distfuse.definition.namespace import Ops, Sched
@@ -125,15 +125,16 @@ class FusionDefinition:
         shape = _argument("define_tensor: shape", as_ints, recording, shape)
         element = _argument("define_tensor: dtype", as_dtype, dtype)
         need(element, "define_tensor: dtype must not be DataType.Null")
-        need(min(shape, default=0) >= -1, f"define_tensor: shape must hold sizes, or -1 for any, not {list(shape)}")
+        if shape and min(shape) < -1:
+            raise Misfit(f"define_tensor: shape must hold sizes, or -1 for any, not {list(shape)}")
         rank = len(shape)
         order = memory_order(stride_order, rank) if stride_order else range(rank)
         if isinstance(contiguity, bool):
             contiguity = [None if shape[dim] == 1 else contiguity for dim in order]
         need(len(contiguity) == rank, f"define_tensor: contiguity must have {rank} entries, not {len(contiguity)}")
-        flags = tuple(None if flag is None else bool(flag) for flag in contiguity)
+        flags = tuple([None if flag is None else bool(flag) for flag in contiguity])
         places = None if list(order) == sorted(order) else tuple(rank - 1 - order.index(d) for d in range(rank))
-        (ref,) = recording.add("define_tensor", (shape, flags, element, bool(is_cpu), places), [(rank, element)])
+        (ref,) = recording.add("define_tensor", (shape, flags, element, bool(is_cpu), places), (rank, element))
         recording.inputs.append(ref)
         return Tensor(recording, ref)
 
@@ -163,12 +164,14 @@ class FusionDefinition:
         element = _argument("define_scalar: dtype", as_dtype, dtype)
         if value is not None:
             value = _argument("define_scalar: value", as_number, value)
-            element = element or PYTHON_DTYPES[type(value)]
-            need(category(element) == 3 or type(value) is not complex, f"define_scalar: {value} is no {dtype!r}")
-            value = python_type(element)(value)
-        (ref,) = self._recording.add(
-            "define_scalar", (value, element or torch.float64), [(None, element or torch.float64)]
-        )
+            if element is None:
+                element = PYTHON_DTYPES[type(value)]
+            elif type(value) is complex and not element.is_complex:
+                raise Misfit(f"define_scalar: {value} is no {dtype!r}")
+            else:
+                value = python_type(element)(value)
+        element = element or torch.float64
+        (ref,) = self._recording.add("define_scalar", (value, element), (None, element))
         if value is None:
             self._recording.inputs.append(ref)
         return Scalar(self._recording, ref)
@@ -276,11 +279,11 @@ class FusionDefinition:
             stages = {**variant.program.stages, "checks": variant.source, "launcher": variant.program.forward.launcher}
             sections = {**stages, "kernels": self.last_cuda_code()}
             self._debug_output = "\n".join(f"# {name}\n{text}\n" for name, text in sections.items())
-        with current(variant.executable.device):
+        with current(variant.forward.device):
             if profile:
                 outputs, self._profile = inspecting.profiled(variant, plain, self._last)
                 return outputs
-            return variant.call(plain, variant.executable.device, variant.plan, self._last)
+            return variant.call(plain, variant.forward.device, variant.plan, self._last)
 
     def validate(
         self, inputs: Sequence[Any], reference_outputs: Sequence[torch.Tensor] | None = None, **options: Any
@@ -290,7 +293,7 @@ class FusionDefinition:
         if reference_outputs is not None:
             inspecting.compare(variant, outputs := self.execute(plain, **options), reference_outputs)
             return outputs
-        with current(variant.executable.device):
+        with current(variant.forward.device):
             expected, updated = inspecting.unfused(variant, plain)
         outputs = self.execute(plain, **options)
         inspecting.compare(variant, [*outputs, *(plain[n] for n in variant.lowered.updates)], [*expected, *updated])

@@ -167,7 +167,7 @@ def as_number(value: Any) -> Any:
         return value
     for kind, python in ((numbers.Integral, int), (numbers.Real, float), (numbers.Complex, complex)):
         if isinstance(value, kind):
-            return python(value)  # type: ignore[call-overload]
+            return python(value)  # type: ignore[arg-type, call-overload]
     raise TypeError("a number")
 
 
@@ -218,6 +218,7 @@ _CONVERTERS: dict[str, Callable[[Recording, Any], Any]] = {
     "bool": lambda recording, flag: bool(as_int(recording, flag)),
     "torch.dtype": lambda _, dtype: as_dtype(dtype),
 }
+_TAKING_TENSORS = (as_tensor, _operand)
 _PLANS = {
     name: [(_CONVERTERS[kind.removesuffix(" | None")], kind.endswith(" | None")) for kind in row.kinds]
     for name, row in ROWS.items()
@@ -253,10 +254,14 @@ def _bound(name: str, args: Sequence[Any], keywords: dict[str, Any]) -> list[Any
 
 
 def record(recording: Recording, name: str, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    row, converted = ROWS[name], []
+    row = ROWS[name]
+    converted: list[Any] = []
     if keywords or len(args) != len(row.names):
         args = _bound(name, args, keywords)
     for parameter, (convert, optional), value in zip(row.names, _PLANS[name], args):
+        if type(value) is Tensor and convert in _TAKING_TENSORS and value._recording is recording:
+            converted.append(value._ref)  # The usual case, without its calls: definitions are made at every step.
+            continue
         try:
             converted.append(None if optional and value is None else convert(recording, value))
         except TypeError as error:
@@ -269,5 +274,5 @@ def record(recording: Recording, name: str, args: Sequence[Any], keywords: dict[
     except ValueError as error:
         raise Misfit(f"fd.ops.{name}: {error}") from None
     if isinstance(typed, list):
-        return tuple(handle(recording, ref) for ref in recording.add(name, tuple(converted), typed))
-    return handle(recording, recording.add(name, tuple(converted), [typed])[0])
+        return tuple(handle(recording, ref) for ref in recording.add(name, tuple(converted), *typed))
+    return handle(recording, recording.add(name, tuple(converted), typed)[0])

@@ -59,7 +59,7 @@ def _milliseconds(work: Callable[[], Any], device: torch.device) -> float:
 
 
 def profiled(variant: Variant, inputs: Sequence[Any], last: list[Any]) -> tuple[list[Tensor], Profile]:
-    executable, device = variant.executable, variant.executable.device
+    executable, device = variant.forward, variant.forward.device
     kernels: list[KernelProfile] = []
     outputs: list[Tensor] = []
 
@@ -74,7 +74,7 @@ def profiled(variant: Variant, inputs: Sequence[Any], last: list[Any]) -> tuple[
 
 def unfused(variant: Variant, inputs: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
     """The outputs and the updated inputs, with each op run by torch. Neither the inputs nor the generators change."""
-    device, updates = variant.executable.device, variant.lowered.updates
+    device, updates = variant.forward.device, variant.lowered.updates
     program, _ = compile_graph(through_torch(variant.lowered.graph, everything=True), Target("reference"))
     copies = [realign(x.detach()) if n in updates else x for n, x in enumerate(inputs)]
     for n in updates:

@@ -59,7 +59,7 @@ class Recording:
         self.inputs: list[Ref] = []
         self.outputs: list[Output] = []
         self.annotations: list[Annotation] = []
-        self.counts = [0, 0]
+        self.counts = {"c": 0, "tv": 0}
         self.open = False
         self.compiled: Any = None
 
@@ -71,19 +71,21 @@ class Recording:
             raise RuntimeError(f"{what} must be called inside `with FusionDefinition() as fd:`, or in definition()")
         self.compiled = None
 
-    def add(self, op: str, args: tuple[Any, ...], results: list[Typed]) -> tuple[Ref, ...]:
-        self.require_open(op)
-        refs, counts = [], self.counts
+    def add(self, op: str, args: tuple[Any, ...], *results: Typed) -> tuple[Ref, ...]:
+        if not self.open or self.compiled:
+            self.require_open(op)
+        refs: tuple[Ref, ...] = ()
+        counts, step = self.counts, len(self.steps)
         for rank, dtype in results:
-            scalar = rank is None
-            refs.append(Ref(f"{'c' if scalar else 'tv'}{counts[scalar]}", rank, dtype, len(self.steps)))
-            counts[scalar] += 1
-        self.steps.append((op, args, made := tuple(refs)))
-        return made
+            prefix = "c" if rank is None else "tv"
+            refs += (Ref(f"{prefix}{counts[prefix]}", rank, dtype, step),)
+            counts[prefix] += 1
+        self.steps.append((op, args, refs))
+        return refs
 
     def frozen(self) -> Definition:
         # As text, 1, 1.0 and True differ, and NaN equals itself.
-        key = repr((self.steps, self.outputs, self.annotations))
+        key = repr(([step[:2] for step in self.steps], self.outputs, self.annotations))
         return Definition(key, tuple(self.steps), tuple(self.inputs), tuple(self.outputs), tuple(self.annotations))
 
 

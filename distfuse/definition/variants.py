@@ -54,12 +54,13 @@ class Variant:
 
     call: Callable[[Any, torch.device | None, Runnable | None, list[Any]], Any]
     plan: Runnable
-    executable: Executable
+    forward: Executable
     program: Program
     lowered: Lowered
     source: str
     devices: tuple[torch.device | None, ...]
     cached: bool
+    backward = None  # `distfuse.explain` reads a variant as it does a captured graph.
 
 
 class Compiled:

@@ -153,6 +153,16 @@ def test_every_change_on_a_mesh_of_two_axes(world):
         torch.testing.assert_close(fd.execute([part(x, mesh, **old)]), want, atol=1e-4, rtol=1e-4)
 
 
+def test_a_rank_joins_a_collective_whose_result_it_does_not_need(world):
+    mesh, x = DeviceMesh(range(world.size)), torch.randn(2 * world.size, 3)
+    with FusionDefinition() as fd:
+        total = fd.ops.sum(place(fd.define_tensor(x.shape), mesh, x=0), [0], keepdim=True)
+        fd.add_output(place(fd.ops.pad(total, [0, 0, 0, world.size - 1]), mesh, x=0))
+    want = F.pad(x.sum(0, True), [0, 0, 0, world.size - 1])
+    torch.testing.assert_close(fd.execute([part(x, mesh, 0)]), [part(want, mesh, 0)])
+    assert collectives(fd) == ["all_reduce"] * (world.size > 1)
+
+
 def test_values_travel_between_meshes(world):
     first, last, everyone = DeviceMesh([0]), DeviceMesh([world.size - 1]), DeviceMesh(range(world.size))
     with FusionDefinition() as fd:

@@ -244,6 +244,15 @@ def test_views_and_joins(check, static):
     )
 
 
+def test_a_slice_may_miss_a_piece_of_a_concatenation(check):
+    check(
+        lambda ops, a, b: 2 * ops.slice(ops.cat([a, b + ops.sum(b)]), [0, 0], [1, 3]),
+        lambda a, _: 2 * a[:1],
+        *torch.randn(2, 2, 3),
+        static=True,
+    )
+
+
 def test_sizes_computed_at_run_time(check):
     def build(ops, x, n):
         columns = ops.cast(ops.mul(24, ops.reciprocal(n)), DataType.Int)

@@ -76,12 +76,14 @@ def _described(operands: Sequence[Operand]) -> Described:
 
 
 def _typed(promotion: Promotion, skipped: int = 0) -> Callable[..., Typed]:
-    def typed(*operands: Ref | complex | None) -> Typed:
-        described = tuple((rank_of(x), dtype_of(x)) for x in operands if x is not None)
+    @functools.cache
+    def result(*described: Typed) -> Typed:
         rank = max((rank for rank, _ in described if rank is not None), default=None)
         return rank, promotion(_common(described[skipped:]), rank is None)
 
-    return typed
+    return lambda *operands: result(
+        *[(x.rank, x.dtype) if type(x) is Ref else (None, dtype_of(x)) for x in operands if x is not None]
+    )
 
 
 def _define(name: str, arity: int, promotion: Promotion, build: Callable[..., Value], on_host: Any = None) -> None:

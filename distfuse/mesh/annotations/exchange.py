@@ -106,6 +106,11 @@ def broadcast(x: Tensor, root: int) -> Tensor:
     return copy
 
 
+def keep(_result: Tensor) -> list[Tensor]:
+    """Keeps a collective in the plan of a rank that has no use for its result: the others wait for it there."""
+    return []
+
+
 def send(x: Tensor, ranks: Sequence[int]) -> list[Tensor]:
     for rank in ranks:
         dist.send(_bytes(x), rank)

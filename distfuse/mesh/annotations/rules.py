@@ -29,9 +29,12 @@ def _labels(value: Value) -> list[Labels] | None:
     if op.startswith("attention"):
         batch, heads = args[0].shape[:2]
         # A mask, or a single group of keys, may be the same for every head.
-        labels = [[0 if x.shape[0] == batch else None, 1 if x.shape[1] != 1 or heads == 1 else None] for x in args]
+        labels: list[Labels] = [
+            [0 if x.shape[0] == batch else None, 1 if x.shape[1] != 1 or heads == 1 else None] for x in args
+        ]
         grouped = op == "attention_backward" and labels[2][1] is None
-        return [[own[0], None if grouped else own[1]] for own in (*labels, [0, 1])]
+        labels.append([0, 1])
+        return [[own[0], None if grouped else own[1]] for own in labels]
     if op == "grouped_matmul":
         return [[None, "k"], [None, *("nk" if attrs["options"]["transposed"] else "kn")], [], [None, "n"]]
     if op == "item" and args[0].op.startswith(("attention", "grouped_matmul")):
@@ -79,7 +82,9 @@ def way_of(value: Value, position: int, shard: Shard, ranks: int) -> Way | None:
     shapes = [shape_of(x) for x in (*value.args, value)]
     if value.op == "reshape":
         other = _reshaped(shard, ranks, shapes[position], shapes[RESULT - position])
-        return other and (Way((other,), shard) if position == RESULT else Way((shard,), other))
+        if other is None:
+            return None
+        return Way((other,), shard) if position == RESULT else Way((shard,), other)
     labels = _labels(value)
     if labels is None or shard.dim >= len(labels[position]) or (label := labels[position][shard.dim]) is None:
         return None

@@ -14,7 +14,7 @@ from distfuse.mesh.annotations.placements import Mesh, Placement, Shard, disjoin
 from distfuse.mesh.annotations.propagation import Choice, choose
 from distfuse.mesh.world import init
 
-_NAMES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "send", "receive")
+_NAMES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "send", "receive", "keep")
 _TARGETS = {getattr(exchange, name): ops.Foreign(getattr(exchange, name)) for name in _NAMES}
 
 
@@ -34,10 +34,7 @@ def for_rank(
             else:
                 builder.local[value] = builder.compute(value, value in given)
     outputs = [builder.local[x] or tensors.full((0,) * max(x.rank, 1), 0, x.dtype) for x in graph.outputs]
-    # On one mesh of all ranks, every rank needs the same collectives. Otherwise one may serve only the others.
-    meshes = {placement.mesh for placement in given.values()} - {None}
-    alike = len(meshes) <= 1 and all(len(mesh.ranks) == init().size for mesh in meshes if mesh)
-    return outputs, [choices[x].result() for x in graph.outputs], [] if alike else builder.effects
+    return outputs, [choices[x].result() for x in graph.outputs], builder.effects
 
 
 class _Builder:
@@ -49,8 +46,13 @@ class _Builder:
 
     def call(self, function: Callable[..., Any], arguments: Sequence[Any], result: TensorType) -> Value:
         (made,) = tensors.call(_TARGETS[function], arguments, [result], ordered=True)  # type: ignore[arg-type]
-        self.effects.append(made)
+        self.effect(exchange.keep, made)
         return made
+
+    def effect(self, function: Callable[..., Any], x: Value, *arguments: Any) -> None:
+        layouts: dict[str, Any] = {"results": (), "strides": (), "operand_strides": (tensors.dense_strides(x.shape),)}
+        templates = (ops.Operand(0), *arguments)
+        self.effects.append(ops.call(x, target=_TARGETS[function], arguments=templates, ordered=True, **layouts))
 
     def compute(self, value: Value, given: bool) -> Value | None:
         choice = self.choices[value]
@@ -117,11 +119,7 @@ class _Builder:
             sender = holders[lacking.index(self.rank) % len(holders)]
             x = self.call(exchange.receive, [whole.shape, whole.dtype, ops.PlanDevice(), sender], whole)
         elif x and (mine := lacking[holders.index(self.rank) :: len(holders)]):
-            layouts = {"results": (), "strides": (), "operand_strides": (tensors.dense_strides(x.shape),)}
-            arguments = (ops.Operand(0), tuple(mine))
-            self.effects.append(
-                ops.call(x, target=_TARGETS[exchange.send], arguments=arguments, ordered=True, **layouts)
-            )  # type: ignore[arg-type]
+            self.effect(exchange.send, x, tuple(mine))
         return x if self.rank in takers else None
 
     def _resharded(self, x: Value, have: Placement, wanted: Placement) -> Value:
