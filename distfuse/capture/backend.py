@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -62,7 +63,7 @@ class Backend:
     region: str
     owns_weights: bool = False
     why: str = ""
-    code: Callable[[], types.CodeType | None] = type(None)  # The region's own. Weak, as Dynamo keeps us on it.
+    code: weakref.ref[types.CodeType] | None = None  # The region's own. Weak, as Dynamo keeps us on it.
     observer: threading.local = field(default_factory=threading.local)
 
     def __call__(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Function:
@@ -86,7 +87,7 @@ class Backend:
 
             return with_local_tensors(function, arguments, examples, compile_locally)
 
-        whole = not found and self.code() is not None and tracing_api.pure_frame_being_captured() is self.code()
+        whole = not found and self.code is not None and tracing_api.pure_frame_being_captured() is self.code()
         compiled = self._or_eagerly(module.forward, attempt)
         return self._observable(compiled) if whole else compiled
 

@@ -110,7 +110,7 @@ def _groups(args: Sequence[Any], mutated: Sequence[int], at_storage_start: Seque
 def _base(views: Sequence[Tensor]) -> Tensor | None:
     """A tensor that starts where the storage does and covers the views, with their history if they have any."""
     first = views[0]
-    if len(views) == 1 and not first.storage_offset() or any(view.dtype != first.dtype for view in views):
+    if (len(views) == 1 and not first.storage_offset()) or any(view.dtype != first.dtype for view in views):
         return None
     tracked = [view_base(view) for view in views if view.requires_grad]
     if tracked:

@@ -33,7 +33,7 @@ class Fallback:
 
 @dataclass(frozen=True, eq=False)
 class Compilation:
-    """One captured graph. `why` is the guard that failed, if there was an earlier one; `graph` is None if it runs eagerly."""
+    """One captured graph. `why` is the guard that an earlier one failed; `graph` is None if it runs eagerly."""
 
     region: str
     why: str

@@ -120,14 +120,14 @@ class _Pass:
     keywords: list[str]
     layout: tuple[Any, ...]
     state: Any = field(default_factory=global_state)
-    last: Callable[[], Tensor | None] = type(None)
+    last: weakref.ref[Tensor] | None = None
     version: int = 0
 
     def end(self, _hidden: object) -> None:
         self.arguments, self.others = [], []
 
-    def continues_with(self, hidden: Any, others: list[Any], keywords: list[str]) -> bool:
-        if self.last() is not hidden or hidden is None or version_of(hidden) != self.version:
+    def continues_with(self, hidden: Tensor, others: list[Any], keywords: list[str]) -> bool:
+        if self.last is None or id(self.last()) != id(hidden) or version_of(hidden) != self.version:
             return False
         same = len(others) == len(self.others) and all(map(operator.is_, others, self.others))
         return same and keywords == self.keywords and _layout(hidden) == self.layout and self.state.check()
@@ -210,7 +210,7 @@ def _route(block: nn.Module, hidden: Tensor, call: Call, current: _Pass | None) 
     hidden_at = [position for position, x in enumerate(call.arguments) if x is hidden]
     if snapshot.hooked or len(hidden_at) != 1:
         return None
-    route = _Route(call.graph, snapshot, current and current.first, own, hidden_at[0])
+    route = _Route(call.graph, snapshot, current.first if current else None, own, hidden_at[0])
     if current is None:
         return route
     first, varying = current.first, {route.hidden_at, *dict(own)}

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from distfuse.compile.extents import Shape, hint, product
+from distfuse.compile.extents import Extent, Shape, hint, product
 
 HALVES = (torch.float16, torch.bfloat16)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -75,7 +76,7 @@ def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int
 def _reshaped(old: Shape, strides: Shape, new: Shape) -> Shape | None:
     result = list(dense_strides(new))
     for sources, targets in reshape_groups(old, new):
-        if any(strides[outer] != strides[inner] * old[inner] for outer, inner in zip(sources, sources[1:])):
+        if any(strides[outer] != strides[inner] * old[inner] for outer, inner in itertools.pairwise(sources)):
             return None
         step = strides[sources[-1]]
         for dim in reversed(targets):
@@ -114,7 +115,7 @@ def natural_strides(graph: Graph) -> Mapping[Value, Shape]:
         else:
             models = () if value.op in ("gather", "thin_matmul") else value.args
             model = next((x for x in models if not repeats(x.shape, natural[x])), None)
-            natural[value] = dense_strides(value.shape, model and order_of(model.shape, natural[model]))
+            natural[value] = dense_strides(value.shape, order_of(model.shape, natural[model]) if model else None)
     return natural
 
 

@@ -326,6 +326,12 @@ def call(
     `ordered` (random ones, collectives) run in program order and are never merged. A call that `aliases` may return
     its operands' memory.
     """
-    attrs = {"target": target, "arguments": arguments, "keywords": keywords, "results": results, "strides": strides}
+    attrs: dict[str, Any] = {
+        "target": target,
+        "arguments": arguments,
+        "keywords": keywords,
+        "results": results,
+        "strides": strides,
+    }
     attrs |= {"operand_strides": operand_strides, "ordered": ordered, "aliases": aliases}
     return Value("call", operands, attrs, results)

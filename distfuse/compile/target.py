@@ -3,6 +3,7 @@
 import functools
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -37,5 +38,5 @@ def target_for(device: torch.device) -> Target:
 
 @functools.cache
 def _gpu(device: torch.device) -> tuple[int, int, int]:
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin

@@ -40,7 +40,7 @@ def test_no_layer_runs_eagerly_and_all_blocks_share_one_graph(checkpointing, ker
     assert_same_step(models, tokens())
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         train_step(models[0], tokens())
-    assert FUSABLE <= {event.name for event in profile.events()}
+    assert {event.name for event in profile.events()} >= FUSABLE
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         train_step(models[1], tokens())
     assert not FUSABLE & {event.name for event in profile.events()}

@@ -88,7 +88,7 @@ def test_hidden_states_and_gradients_that_are_kept_stay_valid(models, replays):
             model.zero_grad()
             output = model(**tokens(seed=seed), output_hidden_states=True)
             output.loss.backward()
-            results += [output.hidden_states[2].detach(), [p.grad for p in model.parameters() if p.requires_grad][0]]
+            results += [output.hidden_states[2].detach(), next(p.grad for p in model.parameters() if p.requires_grad)]
         return results
 
     torch.testing.assert_close(*map(kept, models), rtol=1e-3, atol=1e-4)

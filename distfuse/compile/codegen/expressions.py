@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -97,7 +97,7 @@ class Emitter:
         self._known: dict[object, Term] = {}
         self._names = 0
 
-    def write(self, line: str, axes: Iterable[str] = ()) -> None:
+    def write(self, line: str, axes: Collection[str] = ()) -> None:
         (self.loop_lines if self.loop_axis in axes else self.lines).append(line)
 
     def let(self, code: str, *operands: Term, axes: Iterable[str] = ()) -> Term:

@@ -112,7 +112,8 @@ class Lowerer:
 
     def _call(self, node: fx.Node) -> Any:
         target, example = node.target, node.meta.get("val")
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.known.__getitem__)
+        args: Any = fx.node.map_arg(node.args, self.known.__getitem__)
+        kwargs: Any = fx.node.map_arg(node.kwargs, self.known.__getitem__)
         if target is operator.getitem:
             return args[0][args[1]]
         if isinstance(example, torch.SymInt):
@@ -157,11 +158,10 @@ class Lowerer:
 
     def _computable(self, results: Sequence[Tensor], arguments: Any) -> bool:
         operands = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Value)]
+        dtypes = [x.dtype for x in results] + [x.dtype for x in operands]
         if not results or any(result.device != self.device or result.is_neg() for result in results):
             return False
-        return all(x.dtype in ops.KERNEL_DTYPES for x in (*results, *operands)) and not any(
-            x.type.host and x.rank for x in operands
-        )
+        return all(dtype in ops.KERNEL_DTYPES for dtype in dtypes) and not any(x.type.host and x.rank for x in operands)
 
     def _on_device(self, argument: Any) -> Any:
         return ops.from_host(argument) if isinstance(argument, Value) and argument.type.host else argument
@@ -192,8 +192,8 @@ class Lowerer:
         """These address the operand's storage, so they start from the tensor that fills it."""
         source, *rest = node.args
         assert isinstance(source, fx.Node)
-        geometry = fx.node.map_arg(rest[writes:], self.known.__getitem__)
-        shape, strides, offset = (*geometry, node.kwargs.get("storage_offset"))[:3]  # type: ignore[misc]
+        geometry: Any = fx.node.map_arg(rest[writes:], self.known.__getitem__)
+        shape, strides, offset = *geometry[:2], geometry[2] if len(geometry) > 2 else None
         root = storage_root(source)
         whole, layout = self.known[root], self.extents(root.meta["val"].stride())
         if not same_layout(whole.shape, layout, densely(whole.shape, layout)) or root.meta["val"].storage_offset() != 0:

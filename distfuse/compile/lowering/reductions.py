@@ -63,9 +63,13 @@ def _extreme(how: str) -> Callable[..., tuple[Value, Value]]:
     return lowering
 
 
+def _position(how: str) -> Callable[..., Value]:
+    return lambda *args, **options: _extreme(how)(*args, **options)[1]
+
+
 for _how in ("max", "min"):
     lowers(f"{_how}.dim")(_extreme(_how))
-    lowers(f"arg{_how}")(lambda *args, _lowering=_extreme(_how), **options: _lowering(*args, **options)[1])
+    lowers(f"arg{_how}")(_position(_how))
 
 
 @lowers("var_mean.correction")

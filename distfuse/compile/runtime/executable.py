@@ -6,6 +6,7 @@ import functools
 import hashlib
 import linecache
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -103,9 +104,9 @@ class _Callees(dict[int, Callable[..., Any]]):
         self.constants = constants
 
     def __missing__(self, position: int) -> Callable[..., Any]:
-        target = self.constants[position]
+        target: Any = self.constants[position]
         foreign = isinstance(target, ops.Foreign)
-        self[position] = target.function if foreign else functools.reduce(getattr, target.split("."), torch.ops)
+        self[position] = target.function if foreign else operator.attrgetter(target)(torch.ops)
         return self[position]
 
 

@@ -40,7 +40,7 @@ def _checked(table: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple(indices)
 
 
-def _reduce(x: Tensor, how: str, dims: Sequence[int]) -> Tensor:
+def _reduce(x: Tensor, how: str, dims: tuple[int, ...]) -> Tensor:
     if how == "prod":
         for dim in reversed(dims):
             x = x.prod(dim, dtype=x.dtype)

@@ -47,8 +47,9 @@ def tuned(
 
     def search() -> list[int | None]:
         deadline = time.monotonic() + budget
-        rounds = [[n if n < len(found) else None for found in options] for n in range(max(map(len, options)))]
-        candidates = [(picks, variant(picks)) for picks in ([None] * len(fusions), *rounds)]  # All compile at once.
+        rounds: list[list[int | None]] = [[None] * len(fusions)]
+        rounds += [[n if n < len(found) else None for found in options] for n in range(max(map(len, options)))]
+        candidates = [(picks, variant(picks)) for picks in rounds]  # All compile at once.
         best: list[tuple[float, int | None]] = [(float("inf"), None)] * len(fusions)
         for picks, candidate in candidates:
             if candidate is not executable and time.monotonic() > deadline:

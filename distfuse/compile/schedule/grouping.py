@@ -119,13 +119,13 @@ def _is_legal(candidate: Group) -> bool:
 
 def _saves_traffic(merged: Group, left: set[Value]) -> bool:
     """Whether the two sides touch the same element at the same point, and not just a small operand."""
-    touched: dict[bool, set[object]] = {True: set(), False: set()}
+    touched: dict[bool, set[tuple[Value, object]]] = {True: set(), False: set()}
     largest = max(member.operand.nbytes for member in merged.members)
     for member in merged.members:
         reads = [read for read in member.reads if read[1] is not None]
         touched[member.value in left].update(reads, [(member.value, member.outer)])
     own = {member.value for member in merged.members}
-    return any(value in own or 16 * value.nbytes >= largest for value, _ in touched[True] & touched[False])  # type: ignore[misc]
+    return any(value in own or 16 * value.nbytes >= largest for value, _ in touched[True] & touched[False])
 
 
 class _Order:

@@ -157,6 +157,9 @@ def _is_its_own(value: Value) -> bool:
 
 
 def _in_own_memory(value: Value, strides: Shape) -> Value:
+    if value.op == "reshape" and value.args[0].op == "permute" and strides == dense_strides(value.shape):
+        # In the shape from before the reshape, the copy is seen to be a transposition, and is tiled as one.
+        return ops.reshape(ops.store(value.args[0], strides=dense_strides(value.args[0].shape)), shape=value.shape)
     if value.op != "cat":
         return ops.store(value, strides=strides)
     pieces = (ops.store(piece, strides=strides) for piece in value.args)

@@ -130,7 +130,7 @@ def _for_products(space: Space, members: Sequence[Mapped], target: Target) -> Ti
 
 
 def alternatives(space: Space, members: Sequence[Mapped], usual: Tiling, target: Target) -> list[Tiling]:
-    """Settings that may beat the usual one. Only kernels with products have them: their registers are hard to foresee."""
+    """Settings that may beat the usual one. Only for kernels with products, whose registers are hard to foresee."""
     if usual.loop is None or not any(member.products for member in members):
         return []
     wide = (usual.block[0], _fit(space.cols, 128, least=16))
