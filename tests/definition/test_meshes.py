@@ -97,11 +97,11 @@ def test_ops_across_and_along_a_sharded_axis(world):
                 ops.cumsum(x, 0),
                 ops.index_select(x, ids, 0),
             ),
-            *(ops.reshape(ops.permute(x, [1, 0]), [3, 2, -1]), ops.cat([x, x], 1), ops.pad(x, [0, 0, 1, 1])),
+            *(ops.reshape(ops.permute(x, [1, 0]), [x.size(1), 1, -1]), ops.cat([x, x], 1), ops.pad(x, [0, 0, 1, 1])),
         ],
         lambda x, ids: [
             *(x.amax(0), x.var(0), x.var(1), x.triu(), x.cumsum(0), x[ids]),
-            *(x.T.reshape(3, 2, -1), torch.cat([x, x], 1), F.pad(x, [0, 0, 1, 1])),
+            *(x.T.reshape(6, 1, -1), torch.cat([x, x], 1), F.pad(x, [0, 0, 1, 1])),
         ],
         DeviceMesh(range(world.size)),
         [x, ids],
