@@ -193,7 +193,8 @@ class Lowerer:
         source, *rest = node.args
         assert isinstance(source, fx.Node)
         geometry: Any = fx.node.map_arg(rest[writes:], self.known.__getitem__)
-        shape, strides, offset = *geometry[:2], geometry[2] if len(geometry) > 2 else None
+        shape, strides = geometry[:2]
+        offset = geometry[2] if len(geometry) > 2 else None
         root = storage_root(source)
         whole, layout = self.known[root], self.extents(root.meta["val"].stride())
         if not same_layout(whole.shape, layout, densely(whole.shape, layout)) or root.meta["val"].storage_offset() != 0:

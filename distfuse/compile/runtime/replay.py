@@ -169,7 +169,12 @@ def _capture(
 ) -> tuple[Callable[[], None], list[Tensor]]:
     """Without `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(_recording_stream(executable.device)):
+    stream, lasting = _recording_stream(executable.device)
+    with torch.cuda.stream(stream):
+        # Every recording keeps the address of cuBLAS's workspace, so it must not lie in the memory of one of them.
+        with torch.cuda.use_mem_pool(lasting):
+            matrix = torch.zeros(16, 16, dtype=torch.float16, device=executable.device)
+            torch.addmm(matrix[0], matrix @ matrix, matrix)
         graph.capture_begin(capture_error_mode="thread_local")
         try:
             outputs = executable.run(inputs, sizes)
@@ -179,5 +184,6 @@ def _capture(
 
 
 @functools.cache
-def _recording_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _recording_stream(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
+    """The stream, and a pool whose memory is never given back."""
+    return torch.cuda.Stream(device), torch.cuda.MemPool()
