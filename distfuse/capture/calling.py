@@ -125,8 +125,9 @@ class CompiledGraph:
 
     def _settle(self, direction: int, executable: Executable, inputs: list[Tensor], sizes: list[int]) -> Executable:
         """Before a direction's first run."""
-        executable = tuned(executable, inputs, sizes)
-        self._replayers[direction] = Replayer(executable) if can_replay(executable.plan) else None
+        if not executable.plan.target.verifies:  # Its checks wait for the GPU, which no recording or clock can do.
+            executable = tuned(executable, inputs, sizes)
+            self._replayers[direction] = Replayer(executable) if can_replay(executable.plan) else None
         self._untuned[direction] = False
         return executable
 
@@ -147,6 +148,9 @@ class CompiledGraph:
             self._callers.add(id(parameter))
             weakref.finalize(parameter, _forget, weakref.ref(self), id(parameter))
         return id(parameter)
+
+    def owns(self, executable: Executable) -> bool:
+        return executable in (self.forward, self.backward, *(x for x, _ in self._partial_backwards.values()))
 
     def forget(self, caller: int) -> None:
         self._callers.discard(caller)

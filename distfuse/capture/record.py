@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 
 RECORD = "_distfuse_record"  # The attribute of compiled functions and modules that holds theirs.
+RECORDS: weakref.WeakSet[Record] = weakref.WeakSet()  # For a profiler.
 
 
 class FallbackWarning(UserWarning):
@@ -52,6 +54,9 @@ class Record:
     fallbacks: dict[Fallback, None] = field(default_factory=dict)
     graph_breaks: dict[str, None] = field(default_factory=dict)
     outside: dict[str, None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        RECORDS.add(self)
 
     def give_up(self, region: str, reason: str, source: str = "", cause: Exception | None = None) -> None:
         fallback = Fallback(region, f"runs eagerly, as {reason}", source)

@@ -17,10 +17,10 @@ from distfuse.compile.schedule.steps import Launch, Schedule
 
 
 def generate_launcher(
-    schedule: Schedule, kernels: Mapping[Launch, Kernel], executor: str, wide: bool
+    schedule: Schedule, kernels: Mapping[Launch, Kernel], executor: str, wide: bool, verifies: bool = False
 ) -> tuple[str, list[Any]]:
     """The source of `run(inputs, sizes)`, and the `constants` that it indexes. It empties the list of inputs."""
-    writer = _Writer(schedule, executor)
+    writer = _Writer(schedule, executor, verifies)
     graph, launches = schedule.graph, [step for step in schedule.steps if isinstance(step, tuple)]
     numbers = {launch: number for number, launch in enumerate(launches)}
     head = [f"{', '.join(graph.symbols)}, = sizes"] if graph.symbols else []
@@ -53,13 +53,13 @@ def generate_launcher(
     tail = [f"r{n} = {code}" for n, code in enumerate(results.values())]
     names = {output: f"r{n}" for n, output in enumerate(results)}
     tail.append(f"return [{', '.join(names[output] for output in graph.outputs)}]")
-    lines = [*head, *(line for block in blocks for line in block), *tail]
+    lines = [*head, *(line for n, block in enumerate(blocks) for line in (f"# step {n}", *block)), *tail]
     return "\n".join(["def run(inputs, sizes):", *(f"    {line}" for line in lines), ""]), writer.constants
 
 
 class _Writer:
-    def __init__(self, schedule: Schedule, executor: str) -> None:
-        self.schedule, self.executor = schedule, executor
+    def __init__(self, schedule: Schedule, executor: str, verifies: bool) -> None:
+        self.schedule, self.executor, self.verifies = schedule, executor, verifies
         self.numbers = {value: number for number, value in enumerate(schedule.graph.values)}
         self.items: dict[Value, list[Value]] = {}
         for value in schedule.graph.values:
@@ -129,7 +129,11 @@ class _Writer:
                 arguments.append(self.buffer(parameter.source) + ".data_ptr()" * (self.executor == "triton"))
             else:
                 arguments.append(f"{'float' if parameter.type == 'fp64' else 'int'}({self.tensor(parameter.source)})")
-        return [*self.allocations(written), f"kernel{number}({', '.join(arguments)})  # {kernel.name}"]
+        lines = [f"kernel{number}({', '.join(arguments)})  # {kernel.name}"]
+        if self.verifies:
+            before, after = ", ".join(["sizes", *tensors[: len(reads)]]), ", ".join(tensors[len(reads) :])
+            lines = [f"compare = verifiers[{number}]({before})", *lines, f"compare({after})", "del compare"]
+        return [*self.allocations(written), *lines]
 
     def call(self, value: Value) -> list[str]:
         operands = [self.tensor(arg) for arg in value.args]

@@ -6,6 +6,8 @@ import functools
 import hashlib
 import linecache
 import math
+import re
+import weakref
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +24,7 @@ from distfuse.compile.pipeline import Plan, generate
 from distfuse.compile.runtime.building import start_building, wait_for
 from distfuse.compile.runtime.memory import conform, pack, realign, size_class
 from distfuse.compile.runtime.reference import reference_kernel
+from distfuse.compile.runtime.verifying import verifier
 from distfuse.internals.torch_api import empty_on_current_gpu, raw_stream, reinterpret, tree_leaves, zero_all
 from distfuse.kernels import driver
 from distfuse.kernels.binary import Binary, function_from_source
@@ -32,6 +35,10 @@ LIBRARY = (
     *(attention, attention_backward, grouped_matmul, grouped_outer),
     *(linear_cross_entropy, linear_cross_entropy_weight_grads),
 )
+
+# For a profiler: the executables that there are, and whom to tell of new ones.
+LIVING: weakref.WeakSet[Executable] = weakref.WeakSet()
+OBSERVERS: list[Callable[[Executable], None]] = []
 
 
 class Executable:
@@ -46,6 +53,9 @@ class Executable:
         compiles = plan.target.executor == "triton"
         self._building = start_building(list(plan.kernels.values()), plan.target) if compiles else []
         self.run: Run = self._first_run
+        LIVING.add(self)
+        for observer in OBSERVERS:
+            observer(self)
 
     def binaries(self) -> list[Binary]:
         """Waits for the compiler, and raises what it raised."""
@@ -63,8 +73,8 @@ class Executable:
             return list(map(_interpreted, plan.kernels.values()))
         return [reference_kernel(launch, plan.schedule.graph.symbols, self.device) for launch in plan.kernels]
 
-    def bind(self, kernels: Sequence[Callable[..., None]]) -> Run:
-        """The launcher, calling these in place of its kernels."""
+    def bind(self, kernels: Sequence[Callable[..., None]], mark: Callable[[int], None] | None = None) -> Run:
+        """The launcher, calling these in place of its kernels, and `mark` with each step's number before that step."""
         plan, device = self.plan, self.device
 
         def empty_anywhere(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -91,9 +101,14 @@ class Executable:
             "current_stream": functools.partial(raw_stream, device.index),
             "run_wide": lambda inputs, sizes: wide().run(inputs, sizes),
         }
+        if plan.target.verifies:
+            symbols = plan.schedule.graph.symbols
+            names["verifiers"] = [verifier(x, kernel.name, symbols, device) for x, kernel in plan.kernels.items()]
         path = f"<distfuse launcher {hashlib.sha256(plan.launcher.encode()).hexdigest()[:16]}>"
         linecache.cache[path] = (len(plan.launcher), None, plan.launcher.splitlines(keepends=True), path)
-        exec(compile(plan.launcher, path, "exec"), names)
+        source = re.sub(r"(?m)^    # step (\d+)$", r"    mark(\1)", plan.launcher) if mark else plan.launcher
+        names["mark"] = mark
+        exec(compile(source, path, "exec"), names)
         return names["run"]
 
 

@@ -35,6 +35,9 @@ RECORDABLE_CALLS = frozenset(
     for name in ("randint", "rand", "randn", "rand_like", "sort", "topk", "cumsum", "searchsorted", "clone", "histc")
 )
 
+# A profiler's, which is handed each replay to run.
+WRAPPERS: list[Callable[[Executable, Sequence[int], Callable[[], None]], None]] = []
+
 _lock = threading.RLock()
 _recorded_addresses: set[int] = set()  # Inputs at these addresses will come again, and so need no copy.
 
@@ -131,7 +134,10 @@ class Replayer:
                 copied = [n for n, address in zip(self._data, key) if not address]
                 recording = Recording(self.executable, inputs, sizes, copied)
                 known.recordings.setdefault(key, []).append(recording)
-            recording.replay(inputs)
+            if WRAPPERS:
+                WRAPPERS[0](self.executable, sizes, functools.partial(recording.replay, inputs))
+            else:
+                recording.replay(inputs)
             return recording, list(map(Tensor.detach, (*recording.outputs[:handed_out], recording.lease)))
 
     def _should_record(self, known: _Caller, sizes: Sequence[int]) -> bool:
