@@ -18,11 +18,13 @@ from distfuse.capture.convention import lower_joint
 from distfuse.capture.floats import unwrap_floats
 from distfuse.capture.overlap import guard_against_overlap
 from distfuse.capture.record import Compilation, Fallback, Record
+from distfuse.capture.reproducing import script_of_capture
 from distfuse.capture.rewrites import rewrite_coarsely
 from distfuse.capture.sharded import with_local_tensors
 from distfuse.compile.errors import CompileError, Unsupported, stage
 from distfuse.compile.lowering.table import is_library_call, lowering_for
 from distfuse.compile.pipeline import compile_graph
+from distfuse.compile.reproducing import leaving_script, script_of
 from distfuse.compile.runtime.memory import can_be_moved
 from distfuse.compile.target import target_for
 from distfuse.internals import tracing_api
@@ -75,6 +77,7 @@ class Backend:
             self.why = "its arguments share memory in a new way"
             return self._or_eagerly(function, lambda: self.compile(function, bases, bases, notes))
 
+        @leaving_script(lambda: script_of_capture(module, arguments))
         def attempt() -> Function:
             with stage("rewritten before autodiff"):
                 rewritten = rewrite_coarsely(module, notes)
@@ -140,12 +143,13 @@ class Backend:
             lowered = lower_joint(joint, fakes, [self._role(argument) for argument in arguments], device)
         convention = lowered.convention
         mutated = [convention.tensors.index(position) for position in convention.mutated]
-        program, cached = compile_graph(lowered.graph, target, lowered.forward_outputs, mutated)
-        planned = time.perf_counter()
-        graph = CompiledGraph(program, convention, device)
-        # A failure must come now, while running eagerly is still a choice.
-        for executable in filter(None, (graph.forward, graph.backward)):
-            executable.binaries()
+        with leaving_script(lambda: script_of(lowered.graph, target, lowered.forward_outputs, mutated)):
+            program, cached = compile_graph(lowered.graph, target, lowered.forward_outputs, mutated)
+            planned = time.perf_counter()
+            graph = CompiledGraph(program, convention, device)
+            # A failure must come now, while running eagerly is still a choice.
+            for executable in filter(None, (graph.forward, graph.backward)):
+                executable.binaries()
         seconds = {"trace": traced - started, "plan": planned - traced, "kernels": time.perf_counter() - planned}
         self.record.compilations.append(
             Compilation(self.region, self.why, graph, (*notes, *program.notes), cached, seconds)

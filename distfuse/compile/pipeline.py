@@ -107,4 +107,6 @@ def generate(scheduled: Schedule, target: Target, wide: bool = False) -> Plan:
         launches = [step for step in scheduled.steps if isinstance(step, tuple)]
         kernels = {launch: generate_kernel(launch, scheduled, wide) for launch in launches}
         used = {} if target.executor == "reference" else kernels
-        return Plan(scheduled, target, kernels, *generate_launcher(scheduled, used, target.executor, wide))
+        return Plan(
+            scheduled, target, kernels, *generate_launcher(scheduled, used, target.executor, wide, target.verifies)
+        )

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ class Target:
     processors: int = 132
     shared_memory: int = 227 * 1024
     deterministic: bool = False
+    verifies: bool = False
 
 
 def target_for(device: torch.device) -> Target:
@@ -31,9 +32,10 @@ def target_for(device: torch.device) -> Target:
             f"DISTFUSE_EXECUTOR={executor} cannot run tensors on {device}: 'triton' needs an NVIDIA GPU and "
             "'interpreter' the CPU. Move the tensors, or unset the variable"
         )
-    return Target(
-        executor, *(_gpu(device) if on_gpu else ()), deterministic=torch.are_deterministic_algorithms_enabled()
-    )  # type: ignore[misc]
+    if (verify := os.environ.get("DISTFUSE_VERIFY") or "0") not in ("0", "1"):
+        raise ValueError(f"DISTFUSE_VERIFY is {verify!r}: set it to 0 or 1, or unset it")
+    target = Target(executor, *_gpu(device)) if on_gpu else Target(executor)
+    return replace(target, deterministic=torch.are_deterministic_algorithms_enabled(), verifies=verify == "1")
 
 
 @functools.cache

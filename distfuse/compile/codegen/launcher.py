@@ -158,7 +158,8 @@ class _Writer:
         lines = [
             f"{self.buffer(x)} = conform(results[{x.attrs['index']}], {self.sizes(own_strides(x))})" for x in items
         ]
-        return [f"results = {code}", *lines, "del results"]
+        mark = f"with marked({self.constant(value.attrs['label'])}): " if "label" in value.attrs else ""
+        return [f"{mark}results = {code}", *lines, "del results"]
 
     def constant(self, constant: Any, callee: bool = False) -> str:
         """Whatever came from the user's program is looked up, and never spelled into the source."""

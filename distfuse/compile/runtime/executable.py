@@ -25,6 +25,7 @@ from distfuse.compile.runtime.building import start_building, wait_for
 from distfuse.compile.runtime.memory import conform, pack, realign, size_class
 from distfuse.compile.runtime.reference import reference_kernel
 from distfuse.compile.runtime.verifying import verifier
+from distfuse.internals.distributed_api import marked
 from distfuse.internals.torch_api import empty_on_current_gpu, raw_stream, reinterpret, tree_leaves, zero_all
 from distfuse.kernels import driver
 from distfuse.kernels.binary import Binary, function_from_source
@@ -86,6 +87,7 @@ class Executable:
             **{function.__name__: function for function in (*LIBRARY, conform, pack, realign)},
             **{f"kernel{number}": kernel for number, kernel in enumerate(kernels)},
             "torch": torch,
+            "marked": marked,
             "device": device,
             "mm": torch.mm,
             "bmm": torch.bmm,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from distfuse.compile.pointwise import POINTWISE
 from distfuse.compile.schedule.steps import Launch
 
 
-def _held(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in HALVES else dtype
+def _held(dtype: torch.dtype, precise: bool = False) -> torch.dtype:
+    return torch.float64 if precise and dtype.is_floating_point else torch.float32 if dtype in HALVES else dtype
 
 
 def _broadcast(x: Tensor, shape: Sequence[int], dims: Sequence[int]) -> Tensor:
@@ -67,8 +67,10 @@ MEANINGS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def meaning(value: Value, operands: Sequence[Tensor], sizes: Mapping[str, int], device: torch.device) -> Tensor:
-    """One value from its operands. Half precision is held in float32, as in a kernel."""
+def meaning(
+    value: Value, operands: Sequence[Tensor], sizes: Mapping[str, int], device: torch.device, precise: bool = False
+) -> Tensor:
+    """One value from its operands. Half precision is held in float32, as in a kernel; if `precise`, all in float64."""
 
     def concrete(attr: Any) -> Any:
         if isinstance(attr, tuple):
@@ -85,38 +87,49 @@ def meaning(value: Value, operands: Sequence[Tensor], sizes: Mapping[str, int], 
         result = operands[0].to(value.args[0].dtype).view(value.dtype)
     else:
         result = MEANINGS[value.op](*operands, **attrs).to(device)
-    return (result.to(value.dtype) if rounds else result).to(_held(value.dtype))
+    return (result.to(value.dtype) if rounds else result).to(_held(value.dtype, precise))
 
 
-def reference_kernel(launch: Launch, symbols: Sequence[str], device: torch.device) -> Callable[..., None]:
-    """Takes the sizes, then what the fusions read, then what they write."""
+def reference_results(
+    launch: Launch, symbols: Sequence[str], device: torch.device, precise: bool = False
+) -> Callable[[Sequence[int], Sequence[Any]], Iterator[tuple[Value, Tensor]]]:
+    """From the sizes and what the fusions read, gives each value that they write. Partial results come combined."""
     reads = list({value: None for fusion in launch for value in fusion.reads})
-    written = [value for fusion in launch for value in fusion.written]
+    written = {value for fusion in launch for value in fusion.written}
     values = list({value: None for fusion in launch for value in fusion.values})
     last_use = {arg: value for value in values for arg in value.args}
 
-    def run(sizes: Sequence[int], *buffers: Any) -> None:
-        bound, destinations = dict(zip(symbols, sizes)), dict(zip(written, buffers[len(reads) :]))
-        known = {value: torch.as_tensor(x, dtype=_held(value.dtype)) for value, x in zip(reads, buffers)}
+    def results(sizes: Sequence[int], buffers: Sequence[Any]) -> Iterator[tuple[Value, Tensor]]:
+        bound = dict(zip(symbols, sizes))
+        known = {value: torch.as_tensor(x, dtype=_held(value.dtype, precise)) for value, x in zip(reads, buffers)}
         for value in values:
             for arg in value.args:
                 if arg not in known:  # It feeds a piece of a concatenation that no index reaches.
                     shape = [evaluate(size, bound) for size in arg.shape]
-                    known[arg] = torch.zeros(shape, dtype=_held(arg.dtype), device=device)
-            known[value] = result = meaning(value, [known[arg] for arg in value.args], bound, device)
-            if value in destinations:
-                known[value] = _write(value, result, destinations[value])
+                    known[arg] = torch.zeros(shape, dtype=_held(arg.dtype, precise), device=device)
+            known[value] = result = meaning(value, [known[arg] for arg in value.args], bound, device, precise)
+            if value in written:
+                known[value] = result.to(value.dtype).to(result.dtype)
+                yield value, result
             for arg in value.args:
                 if last_use[arg] is value:
                     known.pop(arg, None)
 
+    return results
+
+
+def reference_kernel(launch: Launch, symbols: Sequence[str], device: torch.device) -> Callable[..., None]:
+    """Takes the sizes, then what the fusions read, then what they write."""
+    written = [value for fusion in launch for value in fusion.written]
+    results = reference_results(launch, symbols, device)
+
+    def run(sizes: Sequence[int], *buffers: Any) -> None:
+        destinations = dict(zip(reversed(written), reversed(buffers)))
+        for value, result in results(sizes, buffers):
+            how = value.attrs.get("how", "sum")
+            if "parts" in value.attrs and how in ("sum", "prod"):
+                destinations[value].fill_(int(how == "prod"))[0] = result
+            else:
+                destinations[value].copy_(result)
+
     return run
-
-
-def _write(value: Value, result: Tensor, destination: Tensor) -> Tensor:
-    how = value.attrs.get("how", "sum")
-    if "parts" in value.attrs and how in ("sum", "prod"):
-        destination.fill_(int(how == "prod"))[0] = result
-    else:
-        destination.copy_(result)
-    return destination.to(_held(value.dtype))
