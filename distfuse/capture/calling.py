@@ -24,6 +24,7 @@ from distfuse.internals.torch_api import (
     reinterpret,
     release_saved_tensors,
     saved_tensors_are_hooked,
+    view_base,
     without_autocast,
 )
 
@@ -173,7 +174,9 @@ class CompiledGraph:
         """Write to the arguments, and then take the views."""
         convention, sizes = self.convention, [args[n] for n in self.convention.sizes]
         for (position, tracked), result in zip(convention.mutated.items(), convention.results):
-            with torch.set_grad_enabled(tracked):
+            # A leaf that needs a gradient can only have been written to through `detach()`, unseen by autograd.
+            base = view_base(args[position])
+            with torch.set_grad_enabled(tracked and not (base.is_leaf and base.requires_grad)):
                 args[position].copy_(computed[result])
 
         def finished(result: Any) -> Any:

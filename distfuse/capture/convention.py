@@ -16,7 +16,7 @@ from distfuse.compile import ops
 from distfuse.compile.errors import Unsupported
 from distfuse.compile.extents import Extent, Polynomial, Shape, symbol
 from distfuse.compile.ir import Graph, Origin, TensorType, Value, located
-from distfuse.compile.layout import same_layout
+from distfuse.compile.layout import own_strides, same_layout
 from distfuse.compile.lowering.fx import Lowerer, storage_root
 from distfuse.internals.tracing_api import Alias, Joint
 
@@ -148,7 +148,7 @@ def _copied_by_torch(lowerer: Lowerer, value: Value, like: Tensor) -> Value:
     options: dict[str, Any] = {
         "results": (value.type,),
         "strides": strides,
-        "operand_strides": (None,),
+        "operand_strides": (own_strides(value),),
         "ordered": True,
     }
     return ops.item(ops.call(value, target="aten.clone.default", arguments=(ops.Operand(0),), **options), index=0)

@@ -35,7 +35,11 @@ def two_kernels(x, weight):
 
 @pytest.mark.parametrize(
     ("op", "wrong", "line"),
-    [("sin", "P.sin({0}) * 1.001", "hidden.sin()"), ("cos", "P.cos({0}) * 1.001", "hidden.sin()"), ("tanh", "float('nan') * {0}", "x.tanh()")],
+    [
+        ("sin", "P.sin({0}) * 1.001", "hidden.sin()"),
+        ("cos", "P.cos({0}) * 1.001", "hidden.sin()"),
+        ("tanh", "float('nan') * {0}", "x.tanh()"),
+    ],
 )
 def test_verify_names_the_line_of_the_first_kernel_that_is_off(op, wrong, line, verifying, uncached, monkeypatch):
     monkeypatch.setitem(POINTWISE, op, Pointwise(POINTWISE[op].reference, wrong))

@@ -18,10 +18,6 @@ RENAMED = {
     "bitwise_or": "or",
     "bitwise_xor": "xor",
     "bitwise_not": "not",
-    "bitwise_left_shift": "shift_left",
-    "bitwise_right_shift": "shift_right",
-    "__lshift__": "shift_left",
-    "__rshift__": "shift_right",
     "true_divide": "div",
 }
 SAME_NAME = ("mul", "neg", "abs", "maximum", "minimum", "remainder", "fmod", "floor_divide", "atan2", "copysign")
@@ -56,8 +52,6 @@ def promoted(*operands: Operand) -> torch.dtype:
 def _comparison(name: str) -> Callable[..., Value]:
     def lowering(_: TensorType, a: Operand, b: Operand) -> Value:
         dtype = promoted(a, b)
-        if not dtype.is_floating_point and not all(isinstance(x, Value) for x in (a, b)):
-            dtype = torch.int64  # The number may lie outside the tensor's range.
         return apply(name, a, b, dtype=torch.uint8 if dtype == torch.bool else dtype)
 
     return lowering
@@ -77,6 +71,25 @@ for _name in ("and", "or", "xor", "not"):
     lowers(f"logical_{_name}")(_logical(_name))
 for _name in ("floor", "ceil", "trunc", "round"):
     lowers(f"{_name}.default")(_rounding(_name))
+
+
+def _shift(name: str) -> Callable[..., Value]:
+    """A GPU's compiler may make anything of a shift by the width or more. In torch, all bits leave."""
+
+    def lowering(out: TensorType, x: Operand, count: Operand) -> Value:
+        dtype, last = out.dtype, 8 * out.dtype.itemsize - 1
+        if isinstance(count, int) and 0 <= count <= last:
+            return apply(name, x, count, dtype=dtype)
+        count = filled(out, count)
+        fits = apply("and", apply("ge", count, 0), apply("le", count, last))
+        shifted = apply(name, x, where(fits, count, last), dtype=dtype)
+        return shifted if name == "shift_right" and dtype.is_signed else where(fits, shifted, 0)
+
+    return lowering
+
+
+lowers("bitwise_left_shift", "__lshift__")(_shift("shift_left"))
+lowers("bitwise_right_shift", "__rshift__")(_shift("shift_right"))
 
 
 def _scaled(x: Operand, factor: Operand, dtype: torch.dtype) -> Operand:

@@ -6,6 +6,7 @@ import functools
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +16,14 @@ from distfuse.compile import ops, tensors
 from distfuse.compile.errors import Unsupported
 from distfuse.compile.extents import Extent, Polynomial, Shape, ceil_divide, maximum, minimum, product
 from distfuse.compile.ir import Origin, TensorType, Value, located
-from distfuse.compile.layout import densely, order_of, same_layout
+from distfuse.compile.layout import densely, order_of, own_strides, same_layout
 from distfuse.compile.lowering.indexing import scattered
 from distfuse.compile.lowering.movement import strided, strided_positions
 from distfuse.compile.lowering.table import is_collective, is_library_call, is_quantized, lowering_for
 from distfuse.internals.torch_api import OpOverload, schema_of, storage_identity, tree_leaves, tree_map
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n\s*(.*)')
+_LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"
 # Guards have settled these before the graph runs.
 _SETTLED = ("_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range", "_record_function")
 _SIZE_FUNCTIONS: dict[str, Callable[..., Extent]] = {
@@ -102,6 +104,12 @@ class Lowerer:
         recomputed = "RECOMPUTE" in str(node.meta.get("recompute"))
         number = recomputed and self._checkpoints.setdefault(node.meta.get("ac_graph_id"), len(self._checkpoints) + 1)
         return Origin(file, int(line), code.strip(), path[2].lstrip("."), int(number))
+
+    def _label(self, node: fx.Node) -> str:
+        """The user's statement and module: unlike sizes, paths and line numbers, they are the same on every rank."""
+        frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+        code = next((code for file, _, code in reversed(frames) if not file.startswith(_LIBRARIES)), "").strip()
+        return " in ".join(filter(None, [f"`{code}`", self._origin(node).module]))
 
     def _attribute(self, attribute: Any) -> Any:
         if not isinstance(attribute, Tensor):
@@ -215,6 +223,13 @@ class Lowerer:
         example = node.meta.get("val")
         return float(example) if isinstance(example, torch.SymFloat) else self.known[node]
 
+    def _strides_for_torch(self, operand: fx.Node) -> Shape:
+        """No kernel could copy a complex tensor, or one on the host, to another layout: it goes as it lies."""
+        value = self.known[operand]
+        if value.type.host or value.dtype not in ops.KERNEL_DTYPES:
+            return own_strides(value)
+        return self.dense_strides(operand.meta["val"])
+
     def _through_torch(self, node: fx.Node, name: str) -> Any:
         operands: dict[fx.Node, ops.Operand] = {}
 
@@ -248,12 +263,13 @@ class Lowerer:
             if example is not None
             else (),
             strides=tuple(() if leaf is None else self.dense_strides(leaf) for leaf in leaves),
-            operand_strides=tuple(self.dense_strides(operand.meta["val"]) for operand in operands),
+            operand_strides=tuple(map(self._strides_for_torch, operands)),
             ordered=seeded
             or has_effect
             or not name
             or is_quantized(name)
             or (is_collective(name) and "wait_tensor" not in name),
+            label=self._label(node) if is_collective(name) and "wait_tensor" not in name else "",
             aliases=any(leaf is not None and storage_identity(leaf) in shared for leaf in leaves),
         )
         if has_effect:

@@ -100,5 +100,7 @@ def _summed_gradients(matrices: list[Value], users: Mapping[Value, list[Value]])
 
 def _total(term: Value, users: Mapping[Value, list[Value]]) -> Value:
     while len(users[term]) == 1 and users[term][0] is not term and users[term][0].op in ("add", "reshape", "cast"):
+        if not users[term][0].dtype.is_floating_point:  # Truncating each term is not truncating their sum.
+            break
         term = users[term][0]
     return term

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import torch
+
 from distfuse.compile import ops, tensors
 from distfuse.compile.extents import Extent, Polynomial
 from distfuse.compile.ir import Graph, Value, rebuild, with_args
@@ -172,6 +174,12 @@ def multiply_by_the_reciprocal(_: Value, a: Value, b: Value) -> Value | None:
     if isinstance(number, float) and 2**-60 < number < 2**60 and number.hex().startswith("0x1.0000000000000p"):
         return tensors.mul(a, 1 / number)
     return None
+
+
+@rule("not")
+def invert_bytes_by_xor(_: Value, x: Value) -> Value | None:
+    """Triton's interpreter cannot invert an unsigned integer."""
+    return None if x.dtype != torch.uint8 else tensors.apply("xor", x, 255)
 
 
 @rule("where")

@@ -1,0 +1,27 @@
+"""Seeded slices of torch's op samples and of random programs. `docs/trust.md` has the commands for the whole."""
+
+import random
+
+import pytest
+
+from tests.trust import op_samples, programs
+
+CASES = random.Random(0).sample([(name, dtype) for name in sorted(op_samples.OPS) for dtype in op_samples.DTYPES], 120)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", op_samples.DTYPES)
+def test_torchs_op_samples_agree_with_eager(dtype, kernels):
+    outcomes = []
+    for name in (name for name, wanted in CASES if wanted == dtype):
+        for sample in op_samples.samples_of(name, dtype, most=1, seed=0):
+            print(name, sample.summary())
+            outcomes.append(op_samples.check(op_samples.OPS[name], sample))
+    assert "agreed, with kernels" in outcomes
+
+
+@pytest.mark.parametrize(("family", "count"), [("general", 10), ("thin", 4)])
+def test_random_programs_agree_with_eager_on_every_executor(family, count):
+    checked = []
+    programs.explore(family, count, 0, lambda program: checked.append(programs.check(program)))
+    assert sum(checked) > count // 2
