@@ -319,12 +319,13 @@ def call(
     operand_strides: tuple[tuple[Extent, ...] | None, ...],
     ordered: bool = False,
     aliases: bool = False,
+    label: str = "",
 ) -> Value:
     """A torch op by name, as in "aten.sort.default". Read its results with `item`.
 
     An operand without `operand_strides` may have any layout whose last dimension is contiguous. Calls that are
     `ordered` (random ones, collectives) run in program order and are never merged. A call that `aliases` may return
-    its operands' memory.
+    its operands' memory. A collective has a `label`, equal on all ranks, by which the job's watch compares them.
     """
     attrs: dict[str, Any] = {
         "target": target,
@@ -334,4 +335,5 @@ def call(
         "strides": strides,
     }
     attrs |= {"operand_strides": operand_strides, "ordered": ordered, "aliases": aliases}
+    attrs |= {"label": label} if label else {}
     return Value("call", operands, attrs, results)

@@ -168,6 +168,7 @@ def call(
     results: Sequence[TensorType],
     keywords: Sequence[tuple[str, Any]] = (),
     ordered: bool = False,
+    label: str = "",
 ) -> list[Value]:
     """Call a torch op on contiguous operands. Values may stand among `arguments`, also in lists."""
     operands: list[Value] = []
@@ -188,5 +189,6 @@ def call(
         strides=tuple(dense_strides(result.shape) for result in results),
         operand_strides=tuple(dense_strides(operand.shape) for operand in operands),
         ordered=ordered,
+        label=label,
     )
     return [ops.item(made, index=index) for index in range(len(results))]

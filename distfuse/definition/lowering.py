@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +51,26 @@ def lower(definition: Definition, inputs: Sequence[Any], device: torch.device, r
         lowerer.run(inputs)
         if len(knowledge) == known:
             return lowerer.finish(rank)
+
+
+def _labels(definition: Definition) -> list[str]:
+    """For each step's collectives: its op, and a digest of the ops that lead to it from the inputs.
+
+    Sizes and other numbers are left out, so that a rank may define the same fusion again with symbolic ones.
+    """
+    digests: dict[Ref, int] = {ref: position for position, ref in enumerate(definition.inputs)}
+
+    def sources(arg: Any) -> list[int]:
+        if isinstance(arg, tuple):
+            return [digest for element in arg for digest in sources(element)]
+        return [digests[arg]] if isinstance(arg, Ref) and arg.rank is not None else []
+
+    labels = []
+    for name, args, refs in definition.steps:
+        digest = zlib.crc32(repr((name, sources(args))).encode())
+        digests |= {ref: digest + n for n, ref in enumerate(refs) if ref not in digests}
+        labels.append(f"`{name}` {digest:08x}")
+    return labels
 
 
 class _Lowerer:
@@ -169,7 +190,7 @@ class _Lowerer:
         local, placements = values, [Placement()] * len(values)
         effects: Sequence[Value] = ()
         if at.sharded:
-            local, placements, effects = for_rank(graph, self.placements, self.parts, rank)
+            local, placements, effects = for_rank(graph, self.placements, self.parts, rank, _labels(definition))
 
         stores: list[Value] = []
 

@@ -47,6 +47,7 @@ class CollectiveCall:
     dtype: torch.dtype
     numel: int
     detail: str
+    mark: str = ""
 
     def describe(self) -> str:
         """Equal on all the ranks that take part."""
@@ -56,6 +57,7 @@ class CollectiveCall:
 
 class _Label(threading.local):
     text = ""
+    mark = ""
     nested = False
 
 
@@ -79,6 +81,16 @@ def labelled(text: str) -> Iterator[None]:
         yield
     finally:
         set_label(before)
+
+
+@contextlib.contextmanager
+def marked(text: str) -> Iterator[None]:
+    """A plan's label for one of its collectives. A rank that runs eagerly has none, and then none is compared."""
+    before, _label.mark = _label.mark, text
+    try:
+        yield
+    finally:
+        _label.mark = before
 
 
 def observe_collectives(observer: Callable[[CollectiveCall], None]) -> Callable[[], None]:
@@ -114,7 +126,8 @@ def _observed(op: Any, name: str, payload: str) -> Callable[..., Any]:
             detail += f" for {_label.text}" if _label.text else ""
             # Disjoint groups may share a name.
             key = f"{group.group_name}@{members[0]}"
-            call = CollectiveCall(name, key, members, tensors[0].dtype, sum(t.numel() for t in tensors), detail)
+            numel = sum(tensor.numel() for tensor in tensors)
+            call = CollectiveCall(name, key, members, tensors[0].dtype, numel, detail, _label.mark)
             for observer in _observers:
                 observer(call)
         _label.nested = True

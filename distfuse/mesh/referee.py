@@ -33,6 +33,7 @@ class Collective:
     members: frozenset[int]
     since: float
     arrived: set[int]
+    marks: dict[str, set[int]] = field(default_factory=dict)  # What the ranks' plans call it.
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Ledger:
     open: dict[tuple[str, int], Collective] = field(default_factory=dict)
     ended: set[int] = field(default_factory=set)
 
-    def enter(self, rank: int, group: str, op: str, now: float) -> str | None:
+    def enter(self, rank: int, group: str, op: str, now: float, mark: str = "") -> str | None:
         number = self.entered[group, rank] = self.entered.get((group, rank), 0) + 1
         collective = self.open.setdefault((group, number), Collective(op, self.groups[group], now, set()))
         if collective.op != op:
@@ -53,6 +54,14 @@ class Ledger:
                 f"ranks disagree on collective {number} among {name_ranks(collective.members)}: "
                 f"{name_ranks(collective.arrived)} in {collective.op}, but rank {rank} in {op}. "
                 "The ranks of a group must run the same collectives in the same order."
+            )
+        if mark:
+            collective.marks.setdefault(mark, set()).add(rank)
+        if len(collective.marks) > 1:
+            sides = ", but ".join(f"{name_ranks(ranks)} at {text}" for text, ranks in collective.marks.items())
+            return (
+                f"the ranks' plans disagree on collective {number} among {name_ranks(collective.members)}, {op}: "
+                f"{sides}. Every rank must reach it through the same statement, and in the same order."
             )
         collective.arrived.add(rank)
         if collective.arrived == collective.members:
@@ -84,8 +93,8 @@ def hear(ledger: Ledger, rank: int, message: dict[str, Any]) -> str | None:
     match message:
         case {"group": group, "members": members}:
             ledger.groups[group] = frozenset(members)
-        case {"group": group, "op": op}:
-            return ledger.enter(rank, group, op, time.monotonic())
+        case {"group": group, "op": op, "mark": mark}:
+            return ledger.enter(rank, group, op, time.monotonic(), mark)
         case {"ended": True}:
             return ledger.end(rank)
         case {"raised": error}:

@@ -80,19 +80,19 @@ class Line:
         self.verdict: str | None = None
         self.culprit = self.ended = False
         self.groups: set[str] = set()
-        self.last: tuple[str, str] | None = None
+        self.last: tuple[str, str, str] | None = None
         self.familiar: set[int] = set()
         threading.Thread(target=self._obey, name="distfuse-watch", daemon=True).start()
 
-    def enter(self, group: str, members: Sequence[int], op: str) -> None:
+    def enter(self, group: str, members: Sequence[int], op: str, mark: str) -> None:
         """Announces a collective. A step of the sequence that is new waits for the referee; a familiar one does not."""
         if self.ended:
             return
         if group not in self.groups:
             self.groups.add(group)
             self._send({"group": group, "members": list(members)}, wait=False)
-        step, self.last = hash((self.last, group, op)), (group, op)
-        self._send({"group": group, "op": op}, wait=step not in self.familiar)
+        step, self.last = hash((self.last, group, op, mark)), (group, op, mark)
+        self._send({"group": group, "op": op, "mark": mark}, wait=step not in self.familiar)
         if self.verdict:
             raise RuntimeError(f"distfuse ends the job: {self.verdict}")
         if len(self.familiar) > REMEMBERED_STEPS:
@@ -173,5 +173,5 @@ def watch(store: dist.Store, address: str, rank: int, size: int, timeout: float,
     atexit.register(line.end)
     os.register_at_fork(after_in_child=line.close_in_child)
     if check_collectives:
-        distributed_api.observe_collectives(lambda call: line.enter(call.group, call.members, call.describe()))
+        distributed_api.observe_collectives(lambda c: line.enter(c.group, c.members, c.describe(), c.mark))
     return line

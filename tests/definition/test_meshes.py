@@ -14,6 +14,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import distfuse
 from distfuse import DataType, FusionDefinition, ParallelType
 from distfuse.definition import variants
+from distfuse.internals.distributed_api import observe_collectives
+from distfuse.mesh.annotations import exchange
 from distfuse.multidevice import DeviceMesh
 
 pytestmark = pytest.mark.mpi
@@ -253,6 +255,45 @@ def test_one_rank_may_recompile_alone(world):
         run(lambda ops, x: [ops.sum(x)], lambda x: [x.sum()], mesh, [x], [0], [None])
         if world.rank == 0:
             variants.compiled_for.cache_clear()
+
+
+def heard(fd, inputs):
+    calls = []
+    stop = observe_collectives(calls.append)
+    try:
+        return fd.execute(inputs), calls
+    finally:
+        stop()
+
+
+def test_small_independent_sums_share_a_message_whichever_rank_has_symbolic_sizes(world, monkeypatch):
+    monkeypatch.setattr(exchange, "SMALL_BYTES", 64)
+    mesh, inputs = DeviceMesh(range(world.size)), [torch.randn(2 * world.size, n) for n in (3, 40, 5)]
+    with FusionDefinition() as fd:
+        xs = [place(fd.define_tensor([-1, -1] if world.rank else x.shape), mesh, x=0) for x in inputs]
+        for x in xs:
+            fd.add_output((total := fd.ops.sum(x, [0])) + 1)
+        fd.add_output(fd.ops.sum(x * total))
+    got, calls = heard(fd, [part(x, mesh, 0) for x in inputs])
+    want = [*(x.sum(0) + 1 for x in inputs), (inputs[2] * inputs[2].sum(0)).sum()]
+    torch.testing.assert_close(got, [part(x, mesh) for x in want], atol=1e-4, rtol=1e-4)
+    assert [call.numel for call in calls] == [3 + 5, 40, 1] * (world.size > 1)
+    assert len({call.mark for call in calls}) == 2 * (world.size > 1)
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_an_independent_product_runs_while_an_all_reduce_does(world, first):
+    def build(ops, x, weight, other):
+        early = first and other @ other
+        total = (x @ weight) @ other
+        return [total, early or other @ other]
+
+    inputs = [torch.randn(8, 32 * world.size), torch.randn(32 * world.size, 96), torch.randn(96, 96) / 96]
+    mesh = DeviceMesh(range(world.size))
+    fd = run(build, lambda x, w, o: [x @ w @ o, o @ o], mesh, inputs, [1, 0, None], [None, None], ["all_reduce"])
+    plan = [step for step in fd._variant.program.forward.schedule.steps if not isinstance(step, tuple)]
+    names = [step.attrs["target"].function.__name__ if step.op == "call" else step.op for step in plan]
+    assert world.size == 1 or names == ["matmul", "all_reduce", "matmul", "wait_tensor", "matmul"]
 
 
 def test_dtensors_bring_their_shardings(world):

@@ -16,6 +16,30 @@ def fault():
     print(f"fault at {time.time()}", flush=True)
 
 
+def swapped_in_a_graph(x, rank):
+    def sums(a, b):
+        if rank:
+            dist.all_reduce(a)
+            dist.all_reduce(b)
+        else:
+            dist.all_reduce(b)
+            dist.all_reduce(a)
+        return a - b
+
+    return distfuse.jit(sums, strict=True)(x, 2 * x)
+
+
+def swapped_in_a_definition(x, rank):
+    mesh = distfuse.multidevice.DeviceMesh([0, 1])
+    with distfuse.FusionDefinition() as fd:
+        value = fd.define_tensor([2, 4])
+        value.set_device_mesh(mesh)
+        value.axis(0).parallelize(distfuse.ParallelType.mesh_x)
+        for op in [fd.ops.sin, fd.ops.cos][:: 1 if rank else -1]:
+            fd.add_output(fd.ops.sum(op(value), [0]))
+    return fd.execute([x[None]])
+
+
 def main(case):
     if case == "absent" and "1" in (os.environ.get("OMPI_COMM_WORLD_RANK"), os.environ.get("SLURM_PROCID")):
         time.sleep(120)
@@ -30,6 +54,9 @@ def main(case):
         for name in ["a", "b"][:: 1 if world.rank else -1]:
             with labelled(name):
                 dist.all_reduce(x)
+        print("went on with a wrong sum", flush=True)
+    elif case in ("graph", "definition"):
+        (swapped_in_a_graph if case == "graph" else swapped_in_a_definition)(x, world.rank)
         print("went on with a wrong sum", flush=True)
     elif case == "meshes":
         distfuse.device_mesh(**{"tp" if world.rank else "dp": 2})

@@ -94,6 +94,8 @@ def test_srun_starts_the_same_program(start):
         ("leaves", ["rank 1 ended without joining rank 0 in all_reduce of 4 float32"]),
         ("different", [r"rank 0 in all_reduce of 4 float32 \(sum\)", "rank 1 in broadcast of 4 float32 with root 0"]),
         ("swapped", ["rank 0 in all_reduce .* for b", "rank 1 in all_reduce .* for a"]),
+        ("graph", [r"rank 0 at `dist.all_reduce\(b\)`", r"rank 1 at `dist.all_reduce\(a\)`"]),
+        ("definition", ["plans disagree .* all_reduce of 8 float32", "rank 0 at `sum`", "rank 1 at `sum`"]),
         ("meshes", [r"rank 0 in .*device_mesh\(dp=2\)", r"rank 1 in .*device_mesh\(tp=2\)"]),
         ("late", ["after 5 s, rank 1 never arrived at all_reduce of 4 float32 .*, entered by rank 0"]),
         ("absent", [r"rank 1 never arrived at distfuse.init\(\)"]),

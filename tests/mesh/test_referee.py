@@ -30,5 +30,11 @@ def test_ranks_that_wait_for_each_other_in_different_groups_are_both_named(ledge
     assert "rank 1 never arrived at b, entered by rank 2" in ledger.overdue(11)
 
 
+def test_plans_labels_are_compared_only_between_ranks_that_have_one(ledger):
+    assert not any(ledger.enter(rank, "all", "a", 0, mark) for rank, mark in enumerate(["x", "", "x"]))
+    verdicts = [ledger.enter(rank, "all", "a", 0, mark) for rank, mark in enumerate(["", "x", "y"])]
+    assert verdicts[:2] == [None, None] and "a: rank 1 at x, but rank 2 at y" in verdicts[2]
+
+
 def test_only_the_jobs_token_admits_a_rank():
     assert [greeted_rank(line, "secret") for line in (b"secret 3", b"other 3", b"", b"\xff")] == [3, None, None, None]

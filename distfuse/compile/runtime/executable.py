@@ -6,9 +6,9 @@ import functools
 import hashlib
 import linecache
 import math
+import operator
 import re
 import weakref
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 

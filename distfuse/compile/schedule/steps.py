@@ -134,10 +134,17 @@ def _is_small(step: Fusion | Value) -> bool:
     return finishes or sum(value.nbytes for value in (*step.reads, *step.written)) <= SMALL_BYTES
 
 
+def _is_wait(step: object) -> bool:
+    return isinstance(step, Value) and "wait_tensor" in str(step.attrs.get("target"))
+
+
 def _in_order(
     graph: Graph, fusions: Sequence[Fusion], sources: Mapping[Value, Mapping[Value, None]]
 ) -> tuple[Launch | Value, ...]:
-    """Program order, except that small fusions and waits run only when needed, and small fusions then run together."""
+    """Program order, except that small fusions and waits run only when needed, and small fusions then run together.
+
+    Work that a collective does not need goes between its start and its wait.
+    """
     owner: dict[Value, Fusion | Value] = {value: value for value in graph.values if in_memory(value)}
     owner |= {member.value: fusion for fusion in fusions for member in fusion.members}
     steps = list(dict.fromkeys(owner.values()))
@@ -158,7 +165,15 @@ def _in_order(
     heapq.heapify(ready)
     ordered: list[Launch | Value] = []
     while ready:
-        first = steps[heapq.heappop(ready)[1]]
+        entry = ready[0]
+        if _is_wait(steps[entry[1]]) and ordered and isinstance(ordered[-1], Value) and "label" in ordered[-1].attrs:
+            # Nothing has run since a collective started. Only one step moves up, as each holds memory for longer.
+            entry = min((other for other in ready if not _is_wait(steps[other[1]])), default=entry)
+        if entry is ready[0]:
+            heapq.heappop(ready)
+        else:
+            ready = sorted(set(ready) - {entry})
+        first = steps[entry[1]]
         batch = [first]
         if isinstance(first, Fusion):
             joining = [entry for entry in sorted(ready) if _may_join(first, steps[entry[1]], users)][: MOST_JOINED - 1]
@@ -181,10 +196,16 @@ def _deadlines(
     users: Mapping[Fusion | Value, Sequence[Fusion | Value]],
 ) -> dict[Fusion | Value, float]:
     due: dict[Fusion | Value, float] = {}
+    start = None  # The position of the next collective.
     for step in reversed(steps):
         free = isinstance(step, Value) and kind_of(step) is Kind.GIVEN
-        if free or _is_small(step) or (isinstance(step, Value) and "wait_tensor" in str(step.attrs.get("target"))):
+        if free or _is_small(step) or _is_wait(step):
             due[step] = min((due.get(user, position[user]) for user in users[step]), default=len(steps)) - 0.001
+            due[step] = max(due[step], position[step]) if _is_wait(step) else due[step]
+        elif isinstance(step, Value) and "label" in step.attrs:
+            due[step] = start = position[step]
+        elif start is not None and all(due.get(user, position[user]) > start for user in users[step]):
+            due[step] = start + 0.5  # The collective does not need it, so it runs while that is under way.
         else:
             due[step] = position[step]
     return {step: -1 if isinstance(step, Value) and kind_of(step) is Kind.GIVEN else due[step] for step in steps}

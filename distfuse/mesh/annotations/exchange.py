@@ -1,9 +1,12 @@
-"""The collectives that annotated fusions call at run time. A group is named by its ranks, in the mesh's order."""
+"""The collectives that annotated fusions call at run time. A group is named by its ranks, in the mesh's order.
+
+A collective only starts: its result holds nothing until it has passed through `wait_tensor`.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +18,9 @@ from distfuse.mesh.annotations.placements import Mesh
 from distfuse.mesh.world import BACKEND_MARGIN, init
 
 _REDUCTIONS = {"sum": "SUM", "prod": "PRODUCT", "max": "MAX", "min": "MIN"}
+SMALL_BYTES = 2**18  # Below this, a message's latency costs more than copying it twice.
+# By the address of each result that is under way, what completes it.
+_pending: dict[int, Callable[[], object]] = {}
 
 
 def join_meshes(meshes: Sequence[Mesh]) -> int:
@@ -61,54 +67,79 @@ def _in_group_order(parts: Tensor, ranks: Sequence[int]) -> Tensor:
 
 
 def _in_mesh_order(parts: Tensor, ranks: Sequence[int]) -> Tensor:
-    return parts if list(ranks) == sorted(ranks) else parts[[sorted(ranks).index(rank) for rank in ranks]]
+    return parts if list(ranks) == sorted(ranks) else wait_tensor(parts)[[sorted(ranks).index(rank) for rank in ranks]]
 
 
 def _summable(x: Tensor) -> Tensor:
     return (torch.view_as_real(x) if x.is_complex() else x).view(-1)
 
 
+def _started(result: Tensor, work: Any) -> Tensor:
+    if result.numel():
+        _pending[result.data_ptr()] = lambda: (work.wait(), result)  # Holding it keeps its address from being reused.
+    else:
+        work.wait()
+    return result
+
+
+def wait_tensor(x: Tensor) -> Tensor:
+    """Named as torch's, by which the scheduler knows to run it late."""
+    if complete := _pending.pop(x.data_ptr(), None):
+        complete()
+    return x
+
+
 def all_reduce(x: Tensor, ranks: Sequence[int], how: str) -> Tensor:
     if how in ("max", "min") and x.is_floating_point():  # The backends' own lose NaN.
-        return getattr(all_gather(x, ranks), f"a{how}")(0)
+        return getattr(wait_tensor(all_gather(x, ranks)), f"a{how}")(0)
     if how == "prod" and x.is_complex():
-        return all_gather(x, ranks).prod(0)
-    total = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(_summable(total), getattr(dist.ReduceOp, _REDUCTIONS[how]), _group(ranks))
-    return total
+        return wait_tensor(all_gather(x, ranks)).prod(0)
+    total, op = x.clone(memory_format=torch.contiguous_format), getattr(dist.ReduceOp, _REDUCTIONS[how])
+    return _started(total, dist.all_reduce(_summable(total), op, _group(ranks), async_op=True))
+
+
+def all_reduce_together(terms: Sequence[Tensor], ranks: Sequence[int], how: str) -> list[Tensor]:
+    """The small ones travel as one message."""
+    small = [n for n, x in enumerate(terms) if 0 < x.nbytes <= SMALL_BYTES]
+    totals: dict[int, Tensor] = {}
+    if len(small) > 1:
+        flat = all_reduce(torch.cat([terms[n].view(-1) for n in small]), ranks, how)
+
+        def fill(total: Tensor, piece: Tensor) -> None:
+            wait_tensor(flat)
+            total.view(-1).copy_(piece)
+
+        for n, piece in zip(small, flat.split([terms[n].numel() for n in small])):
+            totals[n] = terms[n].new_empty(terms[n].shape)
+            _pending[totals[n].data_ptr()] = functools.partial(fill, totals[n], piece)
+    return [totals[n] if n in totals else all_reduce(x, ranks, how) for n, x in enumerate(terms)]
 
 
 def reduce_scatter(parts: Tensor, ranks: Sequence[int], how: str) -> Tensor:
     if how != "sum":
-        return all_reduce(parts, ranks, how)[ranks.index(dist.get_rank())]
+        return wait_tensor(all_reduce(parts, ranks, how))[ranks.index(dist.get_rank())]
     mine = parts.new_empty(parts.shape[1:])
-    dist.reduce_scatter(_summable(mine), list(map(_summable, _in_group_order(parts, ranks))), group=_group(ranks))
-    return mine
+    terms = list(map(_summable, _in_group_order(parts, ranks)))
+    return _started(mine, dist.reduce_scatter(_summable(mine), terms, group=_group(ranks), async_op=True))
 
 
 def all_gather(x: Tensor, ranks: Sequence[int]) -> Tensor:
     parts = x.new_empty((len(ranks), *x.shape))
-    dist.all_gather(list(map(_bytes, parts)), _bytes(x), _group(ranks))
-    return _in_mesh_order(parts, ranks)
+    work = dist.all_gather(list(map(_bytes, parts)), _bytes(x), _group(ranks), async_op=True)
+    return _in_mesh_order(_started(parts, work), ranks)
 
 
 def all_to_all(parts: Tensor, ranks: Sequence[int]) -> Tensor:
     received = parts.new_empty(parts.shape)
-    dist.all_to_all_single(_bytes(received), _bytes(_in_group_order(parts, ranks)), group=_group(ranks))
-    return _in_mesh_order(received, ranks)
+    sent = _bytes(_in_group_order(parts, ranks))
+    work = dist.all_to_all_single(_bytes(received), sent, group=_group(ranks), async_op=True)
+    return _in_mesh_order(_started(received, work), ranks)
 
 
 def broadcast(x: Tensor, root: int) -> Tensor:
     """To every rank of the job."""
     copy = x.clone(memory_format=torch.contiguous_format)
-    if dist.get_world_size() > 1:
-        dist.broadcast(_bytes(copy), root)
-    return copy
-
-
-def keep(_result: Tensor) -> list[Tensor]:
-    """Keeps a collective in the plan of a rank that has no use for its result: the others wait for it there."""
-    return []
+    return _started(copy, dist.broadcast(_bytes(copy), root, async_op=True)) if dist.get_world_size() > 1 else copy
 
 
 def send(x: Tensor, ranks: Sequence[int]) -> list[Tensor]:

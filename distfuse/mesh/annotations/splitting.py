@@ -10,31 +10,39 @@ from distfuse.compile import ops, tensors
 from distfuse.compile.extents import Extent
 from distfuse.compile.ir import Graph, TensorType, Value, located, with_args
 from distfuse.mesh.annotations import exchange
+from distfuse.mesh.annotations.merging import ALL_REDUCE, merge_all_reduces
 from distfuse.mesh.annotations.placements import Mesh, Placement, Shard, disjoint, quotient
 from distfuse.mesh.annotations.propagation import Choice, choose
 from distfuse.mesh.world import init
 
-_NAMES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "send", "receive", "keep")
+_NAMES = ("reduce_scatter", "all_gather", "all_to_all", "broadcast", "send", "receive", "wait_tensor")
 _TARGETS = {getattr(exchange, name): ops.Foreign(getattr(exchange, name)) for name in _NAMES}
+_TARGETS[exchange.all_reduce] = ALL_REDUCE
 
 
 def for_rank(
-    graph: Graph, given: Mapping[Value, Placement], parts: Mapping[Value, Value], rank: int
+    graph: Graph, given: Mapping[Value, Placement], parts: Mapping[Value, Value], rank: int, labels: Sequence[str]
 ) -> tuple[list[Value], list[Placement], list[Value]]:
     """The rank's outputs, their placements, and what must run for other ranks' sake. `parts` are its own inputs.
 
-    An output that lies on other ranks only is empty here.
+    An output that lies on other ranks only is empty here. `labels` has one for each line of the values' origins.
     """
     choices = choose(graph, given)
     builder = _Builder(choices, rank)
     for value in graph.values:
+        builder.label = labels[value.origin.line - 1] if value.origin else "an update of an input"
         with located(value.origin):
             if value.op == "input":
                 builder.local[value] = parts.get(value, value) if choices[value].result().includes(rank) else None
             else:
                 builder.local[value] = builder.compute(value, value in given)
     outputs = [builder.local[x] or tensors.full((0,) * max(x.rank, 1), 0, x.dtype) for x in graph.outputs]
-    return outputs, [choices[x].result() for x in graph.outputs], builder.effects
+    inputs = [parts.get(value, value) for value in graph.inputs]
+    own = Graph.of(inputs, [*outputs, *builder.effects], graph.symbols)
+    if len({choice.mesh for choice in choices.values() if choice.mesh}) == 1 and not builder.sends:
+        own = merge_all_reduces(own)
+    placements = [choices[x].result() for x in graph.outputs]
+    return list(own.outputs[: len(outputs)]), placements, list(own.outputs[len(outputs) :])
 
 
 class _Builder:
@@ -43,11 +51,18 @@ class _Builder:
         self.local: dict[Value, Value | None] = {}
         self.moved: dict[tuple[Value, Placement], Value | None] = {}
         self.effects: list[Value] = []
+        self.label = ""
+        self.sends = False  # Whether any rank does. Their collectives then differ.
 
     def call(self, function: Callable[..., Any], arguments: Sequence[Any], result: TensorType) -> Value:
-        (made,) = tensors.call(_TARGETS[function], arguments, [result], ordered=True)  # type: ignore[arg-type]
-        self.effect(exchange.keep, made)
-        return made
+        (made,) = tensors.call(_TARGETS[function], arguments, [result], ordered=True, label=self.label)  # type: ignore[arg-type]
+        strides = (tensors.dense_strides(result.shape),)
+        layouts: dict[str, Any] = {"results": (result,), "strides": strides, "operand_strides": strides}
+        wait = ops.call(
+            made, target=_TARGETS[exchange.wait_tensor], arguments=(ops.Operand(0),), aliases=True, **layouts
+        )
+        self.effects.append(wait)  # Also on a rank that has no use for the result: the others wait for it there.
+        return ops.item(wait, index=0)
 
     def effect(self, function: Callable[..., Any], x: Value, *arguments: Any) -> None:
         layouts: dict[str, Any] = {"results": (), "strides": (), "operand_strides": (tensors.dense_strides(x.shape),)}
@@ -111,6 +126,7 @@ class _Builder:
         everyone = range(init().size)
         holders, takers = (mesh.ranks if mesh else everyone for mesh in (source, target))
         lacking = [rank for rank in takers if rank not in holders]
+        self.sends |= bool(lacking)
         if 0 in whole.shape:
             x = tensors.full(whole.shape, 0, whole.dtype)
         elif len(lacking) > 1 and len(lacking) == len(everyone) - 1:
