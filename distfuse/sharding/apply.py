@@ -146,6 +146,7 @@ def lay_out(
         if "dp" in sizes:
             average = _average_gradients(model, groups["dp"])
     if team and inspect_values:
+        _refuse_split_dropout(stacks, plans.split_dropouts(plan))
         _keep_in_step(stacks, plans.has_dropout(model), groups["tp"], device)
     model.__dict__["no_sync"] = _NoSync(model if data_mesh is not None else None, average)
     model.__dict__["_distfuse_axes"] = sizes
@@ -269,6 +270,21 @@ def _average_gradients(model: nn.Module, group: Any) -> replicas.GradientAverage
 
     model.register_forward_hook(torch.compiler.disable(watch_outputs))
     return average
+
+
+def _refuse_split_dropout(stacks: list[nn.Module], rates: list[tuple[str, Any, str]]) -> None:
+    """The ranks of tp draw the same random numbers, so each would drop the same places of its own part."""
+
+    def check(module: nn.Module, args: Any) -> None:
+        for name, holder, attribute in rates:
+            if holder.training and (rate := getattr(holder, attribute)) > 0:
+                raise ValueError(
+                    f"{name} is {rate}, on an activation that tp splits: every rank would draw the same mask. "
+                    "Set it to 0, as in from_pretrained(..., attention_dropout=0.0), or use the dp and fsdp axes."
+                )
+
+    for stack in stacks if rates else ():
+        stack.register_forward_pre_hook(torch.compiler.disable(check))
 
 
 def _keep_in_step(stacks: list[nn.Module], drops: bool, group: Any, device: torch.device) -> None:

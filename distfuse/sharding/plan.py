@@ -125,6 +125,30 @@ def has_dropout(model: nn.Module) -> bool:
     )
 
 
+def split_dropouts(plan: Plan) -> list[tuple[str, Any, str]]:
+    """The rates of dropout on split activations: each one's name, its holder, and its attribute there."""
+    found = []
+    for prefix, parent in {x.name.rpartition(".")[0]: x.parent for x in plan.layers if x.style == "colwise"}.items():
+        styles = {layer.module: layer.style for layer in plan.layers if layer.parent is parent}
+        rates = {name: (parent, name) for name, rate in vars(parent).items() if "drop" in name and type(rate) is float}
+        split, between = False, set()
+        for name, child in parent.named_children():
+            split = styles[child] == "colwise" if child in styles else split
+            if isinstance(child, nn.Dropout):
+                rates[name] = child, "p"
+                between.update([name] * split)
+        for name, (holder, attribute) in rates.items():
+            # Only a Sequential tells what its code does. Elsewhere the names must.
+            on_heads = _is_attention(parent) and not any(word in name for word in ("resid", "output", "proj"))
+            if name in between or (not isinstance(parent, nn.Sequential) and (on_heads or "act" in name)):
+                found.append((f"{prefix}.{name}".lstrip("."), holder, attribute))
+    return found
+
+
+def _is_attention(module: nn.Module) -> bool:
+    return "attention" in type(module).__name__.lower() or hasattr(module, "head_dim")
+
+
 def _own_patterns(base: Any) -> dict[str, str]:
     patterns = dict(getattr(base, "tp_plan", None) or getattr(base, "_tp_plan", None) or {})
     experts = [pattern for pattern in patterns if "experts" in pattern.split(".")]
@@ -210,7 +234,7 @@ def _check_heads(plan: Plan, size: int) -> None:
         parent = layer.parent
         if layer.style != "colwise":
             continue
-        is_attention = "attention" in type(parent).__name__.lower() or hasattr(parent, "head_dim")
+        is_attention = _is_attention(parent)
         found = {
             attribute: count
             for source in (getattr(parent, "config", None) if is_attention else None, parent if is_attention else None)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import pickle
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -18,6 +19,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import distfuse
+from distfuse.capture.modules import RECORD
 from distfuse.internals import distributed_api
 from distfuse.kernels import cross_entropy as loss_kernel
 from distfuse.mesh import replicas, vocabulary
@@ -337,6 +339,40 @@ def test_ranks_with_their_own_seeds_start_equal_and_drop_the_same(world):
     torch.manual_seed(world.rank)
     mine = model.base_model.model.model(batch(0)["input_ids"]).last_hidden_state.detach()
     assert torch.equal(replicas.copy_from_first(mine.clone(), [dist.group.WORLD]), mine)
+
+
+def test_dropout_on_split_activations_is_refused_in_training(world):
+    mesh = mesh_of(dict(tp=-1))
+    model = distfuse.shard(lora_model(attention_dropout=0.1, intermediate_size=48), mesh)
+    with pytest.raises(ValueError, match=r"layers.0.self_attn.attention_dropout is 0.1, .* Set it to 0"):
+        model(**batch(0))
+    assert model.eval()(**batch(0)).loss.isfinite()
+
+    layers = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 4), nn.Dropout(0.3))
+    x = torch.ones(2, 4, device=world.device)
+    distfuse.shard(layers, mesh, plan={"0": "colwise", "2": "rowwise"})
+    with pytest.raises(ValueError, match=r"1 is 0\.2"):
+        layers(x)
+    layers[1].p = 0.0
+    assert layers(x).shape == x.shape
+
+
+def test_a_plans_collectives_overlap_work_and_keep_their_labels_when_one_rank_has_symbolic_sizes(world):
+    layers = nn.Sequential(nn.Linear(96, 384, bias=False), nn.Linear(384, 96, bias=False))
+    distfuse.shard(layers, mesh_of(dict(tp=-1)), plan={"0": "colwise", "1": "rowwise"})
+    distfuse.jit(layers, strict=True)
+    marks = []
+    for rows in (130, 131, 132):
+        with collectives() as calls:
+            layers(torch.ones(rows, 96, device=world.device, requires_grad=True)).sum().backward()
+        marks.append([call.mark for call in calls if call.mark])
+        if world.rank == 1 and rows == 131:
+            torch.compiler.reset()
+    assert marks[0] == marks[1] == marks[2] and len(marks[0]) == 2
+    backward = [compilation.graph.program.backward for compilation in getattr(layers, RECORD).compilations]
+    calls = [step for plan in backward for step in plan.schedule.steps if not isinstance(step, tuple)]
+    between = re.findall(r"all_reduce(.*?)wait_tensor", " ".join(call.attrs.get("target", call.op) for call in calls))
+    assert between and all("matmul" in work for work in between)  # The weight's gradient.
 
 
 def test_dp_averages_parameters_that_only_some_ranks_use(world):
