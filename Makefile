@@ -43,6 +43,8 @@ types: $(READY)
 
 test-one-rank: $(READY)
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -n 2
+	@test -n "$$CHROMIUM" || command -v chromium > /dev/null || \
+		echo "SKIPPED: the tests of the profile's page. Install chromium, or set CHROMIUM to such a browser's path."
 
 test-ranks: $(READY)
 	OMP_NUM_THREADS=1 mpirun -np 2 "$(BIN)/pytest" --only-mpi

@@ -14,9 +14,14 @@ from distfuse.explanation import explain
 from distfuse.jitting import jit
 from distfuse.mesh.axes import device_mesh
 from distfuse.mesh.world import init
+from distfuse.profiling.recording import obey_environment as _obey_environment
+from distfuse.profiling.recording import profile
 from distfuse.sharding import estimate, save, shard
 
 __all__ = ["CompileError", "FallbackWarning", "device_mesh", "estimate", "explain", "init", "jit", "save", "shard"]
+__all__ += ["profile"]
 # nvFuser's interface.
 __all__ += ["DataType", "FusionDefinition", "ParallelType", "Scalar", "Tensor", "TensorView", "multidevice"]
 __all__ += ["compute_contiguity", "compute_tensor_descriptor", "execute_with_dtensors"]
+
+_obey_environment()

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from distfuse.compile.runtime.memory import realign
 from distfuse.compile.target import Target
 from distfuse.definition.eager import through_torch
 from distfuse.definition.variants import Unrecorded, Variant
+from distfuse.profiling.recorder import Recorder
 
 # By the narrowest float that the fusion rounds to.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -31,7 +31,7 @@ class KernelProfile:
 
 @dataclass(frozen=True)
 class Profile:
-    """`time_ms` is the whole call's, with library calls, and with waits for the device around each kernel."""
+    """`time_ms` is the whole call's, with library calls and the host's time, until the device has finished."""
 
     time_ms: float
     kernel_profiles: list[KernelProfile]
@@ -45,31 +45,19 @@ class Profile:
         return sum(kernel.time_ms for kernel in self.kernel_profiles)
 
 
-def _milliseconds(work: Callable[[], Any], device: torch.device) -> float:
-    if device.type != "cuda":
-        start = time.perf_counter()
-        work()
-        return 1e3 * (time.perf_counter() - start)
-    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    before.record()
-    work()
-    after.record()
-    after.synchronize()
-    return before.elapsed_time(after)
-
-
 def profiled(variant: Variant, inputs: Sequence[Any], last: list[Any]) -> tuple[list[Tensor], Profile]:
-    executable, device = variant.forward, variant.forward.device
-    kernels: list[KernelProfile] = []
-    outputs: list[Tensor] = []
-
-    def timed(name: str, launch: Callable[..., None]) -> Callable[..., None]:
-        return lambda *args: kernels.append(KernelProfile(name, _milliseconds(lambda: launch(*args), device)))
-
-    names = [kernel.name for kernel in executable.plan.kernels.values()]
-    plan = Unrecorded(SimpleNamespace(run=executable.bind(list(map(timed, names, executable.kernels())))))
-    total = _milliseconds(lambda: outputs.extend(variant.call(inputs, device, plan, last)), device)
-    return outputs, Profile(total, kernels)
+    recorder = Recorder()
+    recorder.start()
+    try:
+        outputs = variant.call(inputs, variant.executable.device, variant.plan, last)
+    finally:
+        recorder.stop()
+    found = recorder.result()
+    for note in found.notes:
+        warnings.warn(f"distfuse: {note}", stacklevel=3)
+    rows = [row for row in found.rows if row.subject.kind == "fusion"]
+    kernels = [KernelProfile(row.subject.name, found.time_us(row) / 1e3) for row in rows]
+    return outputs, Profile(found.step_ends[-1] / 1e3, kernels)
 
 
 def unfused(variant: Variant, inputs: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
