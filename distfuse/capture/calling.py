@@ -20,6 +20,7 @@ from distfuse.compile.runtime.executable import Executable
 from distfuse.compile.runtime.replay import Recording, Replayer, can_replay
 from distfuse.compile.runtime.tuning import tuned
 from distfuse.internals.torch_api import (
+    carries_tangents,
     current_gpu,
     reinterpret,
     release_saved_tensors,
@@ -62,6 +63,8 @@ class CompiledGraph:
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         convention = self.convention
+        if carries_tangents(args):
+            raise RuntimeError("distfuse has no forward-mode autodiff: leave that part of the model uncompiled")
         if convention.differentiable:
             computed = _Node.apply(self, args, *[args[n] for n in convention.needing_gradients])
         else:

@@ -51,6 +51,14 @@ def storage_owners(tensor: torch.Tensor) -> int:
     return storage_uses(storage._cdata) - 1  # The Python object of the storage holds it too.
 
 
+def carries_tangents(things: Any) -> bool:
+    """Whether forward-mode autodiff follows one of these."""
+    forward = torch.autograd.forward_ad
+    return forward._current_level >= 0 and any(
+        isinstance(x, torch.Tensor) and forward.unpack_dual(x).tangent is not None for x in things
+    )
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import distfuse
 from tests.support import DEVICE, assert_as_eager, data, leaf, observe
@@ -59,3 +60,12 @@ def test_a_write_through_detach_changes_the_numbers_and_not_the_history(prepare,
         return given, x, x.grad, x.is_leaf
 
     torch.testing.assert_close(outcome(distfuse.jit(function, strict=True)), outcome(function))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_forward_mode_tangent_is_refused_rather_than_lost():
+    compiled, x = distfuse.jit(lambda x: x.sin() * 2, strict=True), data(3)
+    with forward_ad.dual_level():
+        torch.testing.assert_close(compiled(x), x.sin() * 2)
+        with pytest.raises(RuntimeError, match="no forward-mode autodiff"):
+            compiled(forward_ad.make_dual(x, data(3)))
