@@ -22,7 +22,8 @@ from torch import Tensor, nn
 from distfuse.capture.backend import Call
 from distfuse.capture.record import RECORD
 from distfuse.capture.region import Region
-from distfuse.internals.torch_api import CALL_HOOKS, dict_version, global_state, version_of
+from distfuse.internals.python_api import versions_reader
+from distfuse.internals.torch_api import CALL_HOOKS, global_state, version_of
 
 _SLOT = "_distfuse_shortcut"
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
@@ -49,6 +50,7 @@ class _Snapshot:
             if not isinstance(thing, _IMMUTABLE) and id(thing) not in seen:
                 seen.add(id(thing))
                 pending += self._note(thing)
+        self._versions = versions_reader(self._dicts)
         self._state = self._now()
         self._contents = [collection.copy() for collection in self._collections]
 
@@ -78,10 +80,10 @@ class _Snapshot:
             self.shared.append(thing)
         return []
 
-    def _now(self) -> tuple[list[Any], ...]:
+    def _now(self) -> tuple[Any, ...]:
         tensors = self.tensors
         places = list(map(Tensor.data_ptr, tensors)), list(map(_needs_gradient, tensors))
-        return list(map(dict_version, self._dicts)), list(map(type, self._modules)), *places
+        return self._versions(), list(map(type, self._modules)), *places
 
     def holds(self) -> bool:
         return self._now() == self._state and self._collections == self._contents

@@ -16,8 +16,7 @@ reinterpret = _reinterpret_tensor
 # How many tensors and Python objects hold the storage with this `storage_identity`.
 storage_uses = torch._C._storage_Use_Count
 zero_all = torch._foreach_zero_
-# Changes whenever the dictionary does.
-dict_version = torch._C._dynamo.guards.dict_version
+copy_all = torch._foreach_copy_
 # A snapshot of grad mode, autocast and the like, whose `check()` says whether they are still the same.
 global_state = torch._C._dynamo.guards.GlobalStateGuard
 # The dictionaries of a module that hold the hooks around its call.

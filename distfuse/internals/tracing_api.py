@@ -200,6 +200,11 @@ def trace_joint(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTe
 
     # Backward runs outside autocast, as torch recommends.
     with contextlib.ExitStack() as stack, torch._functorch.config.patch(backward_pass_autocast="off"):
+        # torch 2.11 would drop the check for a singular matrix as dead code, since it has no result.
+        kept, check = fx.node._side_effectful_functions, torch.ops.aten._linalg_check_errors.default
+        if check not in kept:
+            kept.add(check)
+            stack.callback(kept.discard, check)
         roles = [PlainAOTInput(position) for position in range(len(fakes))]
         state = aot_autograd.create_aot_state(stack, flat, list(fakes), roles, config, mode, mode.shape_env)  # type: ignore[arg-type]
         if any(info.mutates_metadata or info.mutation_inductor_storage_resize for info in state.fw_metadata.input_info):

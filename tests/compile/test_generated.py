@@ -73,7 +73,7 @@ PROGRAMS = {
     "integers": (lambda x: ((x - 9) // 4, (x - 9) % 4, (x << 2) ^ 5, ~x), lambda n: (indices(20, n, 4),)),
     "sizes as values": (lambda x: x * x.shape[0] + torch.arange(len(x), device=x.device), lambda n: (leaf(n),)),
     "products": (lambda a, b, c: (a @ b).relu() @ c.t(), lambda n: (leaf(2, n, 5), leaf(2, 5, 6), leaf(3, 6))),
-    "outer product": (lambda a, b: (a @ b).sum(0), lambda n: (leaf(n, 6, 1), leaf(n, 1, 5))),
+    "outer product": (lambda a, b: (a @ b).sum(0).tanh(), lambda n: (leaf(n, 6, 1), leaf(n, 1, 5))),
     "adapter": (lambda *args: F.silu(adapted(*args)), lambda n: adapter(n, 8)),
     "wide adapter": (lambda *args: adapted(*args) + 1, lambda n: adapter(n * 3, 20, FP16, features=130)),
     "adapter, then a norm": (lambda *args: rms_norm(adapted(*args), 1.0), lambda n: adapter(n, 3)),
@@ -143,12 +143,18 @@ def test_dropout_keeps_its_share_and_backward_sees_the_same_mask(executor):
 
 
 def test_an_unknown_op_runs_through_torch_and_is_listed(executor):
-    def function(x):
-        return torch.linalg.inv(x.sin() + 9 * torch.eye(4, device=x.device)).exp()
-
     assert_as_eager(
-        function, lambda: (leaf(4, 4),), fallbacks=["aten.linalg_inv_ex.default", "aten._linalg_check_errors.default"]
+        lambda x: torch.special.i0e(x.sin()).exp(),
+        lambda: (data(4, 4),),
+        fallbacks=["aten.special_i0e.default"],
     )
+
+
+def test_an_op_that_only_checks_still_runs(executor):
+    compiled = distfuse.jit(lambda x: torch.linalg.inv(x * 2), strict=True)
+    torch.testing.assert_close(compiled(torch.eye(3, device=DEVICE)), torch.eye(3, device=DEVICE) / 2)
+    with pytest.raises(RuntimeError, match="singular"):
+        compiled(torch.zeros(3, 3, device=DEVICE))
 
 
 def test_a_planned_library_call_is_no_fallback(executor):

@@ -177,7 +177,8 @@ class Emitter:
             return self._load(value, index, guard)
         if value.op in POINTWISE:
             operands = [self.element(arg, index, guard) for arg in value.args]
-            unfused = value.op == "mul" and value.attrs.get("exact") and value.dtype not in HALVES
+            # Rounding to half precision is not enough: the GPU's compiler narrows both ops, and fuses them anyway.
+            unfused = value.op == "mul" and value.attrs.get("exact")
             template = "P.multiply_unfused({0}, {1})" if unfused else POINTWISE[value.op].triton
             return self.let(template.format(*(operand.code for operand in operands)), *operands)
         return getattr(self, f"_{value.op}")(value, index, guard)

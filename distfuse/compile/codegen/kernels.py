@@ -150,7 +150,11 @@ def _sweep(emitter: Emitter, members: Sequence[Mapped]) -> None:
             emitter.element(member.value, member.outer)
     totals = [(member, _compute(emitter, member)) for member in members]
     if loop is not None:
-        end = str(span) if span else emitter.integer(emitter.fusion.space.extents[loop]).code
+        end = emitter.integer(emitter.fusion.space.extents[loop]).code
+        if span:
+            end = (
+                f"tl.minimum({span}, {end} - {AXES[loop]}_group * {span})" if AXES[loop] in emitter.masks else str(span)
+            )
         end = f"tl.full([], 0, tl.int64) + {end}" if emitter.signature.wide else end
         tiling = emitter.fusion.tiling
         # Stages named at the loop also prefetch the loads that feed no product.

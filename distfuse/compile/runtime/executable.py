@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import linecache
-import math
 import operator
 import re
 import weakref
@@ -22,7 +21,7 @@ from distfuse.compile.library.grouped import grouped_matmul, grouped_outer
 from distfuse.compile.library.loss import linear_cross_entropy, linear_cross_entropy_weight_grads
 from distfuse.compile.pipeline import Plan, generate
 from distfuse.compile.runtime.building import start_building, wait_for
-from distfuse.compile.runtime.memory import conform, pack, realign, size_class
+from distfuse.compile.runtime.memory import Roomy, conform, pack, realign
 from distfuse.compile.runtime.reference import reference_kernel
 from distfuse.compile.runtime.verifying import verifier
 from distfuse.internals.distributed_api import marked
@@ -94,9 +93,7 @@ class Executable:
             "view": reinterpret,
             "zero_all": zero_all,
             "empty": empty,
-            "roomy": lambda shape, strides, dtype: reinterpret(
-                empty((size_class(math.prod(shape)),), (1,), dtype), shape, strides, 0
-            ),
+            "roomy": Roomy(empty),
             "leaves": lambda result: (result,) if isinstance(result, Tensor) else tree_leaves(result),
             "constants": plan.constants,
             "callees": _Callees(plan.constants),

@@ -1,12 +1,13 @@
 """Tensors as plans need them: aligned, in a given layout, or side by side."""
 
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from distfuse.internals.torch_api import storage_owners
+from distfuse.internals.torch_api import reinterpret, storage_owners
 
 ALIGNMENT = 16  # Kernels load 128 bits at a time.
 
@@ -33,10 +34,25 @@ def conform(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
-def size_class(elements: int) -> int:
-    """The next of a few sizes for each power of two, at most an eighth larger."""
-    step = 1 << max(elements.bit_length() - 4, 0)
-    return -(-elements // step) * step
+class Roomy:
+    """Allocates buffers whose sizes vary, so that the allocator gets the same few requests at every step.
+
+    Otherwise short batches cut up the blocks that long ones need, and it reserves about 40% more than is ever in use.
+    """
+
+    def __init__(self, empty: Callable[..., Tensor]) -> None:
+        self._empty = empty
+        self._largest: dict[int, int] = {}
+
+    def __call__(self, site: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        needed, largest = math.prod(shape), self._largest.get(site, 0)
+        if not 0.7 * largest <= needed <= largest:
+            step = 1 << max(needed.bit_length() - 4, 0)  # Eight sizes for each power of two.
+            outgrown, largest = 0 < largest < needed, -(-needed // step) * step
+            self._largest[site] = max(largest, self._largest.get(site, 0))
+            if outgrown and torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+                torch.cuda.empty_cache()  # The cached blocks are now all a little too small.
+        return reinterpret(self._empty((largest,), (1,), dtype), shape, strides, 0)
 
 
 def can_be_moved(weight: Tensor) -> bool:

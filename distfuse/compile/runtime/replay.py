@@ -22,7 +22,7 @@ from distfuse.compile.ir import Value
 from distfuse.compile.pipeline import Plan
 from distfuse.compile.runtime.executable import Executable
 from distfuse.compile.runtime.memory import whole_span
-from distfuse.internals.torch_api import raw_stream, storage_identity, storage_uses
+from distfuse.internals.torch_api import copy_all, raw_stream, storage_identity, storage_uses
 
 REPLAYED_EXECUTORS = ("triton",)
 FEWEST_STEPS = 6
@@ -79,11 +79,10 @@ class Recording:
         return list(map(storage_uses, self._storages)) == self._idle_uses
 
     def replay(self, inputs: Sequence[Tensor]) -> None:
-        for n, copy, buffer in zip(self.copied, self.copies, self._buffers):
-            if self._dense:
-                copy.copy_(inputs[n])
-            else:
-                buffer.copy_(whole_span(inputs[n]))
+        if self.copied and self._dense:
+            copy_all(self.copies, [inputs[n] for n in self.copied])
+        elif self.copied:
+            copy_all(self._buffers, [whole_span(inputs[n]) for n in self.copied])
         self._launch()
 
 

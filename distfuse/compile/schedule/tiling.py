@@ -123,10 +123,15 @@ def _for_products(space: Space, members: Sequence[Mapped], target: Target) -> Ti
         return Tiling(block, 0, _span(space, block, 0, 8 * target.processors, least=1), stages=3)
     # Sums along the loop stay in registers. Those across it go to memory at every step.
     loop = 0 if 0 in contracted else 1
-    # A kernel that needs many registers runs two programs at a time on each multiprocessor: make one wave of them.
-    programs = (2 if products else 4) * target.processors
-    span = _span(space, block, loop, programs, least=1 if hint(space.rows * space.cols) < 2**22 else 2)
-    return Tiling(block, loop, span, stages=3, atomic=len(contracted) == 2 and not target.deterministic)
+    both_ways = len(contracted) == 2
+    if both_ways and not products and all(member.contracts is not None for member in members):
+        block = (block[0], _fit(space.cols, 128, least=16))
+    # Two programs fit on a multiprocessor even if they need many registers. A length that varies cannot be cut into
+    # whole waves of them, so it gets many short ones.
+    waves = 4 if (products and both_ways) or contracted == {0} else 2
+    waves = waves if isinstance(space.rows * space.cols, int) else 8 if products else 4
+    span = _span(space, block, loop, waves * target.processors, least=1 if hint(space.rows * space.cols) < 2**22 else 2)
+    return Tiling(block, loop, span, stages=3, atomic=both_ways and not target.deterministic)
 
 
 def alternatives(space: Space, members: Sequence[Mapped], usual: Tiling, target: Target) -> list[Tiling]:
@@ -135,7 +140,7 @@ def alternatives(space: Space, members: Sequence[Mapped], usual: Tiling, target:
         return []
     wide = (usual.block[0], _fit(space.cols, 128, least=16))
     both_ways = len({member.contracts for member in members} - {None}) == 2
-    choices = [(usual.block, 8, 2), (usual.block if both_ways else wide, 4, 3)]
+    choices = [(usual.block, 8, 2), (usual.block, 2, 3) if both_ways else (wide, 4, 3)]
     found = [
         replace(usual, block=block, span=_span(space, block, usual.loop, waves * target.processors, 1), stages=stages)
         for block, waves, stages in choices
