@@ -49,7 +49,7 @@ def profiled(variant: Variant, inputs: Sequence[Any], last: list[Any]) -> tuple[
     recorder = Recorder()
     recorder.start()
     try:
-        outputs = variant.call(inputs, variant.executable.device, variant.plan, last)
+        outputs = variant.call(inputs, variant.forward.device, variant.plan, last)
     finally:
         recorder.stop()
     found = recorder.result()

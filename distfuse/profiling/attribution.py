@@ -177,7 +177,7 @@ def _open_replay(call: _Call, launches: Mapping[Any, Event], on_gpu: bool) -> li
     plan = call.replayed
     if plan is None or not on_gpu:
         return []
-    graph, own = [], []
+    graph, own = list[Event](), list[Event]()
     for kernel in call.kernels:
         launch = launches.get(_argument(kernel, "correlation"))
         (graph if launch is None or "GraphLaunch" in launch["name"] else own).append(kernel)

@@ -60,9 +60,13 @@ def _about_ranks(summary: Table, slow: list[dict[str, Any]], step: float) -> Ite
         yield f"Also slow: {name_ranks(rest)}."
     waits = [rank["waiting_ms"] for rank in summary["ranks"] if rank["waiting_ms"] is not None]
     if waits and not slow:
-        yield f"No recorded rank holds the others up. A typical one waits {_part(statistics.median(waits), step)}."
+        typical = _part(statistics.median(waits), step)
+        yield f"No recorded rank holds the others up by {NOTABLE:.0%} of a step. A typical one waits {typical}."
     elif len(summary["ranks"]) > 1 and not waits:
         yield "The ranks share no recorded collective, so no rank can be named as the slow one."
+    apart = max(rank["began_ms"] for rank in summary["ranks"])
+    if waits and apart >= NOTABLE * step * summary["ranks"][0]["steps"]:
+        yield f"The ranks began to record {apart:.0f} ms apart. No rank is blamed for that, but it inflates the step."
 
 
 def _about_the_step(summary: Table, step: float) -> Iterator[str]:

@@ -29,7 +29,7 @@ class Part(NamedTuple):
 class Together:
     """By rank, in microseconds. `offsets` say when each began to record, after the first one did.
 
-    `waiting` counts overlapping waits once, and leaves out those for ranks that had not begun to record.
+    `waiting` counts overlapping waits once, and leaves out a rank's head start on the last one to begin.
     """
 
     offsets: dict[int, float]
@@ -49,7 +49,7 @@ def line_up(profiles: Sequence[RankProfile]) -> Together:
         for part in parts:
             waits[part.rank][part.row] += part.duration - transfer
             intervals[part.rank].append((part.start, part.duration - transfer))
-    waiting = {rank: covered(found, all_recording - offsets[rank]) for rank, found in intervals.items()}
+    waiting = {rank: covered(found, min(found)[0] + all_recording - offsets[rank]) for rank, found in intervals.items()}
     return Together(offsets, waits, waiting, problems)
 
 

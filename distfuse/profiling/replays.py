@@ -23,7 +23,8 @@ def steps_of_kernels(names: Sequence[str], steps: Sequence[Subject]) -> list[int
     places = [place for place, name in enumerate(names) if name in generated]
     if [names[place] for place in places] != [steps[n].name for n in fusions]:
         return [None] * len(names)
-    found: list[int | None] = []
+    # Before the first step, the launcher copies and zeroes.
+    found: list[int | None] = [LAUNCHER] * (places[0] if fusions[:1] == [0] else 0)
     while len(found) < len(names) and _ZEROING.search(names[len(found)]):
         found.append(LAUNCHER)
     first = 0

@@ -52,7 +52,7 @@ def summarize(run: Run, together: Together) -> Summary:
 def compare(summary: Summary, other: Summary) -> dict[str, Any]:
     """What changed from `other` to `summary`, the largest change first. A time is None where a run lacks the row."""
     before, after = ({row["key"]: row for row in run["rows"]} for run in (other, summary))
-    rows = []
+    rows: list[dict[str, Any]] = []
     for key, row in (before | after).items():
         old, new = (run[key]["time_ms"] if key in run else None for run in (before, after))
         names = {name: row[name] for name in ("key", "kind", "name", "region", "direction", "module", "source")}
@@ -95,6 +95,7 @@ def _rank(profile: RankProfile, together: Together) -> dict[str, Any]:
     waiting = together.waiting.get(profile.rank)
     return {
         **{name: getattr(profile, name) for name in ("rank", "host", "device", "on_gpu", "bandwidth", "matrix_rates")},
+        "began_ms": together.offsets[profile.rank] / 1e3,
         "steps": len(profile.step_ends),
         "step_ms": profile.per_step_ms(profile.step_ends[-1]),
         "idle_ms": total("idle"),
