@@ -23,14 +23,13 @@ from distfuse.capture.backend import Call
 from distfuse.capture.record import RECORD
 from distfuse.capture.region import Region
 from distfuse.internals.python_api import versions_reader
-from distfuse.internals.torch_api import CALL_HOOKS, global_state, version_of
+from distfuse.internals.torch_api import CALL_HOOKS, global_state, tensors_guard, version_of
 
 _SLOT = "_distfuse_shortcut"
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 # Our own attributes, and torch's bookkeeping that a call does not read.
 _UNREAD = {_SLOT, RECORD, *vars(nn.Module())} - {*CALL_HOOKS, "_parameters", "_buffers", "_modules"}
 _LONGEST_WAIT = 64
-_needs_gradient = operator.attrgetter("requires_grad")
 
 
 class _Snapshot:
@@ -51,6 +50,7 @@ class _Snapshot:
                 seen.add(id(thing))
                 pending += self._note(thing)
         self._versions = versions_reader(self._dicts)
+        self._same_tensors = tensors_guard(self.tensors)
         self._state = self._now()
         self._contents = [collection.copy() for collection in self._collections]
 
@@ -81,12 +81,10 @@ class _Snapshot:
         return []
 
     def _now(self) -> tuple[Any, ...]:
-        tensors = self.tensors
-        places = list(map(Tensor.data_ptr, tensors)), list(map(_needs_gradient, tensors))
-        return self._versions(), list(map(type, self._modules)), *places
+        return self._versions(), list(map(type, self._modules))
 
     def holds(self) -> bool:
-        return self._now() == self._state and self._collections == self._contents
+        return self._now() == self._state and self._collections == self._contents and self._same_tensors()
 
 
 @dataclass(eq=False)

@@ -1,5 +1,7 @@
 """The private names of torch that running a plan needs. They import quickly."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,6 +62,12 @@ def carries_tangents(things: Any) -> bool:
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def tensors_guard(tensors: list[torch.Tensor]) -> Callable[[], bool]:
+    """Whether these still have the type, device, dtype, shape, strides and need of a gradient that they have now."""
+    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return functools.partial(guards.check, *tensors)
 
 
 def release_saved_tensors(ctx: Any) -> None:

@@ -170,12 +170,6 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def uniform(seed: tl.tensor, offset: tl.tensor) -> tl.tensor:
-    """Philox: fp32 in [0, 1), a function of the seed and the offset's value, whatever its width or shape."""
-    return (tl.randint(seed, offset) >> 8).to(tl.float32) * 5.9604644775390625e-08
-
-
-@triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float32:
         return tl.exp(x)

@@ -82,6 +82,9 @@ def test_changes_between_steps_are_seen():
     def halve(_module, _inputs, output):
         return output / 2
 
+    def transpose(weight):
+        weight.data = weight.data.t()
+
     def last(model):
         return model.base_model.model.model.layers[-1]
 
@@ -90,6 +93,7 @@ def test_changes_between_steps_are_seen():
         lambda model: last(model).self_attn.k_proj.scaling.update(default=5.0),
         lambda model: last(model).self_attn.k_proj.base_layer.weight.data.mul_(2),
         lambda model: last(model).self_attn.o_proj.lora_A.default.weight.requires_grad_(False),
+        lambda model: transpose(last(model).self_attn.o_proj.base_layer.weight),
         lambda model: setattr(last(model).input_layernorm, "variance_epsilon", 0.5),
     ]
     trained = pair()

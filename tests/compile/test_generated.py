@@ -142,6 +142,16 @@ def test_dropout_keeps_its_share_and_backward_sees_the_same_mask(executor):
         assert abs((kept & unrelated).float().mean() - 0.75**2) < 0.01
 
 
+def test_kernels_and_the_reference_executor_draw_the_same_mask(kernels, monkeypatch):
+    def mask():
+        torch.manual_seed(3)
+        return distfuse.jit(lambda x: F.dropout(x, 0.5), strict=True)(torch.ones(40, 70, device=DEVICE))
+
+    from_kernels = mask()
+    monkeypatch.setenv("DISTFUSE_EXECUTOR", "reference")
+    assert torch.equal(from_kernels, mask()) and 0 < from_kernels.count_nonzero() < 2800
+
+
 def test_an_unknown_op_runs_through_torch_and_is_listed(executor):
     assert_as_eager(
         lambda x: torch.special.i0e(x.sin()).exp(),

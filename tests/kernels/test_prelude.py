@@ -122,16 +122,6 @@ def test_dot_accumulates_in_fp32(dtype, device):
     assert_same(result, x.double() @ x.double().T + 1, "dot", rtol=1e-5, atol=1e-5)
 
 
-def test_uniform_is_philox_of_the_seed_and_offset(device):
-    x = torch.arange(256)
-    expressions = ["s * 0, m", "s * 0, m.to(tl.int32)", "s << 40, m", "s * 0, m + (1 << 32)", "s * 0, s"]
-    wide, narrow, reseeded, far, scalar = evaluate([f"P.uniform({e})" for e in expressions], x, device, torch.float32)
-    assert wide[0, 0] == (0x6627E8D5 >> 8) / 2**24  # Philox4x32-10 of a zero key and counter.
-    assert torch.equal(wide, narrow) and scalar[0, 0] == wide[0, 4]
-    assert (wide != reseeded).all() and (wide != far).all()
-    assert wide.min() >= 0 and wide.max() < 1 and abs(wide.mean() - 0.5) < 0.06
-
-
 def test_sigmoid_takes_two_special_function_instructions(device):
     x = torch.empty(32, device=device)
     binary = compile_for(kernel(["P.sigmoid(m)"], (1, 32)), (x, x), {}, arch=90, warps=1, stages=1)
