@@ -375,6 +375,35 @@ def test_a_plans_collectives_overlap_work_and_keep_their_labels_when_one_rank_ha
     assert between and all("matmul" in work for work in between)  # The weight's gradient.
 
 
+def test_a_graph_break_on_one_rank_changes_no_label(world):
+    class Inner(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = nn.Linear(4, 8), nn.Linear(8, 4)
+
+        def forward(self, x):
+            if world.rank == 0:
+                print(end="")
+            x = self.down(self.up(x)).detach()
+            dist.all_reduce(x)
+            return x
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Inner()
+
+        def forward(self, x):
+            return self.inner(x + 1)
+
+    model = nn.Module()
+    model.blocks = nn.ModuleList([Block()])
+    distfuse.shard(model, mesh_of(dict(tp=-1)), plan={"up": "colwise", "down": "rowwise"})
+    with collectives() as calls:
+        distfuse.jit(model.blocks[0])(torch.ones(2, 4, device=world.device))
+    assert [call.mark for call in calls] == ["`x = self.down(self.up(x)).detach()` in down", "`dist.all_reduce(x)`"]
+
+
 def test_dp_averages_parameters_that_only_some_ranks_use(world):
     class Branches(nn.Module):
         def __init__(self):

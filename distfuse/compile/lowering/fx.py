@@ -106,10 +106,11 @@ class Lowerer:
         return Origin(file, int(line), code.strip(), path[2].lstrip("."), int(number))
 
     def _label(self, node: fx.Node) -> str:
-        """The user's statement and module: unlike sizes, paths and line numbers, they are the same on every rank."""
+        """The user's statement, and a split layer's own name: no size, path or graph break on one rank changes them."""
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")
         code = next((code for file, _, code in reversed(frames) if not file.startswith(_LIBRARIES)), "").strip()
-        return " in ".join(filter(None, [f"`{code}`", self._origin(node).module]))
+        ours = frames and frames[-1][0].startswith(_LIBRARIES[1])
+        return f"`{code}`" + (f" in {self._origin(node).module.rpartition('.')[2]}" if ours else "")
 
     def _attribute(self, attribute: Any) -> Any:
         if not isinstance(attribute, Tensor):
