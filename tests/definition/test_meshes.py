@@ -155,6 +155,19 @@ def test_every_change_on_a_mesh_of_two_axes(world):
         torch.testing.assert_close(fd.execute([part(x, mesh, **old)]), want, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("axis", range(3))
+def test_a_sum_over_each_axis_of_a_mesh_of_three(world, axis):
+    shape = [world.size if n == axis else 1 for n in range(3)]
+    x = torch.randn(*shape, 5, device=world.device)
+    with FusionDefinition() as fd:
+        value = fd.define_tensor(x.shape)
+        value.set_device_mesh(DeviceMesh(torch.arange(world.size).view(shape)))
+        for dim, kind in enumerate([ParallelType.mesh_z, Y, X]):
+            value.axis(dim).parallelize(kind)
+        fd.add_output(fd.ops.sum(value, [0, 1, 2]))
+    torch.testing.assert_close(fd.execute([x.narrow(axis, world.rank, 1)]), [x.sum((0, 1, 2))])
+
+
 def test_a_rank_joins_a_collective_whose_result_it_does_not_need(world):
     mesh, x = DeviceMesh(range(world.size)), torch.randn(2 * world.size, 3)
     with FusionDefinition() as fd:

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import distfuse
 from distfuse.capture.modules import RECORD
@@ -402,6 +403,21 @@ def test_a_graph_break_on_one_rank_changes_no_label(world):
     with collectives() as calls:
         distfuse.jit(model.blocks[0])(torch.ones(2, 4, device=world.device))
     assert [call.mark for call in calls] == ["`x = self.down(self.up(x)).detach()` in down", "`dist.all_reduce(x)`"]
+
+
+def test_jit_takes_dtensors(world):
+    def function(x, weight):
+        return (x @ weight).redistribute(placements=[Replicate()]).relu()
+
+    torch.manual_seed(0)
+    mesh, wholes = (
+        mesh_of(dict(tp=-1)),
+        [torch.randn(s, device=world.device).requires_grad_() for s in [(3, 8), (8, 5)]],
+    )
+    parts = [distribute_tensor(x.detach(), mesh, [Shard(dim)]).requires_grad_() for x, dim in zip(wholes, (1, 0))]
+    got, want = distfuse.jit(function, strict=True)(*parts).to_local(), (wholes[0] @ wholes[1]).relu()
+    (got.sum() + want.sum()).backward()
+    assert_close([got, *(whole(x.grad) for x in parts)], [want, *(x.grad for x in wholes)])
 
 
 def test_dp_averages_parameters_that_only_some_ranks_use(world):
