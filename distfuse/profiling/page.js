@@ -55,6 +55,12 @@ function pointAt(target, locate) {
   };
 }
 
+/** The position of the rank at `offset` pixels. Where ranks are too thin to point at, a slow one nearby wins. */
+function rankAt(offset, pixels) {
+  const near = (n) => pixels < 4 && slowRanks.has(ranks[n].rank) && Math.abs((n + 0.5) * pixels - offset) <= 2;
+  return [...ranks.keys()].find(near) ?? Math.min(ranks.length - 1, Math.max(0, Math.floor(offset / pixels)));
+}
+
 function context(canvas, height) {
   canvas.style.height = `${height}px`;
   canvas.width = canvas.clientWidth * devicePixelRatio;
@@ -125,7 +131,7 @@ function rowTable() {
     measured("wait ms", "wait_ms", fixed(3)),
     measured("transfer ms", "transfer_ms", fixed(3)),
     measured("MB", "bytes", fixed(1, 1e6)),
-    measured("GFLOP", "flops", fixed(2, 1e9)),
+    measured("GFLOP", "flops", (x) => (x ? fixed(2, 1e9)(x) : "")),
     measured("of limit", "share", percent),
     measured("to win ms", "to_win_ms", fixed(3)),
     ["regs", (row) => row.registers, String],
@@ -184,17 +190,21 @@ function drawHeatMap() {
     const floor = excess ? -largest(times.map((time) => -time)) : 0;
     return { row, times, values: times.map((time) => time - floor), most: largest(times) - floor };
   }).sort((a, b) => b.most - a.most).slice(0, HEAT_ROWS);
+  const most = series[0].most, waits = ({ row }) => row.kind === "collective";
+  series.sort((a, b) => waits(a) - waits(b)); // Causes first, and then the waiting that they lead to.
   byId("heat-names").replaceChildren(...series.map(({ row }) => {
     const name = make("div", { title: title(row) }, swatch(row.kind), title(row));
     name.onclick = () => reveal(row);
     return name;
   }));
   const canvas = byId("heat-map"), pen = context(canvas, HEAT_LINE * series.length);
-  const width = canvas.clientWidth / ranks.length, most = series[0].most || 1;
+  const width = canvas.clientWidth / ranks.length;
   series.forEach(({ values, row }, line) => {
-    // The darkest last, and two pixels wide at least, so that one rank among hundreds stays visible.
-    for (const position of [...values.keys()].sort((a, b) => values[a] - values[b])) {
-      const lightness = 97 - 67 * Math.sqrt(values[position] / most);
+    // So that one rank among hundreds stays visible, the slowest is painted last, and two pixels wide at least.
+    // In a collective, that is the one that takes the least time.
+    const sign = waits({ row }) ? -1 : 1;
+    for (const position of [...values.keys()].sort((a, b) => sign * (values[a] - values[b]))) {
+      const lightness = 97 - 67 * Math.sqrt(values[position] / (most || 1));
       pen.fillStyle = `hsl(${row.kind === "collective" ? 24 : 208} 75% ${lightness}%)`;
       const left = Math.min(Math.floor(position * width), canvas.clientWidth - 2);
       pen.fillRect(left, line * HEAT_LINE, Math.max(2, Math.ceil(width) - (width > 8)), HEAT_LINE - 1);
@@ -206,9 +216,9 @@ function drawHeatMap() {
   byId("heat-ranks").replaceChildren(...ticks.map(({ rank }) =>
     make("span", { class: slowRanks.has(rank) ? "slow" : "" }, (ticks.length <= 8 ? "rank " : "") + rank)));
   byId("heat-scale").textContent =
-    `Darkest: ${series[0].most.toFixed(2)} ms a step. The ${series.length} largest of ${rows.length} rows. Click a cell for its code.`;
+    `Darkest: ${most.toFixed(2)} ms a step. The ${series.length} largest of ${rows.length} rows. Click a cell for its code.`;
   pointAt(canvas, (x, y) => {
-    const position = Math.min(ranks.length - 1, Math.max(0, Math.floor(x / width)));
+    const position = rankAt(x, width);
     const found = series[Math.floor(y / HEAT_LINE)];
     return found && { row: found.row, position, remark: `rank ${ranks[position].rank}: ${found.times[position].toFixed(3)} ms` };
   });
@@ -216,7 +226,7 @@ function drawHeatMap() {
 
 function drawRoofline() {
   const svg = byId("roofline"), rank = ranks[Math.max(chosenRank(), 0)];
-  const LEFT = 52, RIGHT = 510, TOP = 10, BOTTOM = 302, FEWEST = 0.1;
+  const LEFT = 62, RIGHT = 510, TOP = 10, BOTTOM = 302, FEWEST = 0.1;
   const dots = rows.filter((row) => measure(row, "share") != null).map((row) => {
     const [bytes, flops, ms] = ["bytes", "flops", "time_ms"].map((name) => measure(row, name));
     const intensity = Math.max(flops / bytes, FEWEST);
@@ -296,8 +306,8 @@ function drawTimeline() {
     pen.fillText(`rank ${ranks[position].rank}`, 0, middle);
   }
   pointAt(canvas, (x, y) => {
-    const position = Math.floor(y / height), sample = (x - GUTTER) / scale, tracks = timeline.ranks[position];
-    if (!tracks || sample < 0) return null;
+    const position = rankAt(y, height), sample = (x - GUTTER) / scale, tracks = timeline.ranks[position];
+    if (sample < 0) return null;
     for (const runs of !stacked && y % height >= strips[1][0] ? [tracks[1]] : tracks) {
       let n = 0;
       for (let end = runs[1]; end <= sample; end += runs[n + 1]) n += 2;

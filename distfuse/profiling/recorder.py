@@ -146,7 +146,10 @@ class Recorder:
             self._collectives.append(call)
 
     def _legend(self, executable: Executable, seen: _Seen) -> PlanLegend:
-        regions = (x.region for x in self._compilations if x.graph and x.graph.owns(executable))
+        # A definition's record holds variants in place of graphs.
+        regions = (
+            x.region for x in self._compilations if x.graph and hasattr(x.graph, "owns") and x.graph.owns(executable)
+        )
         launcher, steps = describe(executable, next(regions, "FusionDefinition"))
         totals = [(0.0, 0.0)] * len(steps)
         for sizes, calls in seen.sizes.items():
