@@ -29,7 +29,7 @@ from workloads import find_workload, make_batches
 
 import distfuse
 
-WARM_STEPS = 6
+WARM_STEPS = 8
 MOST_DIFFERENCE, MOST_OVERHEAD = 0.05, 0.10
 
 

@@ -124,7 +124,7 @@ for step in range(1, int(sys.argv[1]) + 1):
 """
 
 
-@pytest.mark.parametrize(("steps", "recorded"), [(10, [6, 7, 8]), (7, [6, 7]), (5, [])])
+@pytest.mark.parametrize(("steps", "recorded"), [(13, [9, 10, 11]), (10, [9, 10]), (8, [])])
 def test_the_variable_skips_warm_up_and_records_what_there_is_of_three_steps(tmp_path, capsys, steps, recorded):
     environment = os.environ | {"DISTFUSE_PROFILE": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[2])}
     command = [sys.executable, "-c", PROGRAM, str(steps), DEVICE]
@@ -142,7 +142,7 @@ def test_replayed_graphs_give_the_rows_that_launches_do(tmp_path, capsys, monkey
     for graphs in "01":
         monkeypatch.setenv("DISTFUSE_CUDA_GRAPHS", graphs)
         model = distfuse.jit(llama(torch.bfloat16), strict=True)
-        for _ in range(6):
+        for _ in range(8):
             train_step(model, tokens())
         with distfuse.profile(tmp_path / graphs):
             train_step(model, tokens())
