@@ -150,7 +150,8 @@ def assignment(value: Value, names: Mapping[Value, str]) -> str:
 
 def ancestors(values: Iterable[Value], boundary: Iterable[Value] = ()) -> dict[Value, None]:
     """These values and all that they are computed from, not looking behind `boundary`."""
-    stops, found, pending = set(boundary), dict[Value, None](), list(values)
+    stops = boundary if isinstance(boundary, dict) else set(boundary)  # A large one may come once for each value.
+    found, pending = dict[Value, None](), list(values)
     while pending:
         value = pending.pop()
         if value not in found:

@@ -59,7 +59,7 @@ def _backward(
     new, needed = dict(given), ancestors(gradients, given)
     for value in joint.values:
         if value in needed and (value not in in_forward or value in gradients):
-            for missing in sorted(ancestors([value], new).keys() - new.keys(), key=lambda v: v.serial):
+            for missing in sorted((v for v in ancestors([value], new) if v not in new), key=lambda v: v.serial):
                 new[missing] = with_args(missing, [new[arg] for arg in missing.args])
     return Graph.of(given.values(), (new[gradient] for gradient in gradients), joint.symbols)
 

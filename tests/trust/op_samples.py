@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import distfuse
 from distfuse.compile.errors import CompileError
-from distfuse.compile.runtime.building import build
 from tests.support import DEVICE, TOLERANCE
+from tests.trust.building import build_for_gpu
 
 DTYPES = ("float32", "bfloat16", "int64", "bool")
 # Their results are uninitialized memory, or random numbers that a kernel draws in its own way.
@@ -92,15 +92,6 @@ def check(op, sample, symbolic=False, for_gpu=False):
     if for_gpu:
         build_for_gpu(compiled)
     return "agreed, with kernels" if explanation.fusions else "agreed, through torch"
-
-
-def build_for_gpu(compiled):
-    """The interpreter accepts code that Triton's compiler refuses."""
-    for compilation in compiled._distfuse_record.compilations:
-        program = compilation.graph.program
-        for plan in filter(None, (program.forward, program.backward)):
-            for kernel in plan.kernels.values():
-                build(kernel, plan.target)
 
 
 def samples_of(name, dtype, most, seed):

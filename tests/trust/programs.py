@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import distfuse
 from tests.support import DEVICE, assert_as_eager
-from tests.trust.op_samples import build_for_gpu
+from tests.trust.building import build_for_gpu
 
 EXECUTORS = ("triton", "reference") if DEVICE == "cuda" else ("interpreter", "reference")
 # a and b are earlier values, d and e dimensions of a, and k is 1, 2 or 3.

@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 
 import distfuse
 from tests.support import DEVICE, assert_as_eager, data, leaf, observe
-from tests.trust.op_samples import build_for_gpu
+from tests.trust.building import build_for_gpu
 
 INTEGERS = [torch.uint8, torch.int8, torch.int32, torch.int64]
 

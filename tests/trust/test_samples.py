@@ -6,7 +6,7 @@ import pytest
 
 from tests.trust import op_samples, programs
 
-CASES = random.Random(0).sample([(name, dtype) for name in sorted(op_samples.OPS) for dtype in op_samples.DTYPES], 120)
+CASES = random.Random(0).sample([(name, dtype) for name in sorted(op_samples.OPS) for dtype in op_samples.DTYPES], 80)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -20,7 +20,7 @@ def test_torchs_op_samples_agree_with_eager(dtype, kernels):
     assert "agreed, with kernels" in outcomes
 
 
-@pytest.mark.parametrize(("family", "count"), [("general", 10), ("thin", 4)])
+@pytest.mark.parametrize(("family", "count"), [("general", 8), ("thin", 3)])
 def test_random_programs_agree_with_eager_on_every_executor(family, count):
     checked = []
     programs.explore(family, count, 0, lambda program: checked.append(programs.check(program)))

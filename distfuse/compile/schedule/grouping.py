@@ -132,7 +132,7 @@ class _Order:
     """Which values in memory come before which, as bit sets, kept true as groups merge."""
 
     def __init__(self, graph: Graph, sources: Mapping[Value, Mapping[Value, None]]) -> None:
-        steps = [value for value in graph.values if in_memory(value)]
+        self.steps = steps = [value for value in graph.values if in_memory(value)]
         self.bit = {value: 1 << number for number, value in enumerate(steps)}
         self.before = dict.fromkeys(steps, 0)
         self.after = dict.fromkeys(steps, 0)
@@ -155,8 +155,13 @@ class _Order:
     def merge(self, values: Sequence[Value]) -> None:
         own = self._union(self.bit, values)
         before, after = self._union(self.before, values) | own, self._union(self.after, values) | own
-        for value, bit in self.bit.items():
-            if bit & after:
-                self.before[value] |= before
-            if bit & before:
-                self.after[value] |= after
+        # What already came after all of them, or before all of them, learns nothing.
+        later, earlier = (
+            bits & ~functools.reduce(int.__and__, (table[value] for value in values))
+            for bits, table in ((after, self.after), (before, self.before))
+        )
+        for bits, table, gained in ((later, self.before, before), (earlier, self.after, after)):
+            while bits:
+                value = self.steps[bits.bit_length() - 1]
+                table[value] |= gained
+                bits ^= self.bit[value]
