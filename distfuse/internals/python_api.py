@@ -17,7 +17,7 @@ def _tags_reader(dicts: Sequence[dict[Any, Any]]) -> Callable[[], object]:
     owners, start = tuple(dicts), min(map(id, dicts))
     words = np.array([(id(each) - start) // 8 + _TAG_WORD for each in dicts])
     # The span covers memory that is not ours, but only the tags are read, and `owners` keeps those alive.
-    span = np.frombuffer((ctypes.c_uint64 * (int(words.max()) + 1)).from_address(start), np.uint64)
+    span = np.frombuffer(memoryview((ctypes.c_uint64 * (int(words.max()) + 1)).from_address(start)), np.uint64)
     return lambda: (len(owners), span[words].tobytes())
 
 
