@@ -12,6 +12,7 @@ from typing import Any
 from distfuse.capture.backend import Backend, Call, describe_frame
 from distfuse.capture.record import Record
 from distfuse.internals import tracing_api
+from distfuse.internals.torch_api import GLOBAL_HOOKS
 from distfuse.internals.tracing_api import set_eval_frame
 
 MOST_GRAPHS = 32
@@ -34,6 +35,9 @@ class Region:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         function = self._function
+        if any(GLOBAL_HOOKS):  # Dynamo has no guard on them.
+            self.record.give_up(self.name, "a hook for all modules is registered: remove it, or hook single modules")
+            return function(*args, **kwargs)
         before = set_eval_frame(self._callback)
         try:
             return function(*args, **kwargs)

@@ -23,6 +23,8 @@ copy_all = torch._foreach_copy_
 global_state = torch._C._dynamo.guards.GlobalStateGuard
 # The dictionaries of a module that hold the hooks around its call.
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# Those that hold the hooks around every module's call.
+GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}") for name in CALL_HOOKS)
 # Context managers.
 without_autocast = torch._C._DisableAutocast
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass

@@ -106,6 +106,16 @@ def test_changes_between_steps_are_seen():
         assert_same_step(models, tokens())
 
 
+def test_a_hook_for_all_modules_that_comes_late_still_runs():
+    model, seen = distfuse.jit(llama(layers=2)), []
+    for _ in range(2):
+        train_step(model, tokens())
+    hook = torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(type(module).__name__))
+    with hook, pytest.warns(distfuse.FallbackWarning, match="hook for all modules"):
+        train_step(model, tokens())
+    assert seen.count("LlamaMLP") == 2
+
+
 def test_later_blocks_skip_their_guards_until_something_of_theirs_changes(monkeypatch):
     guarded, original = [], Region.observed
     monkeypatch.setattr(

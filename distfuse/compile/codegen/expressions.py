@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -21,7 +21,7 @@ from distfuse.compile.extents import (
 )
 from distfuse.compile.indexing import Index, pieces_of, without_views
 from distfuse.compile.ir import HALVES, Value
-from distfuse.compile.layout import in_memory
+from distfuse.compile.layout import in_memory, views_of
 from distfuse.compile.ops import KERNEL_DTYPES
 from distfuse.compile.pointwise import POINTWISE
 from distfuse.compile.schedule.spaces import AXES, product_axes
@@ -96,6 +96,7 @@ class Emitter:
         self._axes = {axis: frozenset([axis]) for axis in AXES}
         self._known: dict[object, Term] = {}
         self._names = 0
+        self._multiplied = {views_of(m.operand)[0] for m in fusion.members if m.value.op == "partial_matmul"}
 
     def write(self, line: str, axes: Collection[str] = ()) -> None:
         (self.loop_lines if self.loop_axis in axes else self.lines).append(line)
@@ -155,6 +156,13 @@ class Emitter:
         raw = self.let(f"P.narrow({term.code}, tl.{KERNEL_DTYPES[dtype]})", term)
         return Term(f"P.widen({raw.code})", term.axes, raw.code)
 
+    def padded(self, term: Term, dtype: torch.dtype) -> Term:
+        """A whole tile, rounded, and zero outside the space: fit to be an operand of a product."""
+        mask = self.mask(AXES)
+        if mask and not (term.padded and term.axes.issuperset(AXES)):
+            term = self.let(f"tl.where({mask}, {term.code}, 0.0)", axes=AXES)
+        return replace(self.rounded(term, dtype), padded=True)
+
     def in_own_dtype(self, term: Term, dtype: torch.dtype) -> str:
         return self.rounded(term, dtype).raw or term.code
 
@@ -172,6 +180,8 @@ class Emitter:
     def _compute(self, value: Value, index: Index, guard: Term | None) -> Term:
         if value in self.members:
             term = self.element(value.args[0], index)
+            if value in self._multiplied:  # One copy then serves the store and each product.
+                return self.padded(term, value.dtype)
             return self.rounded(term, value.dtype) if value in self.fusion.written else term
         if in_memory(value):
             return self._load(value, index, guard)

@@ -183,7 +183,7 @@ def _compute(emitter: Emitter, member: Mapped) -> Term | None:
     looped, total = member.contracts == emitter.fusion.tiling.loop, f"total{emitter.fusion.members.index(member)}"
     mask = emitter.mask([AXES[member.contracts]])
     if value.op == "partial_matmul":
-        factors, shape = _factors(emitter, member, tile, mask)
+        factors, shape = _factors(emitter, member, tile)
         start, combined = literal(0, torch.float32, shape), f"P.dot({factors}, {{0}})"
     else:
         how = value.attrs["how"]
@@ -213,14 +213,12 @@ def _thin_size(value: Value) -> int:
     return size
 
 
-def _factors(emitter: Emitter, member: Mapped, tile: Term, mask: str | None) -> tuple[str, list[int]]:
+def _factors(emitter: Emitter, member: Mapped, tile: Term) -> tuple[str, list[int]]:
     """The operands of a tile's product with the thin matrix, and its shape. The thin dimension comes last."""
     value, block, axis = member.value, emitter.fusion.tiling.block, member.contracts
     assert axis is not None
     tiled = value.attrs["tiled"]
-    if mask and not (tile.padded and AXES[axis] in tile.axes):
-        tile = emitter.let(f"tl.where({mask}, {tile.code}, 0.0)", tile, axes=[AXES[axis]])
-    large = f"tl.broadcast_to({emitter.in_own_dtype(tile, member.operand.dtype)}, {list(block)})"
+    large = f"tl.broadcast_to({emitter.padded(tile, member.operand.dtype).raw}, {list(block)})"
     inner, padded = emitter.inner_index(_thin_size(value), 1 - axis)
     along = member.inner[1 - tiled]
     small = emitter.element(value.args[1 - tiled], (inner, along) if tiled else (along, inner)).raw
