@@ -98,10 +98,10 @@ def lower_joint(joint: Joint, fakes: Sequence[Any], roles: Sequence[str], device
             lowerer.known[node] = ops.from_host(tensors[position])
         else:
             lowerer.known[node] = lowerer.extent(fake) if isinstance(fake, torch.SymInt) else fake
-    for node in tangent_nodes:
-        lowerer.known[node] = ops.input_(
-            lowerer.type_of(node.meta["val"]), lowerer.dense_strides(node.meta["val"]), "tangent"
-        )
+    for node, number in zip(tangent_nodes, joint.differentiable):
+        # A gradient mostly comes in its output's layout. torch 2.11 traces it as contiguous, which would cost a copy.
+        strides = lowerer.dense_strides(joint.outputs[number].meta["val"])
+        lowerer.known[node] = ops.input_(lowerer.type_of(node.meta["val"]), strides, "tangent")
     lowerer.run()
 
     outputs: dict[fx.Node, Value] = {}

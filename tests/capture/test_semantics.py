@@ -124,6 +124,12 @@ def test_any_layout_of_an_argument_or_a_gradient_is_read_right(executor):
     torch.testing.assert_close(x.grad, x.detach().cos() * (torch.arange(4, device=DEVICE) == 1)[:, None])
 
 
+def test_a_gradient_is_expected_in_the_layout_of_its_output():
+    compiled = distfuse.jit(lambda x: x.sin() * 2, strict=True)
+    assert compiled(leaf(2, 5, 3, 4).transpose(1, 2)).stride() == (60, 4, 12, 1)
+    assert "strides=(60, 4, 12, 1), role='tangent'" in distfuse.explain(compiled).graphs[0].stages["backward"]
+
+
 def test_autocast_is_followed_and_guarded(executor):
     compiled, x, w = distfuse.jit(F.linear, strict=True), leaf(3, 4), leaf(5, 4)
     for dtype in (torch.bfloat16, None, torch.float16):
