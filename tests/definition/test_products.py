@@ -33,6 +33,28 @@ def test_linear_of_every_rank(check, batch, k, n, kind, static):
     check(lambda ops, *xs: ops.linear(*xs), F.linear, *inputs, *[torch.randn(n)] * (kind == "bias"), static=static)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_bias_is_added_before_the_product_is_rounded(check, dtype, transposed):
+    """4096 + 1 is no number of either dtype."""
+    x, weight = torch.tensor([64.0, 1.0], dtype=dtype).repeat(2, 3, 1), torch.tensor([[64.0, 1.0], [64.0, -1.0]])
+    weight = (weight.T.contiguous().T if transposed else weight).to(dtype)
+    want = torch.tensor([1.0, -1.0], dtype=dtype).repeat(2, 3, 1)
+    check(lambda ops, *xs: ops.linear(*xs), lambda *_: want, x, weight, torch.full([2], -4096, dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [([4], [3, 4], [3]), ([2, 4], [3, 4], []), ([2, 4], [4], []), ([2, 0], [3, 0], [3]), ([2, 4], [5, 3, 4], [5, 3])],
+)
+def test_a_bias_of_16_bits_fits_every_rank(check, shapes):
+    def reference(x, weight, bias):
+        y = torch.tensordot(x.float(), weight.float(), ([-1], [-1])) + bias
+        return (y.movedim(-2, 0) if weight.dim() == 3 else y).bfloat16()
+
+    check(lambda ops, *xs: ops.linear(*xs), reference, *(torch.randint(-4, 5, s).bfloat16() for s in shapes))
+
+
 def test_a_weight_with_a_leading_axis_is_several_linears(check):
     inputs = torch.randn(2, 3, 4), torch.randn(5, 6, 4), torch.randn(5, 6)
     check(lambda ops, *xs: ops.linear(*xs), lambda x, w, b: torch.stack(list(map(F.linear, [x] * 5, w, b))), *inputs)

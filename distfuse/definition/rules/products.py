@@ -6,7 +6,7 @@ import torch
 
 from distfuse.compile import library_ops, ops, tensors
 from distfuse.compile.extents import product
-from distfuse.compile.ir import Graph, Value
+from distfuse.compile.ir import HALVES, Graph, TensorType, Value
 from distfuse.compile.layout import natural_strides
 from distfuse.compile.tensors import apply, transpose, view
 from distfuse.definition.dtypes import DataType, category
@@ -52,6 +52,16 @@ def _linear_type(x: Ref, weight: Ref, bias: Ref | None) -> Typed:
     return x.rank + weight.rank - 2, _one_dtype(x, weight, bias)
 
 
+def _biased(x: Value, weight: Value, bias: Value) -> Value:
+    """Rounded once: a product that was rounded to 16 bits first loses its digits where the bias cancels it."""
+    (k,), n = x.shape[-1:], bias.numel
+    x, weight, bias = view(x, (product(x.shape[:-1]), k)), view(weight, (n, k)), view(bias, (n,))
+    results = [TensorType((x.shape[0], n), x.dtype)]
+    if natural_strides(Graph.of([], [weight]))[weight][0] == 1:  # A call would copy it to make it contiguous.
+        return tensors.call("aten.addmm.default", [bias, x, transpose(weight)], results)[0]
+    return tensors.call("aten.linear.default", [x, weight, bias], results)[0]
+
+
 @row(_linear_type)
 def linear(at: Context, arg1: Value, arg2: Value, bias: Value | None = None) -> Value:
     """A weight of [d, n, k] is d linears of one input, and gives [d, ..., n]."""
@@ -59,10 +69,14 @@ def linear(at: Context, arg1: Value, arg2: Value, bias: Value | None = None) -> 
     at.sizes.same(
         x.shape[-1], weight.shape[-1], f"the last sizes of input {shown(x.shape)} and weight {shown(weight.shape)}"
     )
-    y = matmul(at, x, transpose(view(weight, (product(weight.shape[:-1]), weight.shape[-1]))))
-    y = view(y, (*x.shape[:-1], *weight.shape[:-1]))
-    if bias is not None:
-        y = tensors.add(y, at.expanded_right(bias, weight.shape[:-1], "bias"))
+    shape = (*x.shape[:-1], *weight.shape[:-1])
+    bias = bias and at.expanded_right(bias, weight.shape[:-1], "bias")
+    # Only the IR's own product can be divided among ranks.
+    if bias and x.dtype in HALVES and not at.sharded and 0 not in (x.numel, weight.numel):
+        y = view(_biased(x, weight, bias), shape)
+    else:
+        y = view(matmul(at, x, transpose(view(weight, (product(weight.shape[:-1]), weight.shape[-1])))), shape)
+        y = tensors.add(y, bias) if bias else y
     if weight.rank < 3:
         return y
     return ops.permute(y, order=[y.rank - 2, *range(y.rank - 2), y.rank - 1])
