@@ -131,6 +131,8 @@ class FusionDefinition:
         order = memory_order(stride_order, rank) if stride_order else range(rank)
         if isinstance(contiguity, bool):
             contiguity = [None if shape[dim] == 1 else contiguity for dim in order]
+        elif not isinstance(contiguity, list | tuple):
+            raise TypeError(f"define_tensor: contiguity must be a bool or a list of them, not {contiguity!r}")
         need(len(contiguity) == rank, f"define_tensor: contiguity must have {rank} entries, not {len(contiguity)}")
         flags = tuple([None if flag is None else bool(flag) for flag in contiguity])
         places = None if list(order) == sorted(order) else tuple(rank - 1 - order.index(d) for d in range(rank))

@@ -30,11 +30,15 @@ class Ops:
         self._recording = recording
 
     def shape(self, arg: Tensor) -> Vector:
+        if not isinstance(arg, Tensor):
+            raise TypeError(f"fd.ops.shape: arg must be a tensor of this fusion, not {type(arg)}")
         return handle(self._recording, as_tensor(self._recording, arg)).shape()
 
     tensor_sizes = shape
 
     def at(self, arg: Vector, index: int) -> Scalar:
+        if not isinstance(arg, list | tuple):
+            raise TypeError(f"fd.ops.at: arg must be a vector, as from fd.ops.shape, not {type(arg)}")
         if not -len(arg) <= index < len(arg):
             raise Misfit(f"fd.ops.at: index must lie in [{-len(arg)}, {len(arg)}), but is {index}")
         return arg[index]

@@ -232,6 +232,16 @@ def test_profile_and_debug_output_name_the_kernel(device):
     assert f"def {kernel.name}(" in fd.cuda_code_for(inputs) in fd.debug_output()
 
 
+def test_an_argument_of_the_wrong_kind_is_named():
+    with FusionDefinition() as fd:
+        with pytest.raises(TypeError, match=r"shape: arg must be a tensor of this fusion, not .*torch.Tensor"):
+            fd.ops.shape(X)
+        with pytest.raises(TypeError, match="at: arg must be a vector"):
+            fd.ops.at(fd.define_tensor([3]), 0)
+        with pytest.raises(TypeError, match="contiguity must be a bool or a list of them, not None"):
+            fd.define_tensor([3], None)
+
+
 def test_the_tutorial_runs(device):
     page = (Path(__file__).parents[2] / "docs/fusion-definition.md").read_text().partition("## Many ranks")[0]
     scope = {}
