@@ -16,6 +16,7 @@ import threading
 import time
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -26,6 +27,7 @@ from distfuse.mesh import referee
 
 # The rank at fault goes first, so that the launcher names it, with its signal, and not a bystander.
 CULPRIT_GRACE, BYSTANDER_GRACE = 1.5, 3.0
+SETTLING_SECONDS = 5.0
 REMEMBERED_STEPS = 1 << 16
 
 
@@ -63,6 +65,24 @@ def _send_exit_status(connection: socket.socket) -> None:
         libc.fdopen.restype = ctypes.c_void_p
         if stream := libc.fdopen(os.dup(connection.fileno()), b"w"):
             libc.on_exit(libc.fputc, ctypes.c_void_p(stream))
+
+
+def _let_gloo_settle() -> None:
+    """gloo's threads let go of a collective's tensors after it has returned, and need the GIL for that.
+
+    One that asks for it while the interpreter shuts down aborts the process. So wait until none has work left.
+    """
+
+    def is_running(thread: Path) -> bool:
+        with contextlib.suppress(OSError):  # It may have ended.
+            name, _, rest = (thread / "stat").read_text().rpartition(") ")
+            return "gloo_runloop" in name and rest.startswith("R")
+        return False
+
+    deadline, quiet = time.monotonic() + SETTLING_SECONDS, 0
+    while quiet < 3 and time.monotonic() < deadline:
+        time.sleep(0.002)
+        quiet = 0 if any(map(is_running, Path("/proc/self/task").glob("*"))) else quiet + 1
 
 
 class Line:
@@ -110,6 +130,7 @@ class Line:
         self.ended = True
         if self.verdict:
             time.sleep(2 * BYSTANDER_GRACE)  # The watching thread ends the process, in its turn and non-zero.
+        _let_gloo_settle()
         _send_exit_status(self.socket)
 
     def close_in_child(self) -> None:
