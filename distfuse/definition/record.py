@@ -37,7 +37,6 @@ class Output(NamedTuple):
 
 # A tensor, the name of one of its sharding methods, and that method's arguments.
 Annotation = tuple[Ref, str, tuple[Any, ...]]
-INPUT_OPS = ("define_tensor", "define_scalar")
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,6 @@ Forward = tuple[Tensor, Tensor]
 Backward = tuple[Tensor, Tensor, Tensor]
 
 
-def version_of(tensor: Tensor) -> int:
-    """How many in-place writes torch has seen to `tensor` and its views."""
-    return tensor._version
-
-
 def cudnn_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Forward:
     out, lse, *_ = _aten._scaled_dot_product_cudnn_attention.default(q, k, v, None, True, 0.0, causal, scale=scale)
     return out, lse.view(q.shape[:3])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from distfuse.internals.attention_api import version_of
+from distfuse.internals.torch_api import version_of
 from distfuse.internals.triton_api import current_stream
 from distfuse.kernels.attention import PADDING
 from distfuse.kernels.driver import capture_id
