@@ -76,7 +76,7 @@ def _let_gloo_settle() -> None:
     def is_running(thread: Path) -> bool:
         with contextlib.suppress(OSError):  # It may have ended.
             name, _, rest = (thread / "stat").read_text().rpartition(") ")
-            return "gloo_runloop" in name and rest.startswith("R")
+            return "gloo_runloop" in name and rest.startswith(("R", "D"))  # D: it waits for a page from disk.
         return False
 
     deadline, quiet = time.monotonic() + SETTLING_SECONDS, 0
