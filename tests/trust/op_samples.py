@@ -1,19 +1,24 @@
 """PyTorch's own op samples through `jit(strict=True)`, forward and backward: `python -m tests.trust.op_samples -h`."""
 
 import argparse
-import os
+import contextlib
+import functools
 import random
+import re
 import sys
-import warnings
-from collections import Counter
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import distfuse
+from distfuse.capture.backend import DECOMPOSED
 from distfuse.compile.errors import CompileError
+from distfuse.compile.lowering.table import lowering_for
+from distfuse.internals.tracing_api import decompositions
 from tests.support import DEVICE, TOLERANCE
+from tests.trust import hunting
 from tests.trust.building import build_for_gpu
 
 DTYPES = ("float32", "bfloat16", "int64", "bool")
@@ -55,19 +60,44 @@ def assert_agrees(got, want, wider):
         assert not off.any(), f"{a[off][:4].tolist()} is not {b[off][:4].tolist()}, at {int(off.sum())} of {b.numel()}"
 
 
+def as_function(op, sample):
+    """A function of the sample's tensors, and those. Spelled out, as Dynamo takes long to trace a tree's traversal."""
+    tensors, names = [], {"target": op.get_op()}
+
+    def spell(x):
+        if torch.is_tensor(x):
+            tensors.append(x)
+            return f"x{len(tensors) - 1}"
+        if type(x) in (list, tuple):
+            return ("[{}]" if type(x) is list else "({})").format("".join(f"{spell(element)}, " for element in x))
+        names[name := f"constant{len(names)}"] = x
+        return name
+
+    arguments = [*map(spell, (sample.input, *sample.args)), *(f"{key}={spell(x)}" for key, x in sample.kwargs.items())]
+    return eval(
+        f"lambda {', '.join(f'x{n}' for n in range(len(tensors)))}: target({', '.join(arguments)})", names
+    ), tensors
+
+
+def is_lowered(op, sample):
+    """Whether forward calls only ops that have a lowering or a decomposition."""
+    (function, tensors), called = as_function(op, sample), set()
+
+    class Listener(TorchDispatchMode):
+        def __torch_dispatch__(self, target, _types, args=(), kwargs=None):
+            called.add(target)
+            return target(*args, **kwargs or {})
+
+    with contextlib.suppress(Exception), Listener():
+        function(*(x.detach().clone() for x in tensors))
+    names = {target: f"{target._schema.name}.{target._overloadname}" for target in called}
+    decomposed = decompositions(DECOMPOSED, lowering_for)
+    return all(x in decomposed or lowering_for(re.sub(r"_\.", ".", name)) for x, name in names.items())
+
+
 def check(op, sample, symbolic=False, for_gpu=False):
     """Says how the sample went, or raises."""
-    leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
-    slots = [n for n, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
-    tensors, target = [leaves[n] for n in slots], op.get_op()
-    others = [None if torch.is_tensor(leaf) else leaf for leaf in leaves]
-
-    def function(*given):
-        filled = list(others)
-        for n, tensor in zip(slots, given):
-            filled[n] = tensor
-        args, kwargs = tree_unflatten(filled, structure)
-        return target(*args, **kwargs)
+    function, tensors = as_function(op, sample)
 
     def run_compiled(*given):
         for tensor in given if symbolic else ():
@@ -95,45 +125,46 @@ def check(op, sample, symbolic=False, for_gpu=False):
 
 
 def samples_of(name, dtype, most, seed):
+    """Samples with their numbers, in an order that the seed picks. Their contents do not depend on it."""
     op, dtype = OPS[name], getattr(torch, dtype)
     if not op.supports_dtype(dtype, DEVICE):
         return []
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     tracked = op.supports_autograd and dtype in op.supported_backward_dtypes(DEVICE) and dtype.is_floating_point
-    samples = list(op.sample_inputs(DEVICE, dtype, requires_grad=tracked))
-    return random.Random(f"{name} {dtype} {seed}").sample(samples, min(most, len(samples)))
+    # Not `sample_inputs`, which searches the whole stack for a unittest.
+    samples = list(enumerate(op.sample_inputs_func(op, DEVICE, dtype, tracked)))
+    random.Random(f"{name} {dtype} {seed}").shuffle(samples)
+    return samples[:most]
+
+
+def items_of(options, case):
+    op, group = OPS[case[0]], "symbolic-samples" if options.symbolic else "samples"
+    for number, sample in samples_of(*case, options.samples, options.seed):
+        if not options.lowered or is_lowered(op, sample):
+            key = f"{group} {' '.join(case)} {number}"
+            for_gpu = random.Random(f"{key} {options.seed}").random() < options.build
+            yield key, sample.summary(), functools.partial(check, op, sample, options.symbolic, for_gpu)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", help="names in op_db; all by default")
-    parser.add_argument("--dtypes", nargs="+", default=DTYPES)
+    parser.add_argument(
+        "--dtypes", nargs="+", default=DTYPES, choices=(*DTYPES, "float16", "float64", "int32", "uint8")
+    )
     parser.add_argument("--samples", type=int, default=sys.maxsize, help="at most this many for each op and dtype")
-    parser.add_argument("--shard", default="0/1", help="K/N runs every Nth case, from number K")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--lowered", action="store_true", help="only those that call no op which runs through torch")
+    parser.add_argument("--shard", default="0/1", help="K/N runs every Nth op and dtype, from number K")
     parser.add_argument("--symbolic", action="store_true", help="compile for sizes that vary")
     parser.add_argument("--build", type=float, default=0, help="without a GPU, compile this share for sm_90 too")
+    hunting.add_options(parser)
     options = parser.parse_args()
-    os.environ.setdefault("DISTFUSE_EXECUTOR", "triton" if DEVICE == "cuda" else "interpreter")
-    warnings.simplefilter("ignore")
-    cases = [(name, dtype) for name in options.ops or OPS for dtype in options.dtypes]
-    chance, counts = random.Random(options.seed), Counter()
-    chance.shuffle(cases)
+    if unknown := [name for name in options.ops if name not in OPS]:
+        parser.error(f"op_db has no {', '.join(unknown)}")
     first, step = map(int, options.shard.split("/"))
-    try:
-        for name, dtype in cases[first::step]:
-            for sample in samples_of(name, dtype, options.samples, options.seed):
-                try:
-                    outcome = check(OPS[name], sample, options.symbolic, chance.random() < options.build)
-                    print(f"{name} {dtype}: {outcome}", flush=True)
-                except Exception as error:
-                    outcome, reason = "FAILED", " ".join(str(error).split())[:400]
-                    print(f"{name} {dtype}: FAILED {type(error).__name__}: {reason} {sample.summary()}", flush=True)
-                counts[outcome] += 1
-            torch.compiler.reset()
-    finally:
-        print(dict(counts))
-    return bool(counts["FAILED"])
+    cases = [(name, dtype) for name in options.ops or OPS for dtype in options.dtypes]
+    random.Random(0).shuffle(cases)
+    return bool(hunting.hunt(cases[first::step], functools.partial(items_of, options), options)[hunting.FAILED])
 
 
 if __name__ == "__main__":

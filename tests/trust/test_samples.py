@@ -14,7 +14,7 @@ CASES = random.Random(0).sample([(name, dtype) for name in sorted(op_samples.OPS
 def test_torchs_op_samples_agree_with_eager(dtype, kernels):
     outcomes = []
     for name in (name for name, wanted in CASES if wanted == dtype):
-        for sample in op_samples.samples_of(name, dtype, most=1, seed=0):
+        for _, sample in op_samples.samples_of(name, dtype, most=1, seed=0):
             print(name, sample.summary())
             outcomes.append(op_samples.check(op_samples.OPS[name], sample))
     assert "agreed, with kernels" in outcomes

@@ -1,0 +1,187 @@
+"""Runs many checks in worker processes, and totals their logs: `python -m tests.trust.hunting LOG...`.
+
+A hunt is a sequence of *cases*. A worker turns a case into *items*: each is a key that names it in every run, and a
+check that says how it went, or raises. So logs of any seeds, shards and machines add up, with each key counted once.
+"""
+
+import contextlib
+import faulthandler
+import gc
+import json
+import math
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+import warnings
+from collections import Counter
+from multiprocessing.connection import wait
+from pathlib import Path
+
+FAILED = "FAILED"
+MOST_CPU_SECONDS = 300  # For one item. Waiting for a kernel that never ends takes CPU time too.
+
+
+def add_options(parser):
+    parser.add_argument("--jobs", type=int, default=1, help="worker processes")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--log", type=Path, help="append to this file, and skip what has passed in it")
+
+
+def outcomes_in(*logs):
+    """The last outcome of each key."""
+    lines = (line for log in logs for line in Path(log).read_text().splitlines())
+    return {entry["key"]: entry["outcome"] for entry in map(json.loads, lines)}
+
+
+class Tally:
+    """`done` has the keys that need no further run: those of this one, and those that have passed in the log."""
+
+    def __init__(self, log):
+        self.log, self.counts = log, Counter()
+        earlier = outcomes_in(log) if log and log.exists() else {}
+        self.done = {key for key, outcome in earlier.items() if outcome != FAILED}
+
+    def add(self, key, outcome, detail=""):
+        if key in self.done:
+            return
+        self.done.add(key)
+        self.counts[outcome] += 1
+        if outcome == FAILED:
+            print(f"{FAILED} {key}: {detail}", flush=True)
+        if self.log:
+            with self.log.open("a") as file:
+                print(json.dumps({"key": key, "outcome": outcome, "detail": detail}), file=file)
+
+
+def describe(error):
+    reason = " ".join(str(error).split())[:600]
+    return "\n".join([f"{type(error).__name__}: {reason}", *getattr(error, "__notes__", ())])
+
+
+def hunt(cases, items_of, options, most=math.inf):
+    """Gives the counts of this run. `items_of(case)` yields (key, description, check), the same each time."""
+    tally, cases, deadline = Tally(options.log), iter(cases), time.monotonic() + options.seconds
+    with tempfile.TemporaryDirectory(prefix="distfuse-hunt-") as cache, contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(_Worker(items_of, cache, tally)) for _ in range(options.jobs)]
+        workers = [worker for worker in workers if worker.take(next(cases, None))]
+        while workers and sum(tally.counts.values()) < most and (left := deadline - time.monotonic()) > 0:
+            ready = wait([worker.pipe for worker in workers], min(left, 60))
+            workers = [w for w in workers if w.pipe not in ready or w.listen() or w.take(next(cases, None))]
+    print(dict(tally.counts))
+    return tally.counts
+
+
+class _Worker:
+    """A process that is started again when it dies, after the item that it died in."""
+
+    def __init__(self, items_of, cache, tally):
+        self.arguments, self.tally = (items_of, cache), tally
+        self.process = self.pipe = self.case = self.item = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process:
+            self.pipe.close()
+            self.process.join(10)
+            self.process.kill()
+            self.process.join()
+
+    def take(self, case):
+        self.case, self.item = case, None
+        if case is None:
+            return False
+        if self.process is None:
+            context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
+            self.pipe, theirs = context.Pipe()
+            self.process = context.Process(target=_work, args=(theirs, *self.arguments), daemon=True)
+            self.process.start()
+            theirs.close()
+        self.pipe.send(case)
+        return True
+
+    def listen(self):
+        """Handles one message, and tells whether the case goes on."""
+        try:
+            kind, *message = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            return self._restart()
+        if kind == "asks":
+            self.item = None if message[0] in self.tally.done else message
+            self.pipe.send(self.item is not None)
+        elif kind == "checked":
+            self.tally.add(self.item[0], *message)
+            self.item = None
+        return kind != "finished"
+
+    def _restart(self):
+        self.process.join()
+        code, self.process = self.process.exitcode, None
+        cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+        cause = f"over {MOST_CPU_SECONDS} seconds of CPU time" if cause == "SIGPROF" else cause
+        key, description = self.item or (f"case {self.case}", "")
+        self.tally.add(key, FAILED, f"the process ended: {cause}\n{description}")
+        return self.item is not None and self.take(self.case)
+
+
+def prepare(cache):
+    """For a process that compiles thousands of small graphs."""
+    import torch._dynamo.guards
+
+    os.environ["DISTFUSE_CACHE_DIR"] = cache
+    os.environ.setdefault("DISTFUSE_EXECUTOR", "triton" if torch.cuda.is_available() else "interpreter")
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    faulthandler.enable()
+    # Dynamo times each graph's guards for a log line, and first takes 35 ms to flush the CPU's caches.
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def _work(pipe, items_of, cache):
+    prepare(cache)
+    with contextlib.suppress(EOFError, ConnectionError):  # The hunt is over.
+        _serve(pipe, items_of)
+
+
+def _serve(pipe, items_of):
+    import torch
+
+    while True:
+        for key, description, check in items_of(pipe.recv()):
+            pipe.send(("asks", key, description))
+            if not pipe.recv():
+                continue
+            signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
+            try:
+                result = (check(),)
+            except Exception as error:
+                result = FAILED, f"{describe(error)}\n{description}"
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()  # After an illegal address every call fails: this ends the process.
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            pipe.send(("checked", *result))
+        torch.compiler.reset()
+        pipe.send(("finished",))
+
+
+def main():
+    """A key's first word is its group."""
+    groups = {}
+    for key, outcome in outcomes_in(*sys.argv[1:]).items():
+        groups.setdefault(key.split()[0], Counter())[outcome] += 1
+        if outcome == FAILED:
+            print(FAILED, key)
+    for group, counts in sorted(groups.items()):
+        print(f"{group}: {counts.total()}", dict(counts.most_common()))
+    return any(counts[FAILED] for counts in groups.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
