@@ -130,7 +130,8 @@ def _cache() -> Finding:
     directory = storage.cache_directory()
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=directory).close()
-    if reasons := list(filter(None, map(storage.distrust, storage.folders()))):
+    folders = storage.folders() or [directory / "plans"]  # Without any, the directory itself is still judged.
+    if reasons := dict.fromkeys(filter(None, map(storage.distrust, folders))):
         return Finding("FAIL", "\n".join(reasons))
     return Finding("ok", f"{directory}, at most {storage.limit() / 2**20:g} MiB")
 

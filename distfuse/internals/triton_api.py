@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,8 +12,10 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton._C import libtriton
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.language.extra.cuda import libdevice
 from triton.runtime import interpreter
@@ -74,6 +77,20 @@ def lower(
     for name, run in passes.items():
         module = results[name] = run(module, metadata)
     return Lowered(results["ptx"], results["cubin"], metadata)
+
+
+def compiler_identity(arch: int) -> tuple[object, ...]:
+    """What tells one Triton from another: its release, its build, its assembler, and the variables that steer them."""
+    settings = {name: value for name, value in os.environ.items() if name.startswith("TRITON_") and "CACHE" not in name}
+    settings |= libtriton.get_cache_invalidating_env_vars()
+    settings |= {name: os.environ.get(name) for name in ("PTXAS_OPTIONS", "DISABLE_PTXAS_OPT")}
+    return triton.__version__, _build_sizes(arch, settings.get("TRITON_PTXAS_PATH")), sorted(settings.items())
+
+
+@functools.cache
+def _build_sizes(arch: int, _assembler: str | None) -> tuple[int, int]:
+    """Nightly builds share a release's number. Hashing these files, as Triton does, takes most of a second."""
+    return os.path.getsize(libtriton.__file__), os.path.getsize(get_ptxas(arch).path)
 
 
 def source_hash(function: JITFunction) -> str:

@@ -5,19 +5,22 @@ import dataclasses
 import hashlib
 import json
 import linecache
-import os
 import re
 import subprocess
 import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import triton
 
-from distfuse.internals.triton_api import LANGUAGE_LOCK, lower, source_hash, tool_path
+from distfuse.internals import triton_api
+from distfuse.internals.triton_api import LANGUAGE_LOCK, compiler_identity, lower, source_hash, tool_path
 from distfuse.kernels import storage
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# What decides a binary besides its function and Triton: the options that we compile with, and how we describe it.
+_OWN_VERSION = storage.source_digest([Path(__file__), Path(triton_api.__file__)])
 
 # Triton appends pointers to global and profiling scratch memory to every kernel's parameters.
 SCRATCH_POINTERS = 2
@@ -72,9 +75,8 @@ def compile_kernel(
             f"{function.__name__} takes {function.arg_names}, but got the signature {list(signature)} and the "
             f"constants {list(constants)}: name each parameter once, and those of the signature in order"
         )
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("TRITON_") and "CACHE" not in item[0])
     content = (source_hash(function), dict(signature), sorted(constants.items()), arch, warps, stages)
-    entry = hashlib.sha256(repr((triton.__version__, settings, content)).encode()).hexdigest() + ".kernel"
+    entry = hashlib.sha256(repr((_OWN_VERSION, compiler_identity(arch), content)).encode()).hexdigest() + ".kernel"
     binary = _read(entry)
     if binary is None:
         binary = _compile(function, signature, constants, arch, warps, stages)
@@ -132,8 +134,8 @@ def _inspect(tool: str, option: str, cubin: bytes) -> str:
 
 def _read(entry: str) -> Binary | None:
     """The cached binary, unless it is missing or damaged."""
-    checksum, _, text = storage.read(f"kernels-v{FORMAT_VERSION}", entry).partition(b"\n")
-    if checksum != hashlib.sha256(text).hexdigest().encode():
+    text = storage.read(f"kernels-v{FORMAT_VERSION}", entry)
+    if text is None:
         return None
     fields = json.loads(text)
     return Binary(**{**fields, "cubin": base64.b64decode(fields["cubin"]), "types": tuple(fields["types"])})
@@ -141,4 +143,4 @@ def _read(entry: str) -> Binary | None:
 
 def _write(entry: str, binary: Binary) -> None:
     text = json.dumps({**dataclasses.asdict(binary), "cubin": base64.b64encode(binary.cubin).decode()}).encode()
-    storage.write(f"kernels-v{FORMAT_VERSION}", entry, hashlib.sha256(text).hexdigest().encode() + b"\n" + text)
+    storage.write(f"kernels-v{FORMAT_VERSION}", entry, text)

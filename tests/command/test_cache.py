@@ -5,7 +5,7 @@ import pytest
 from distfuse.command import main
 from distfuse.kernels import storage
 
-KINDS = ["plans-v1", "kernels-v1"]
+KINDS = ["plans-v2", "kernels-v2"]
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,7 @@ def name(number):
 def test_it_shows_and_clears_its_own_files_only(tmp_path, capsys):
     for kind in KINDS:
         storage.write(kind, name(1), bytes(2**19))
-    theirs = [tmp_path / name(2), tmp_path / "plans-v1/notes.txt"]
+    theirs = [tmp_path / name(2), tmp_path / "plans-v2/notes.txt"]
     for path in theirs:
         path.touch()
     assert main(["cache"]) == 0
@@ -44,9 +44,15 @@ def test_a_folder_that_others_can_write_to_is_not_read(tmp_path, capsys, kind):
     storage.write(kind, name(1), b"code")
     (tmp_path / kind).chmod(0o777)
     with pytest.warns(UserWarning, match="chmod 700"):
-        assert storage.read(kind, name(1)) == b""
+        assert storage.read(kind, name(1)) is None
     assert main(["doctor", "cache"]) == 1
     assert "chmod 700" in capsys.readouterr().out
+
+
+def test_the_doctor_finds_an_open_directory_that_is_still_empty(tmp_path, capsys):
+    tmp_path.chmod(0o770)
+    assert main(["doctor", "cache"]) == 1
+    assert f"{tmp_path}, as others can write" in capsys.readouterr().out
 
 
 def test_a_limit_that_is_no_number_is_named(monkeypatch, capsys):

@@ -1,6 +1,9 @@
 """Plans are found by content, and a damaged or foreign entry is never run."""
 
+import ast
+import dataclasses
 import io
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,16 +11,21 @@ import pytest
 import torch
 
 import distfuse
+from distfuse.capture import backend
+from distfuse.capture.record import RECORD
 from distfuse.compile import cache
-from distfuse.compile.runtime.building import wait_for
-from tests.support import data
+from distfuse.compile.errors import Unsupported
+from distfuse.compile.ops import Foreign
+from distfuse.compile.runtime.building import build, wait_for
+from distfuse.compile.target import Target
+from tests.support import DEVICE, data, leaf
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("DISTFUSE_CACHE_DIR", str(tmp_path))
     cache._memory.clear()
-    return tmp_path / "plans-v1"
+    return tmp_path / "plans-v2"
 
 
 def was_cached(factor=2.5, dtype=torch.float32):
@@ -50,6 +58,68 @@ def test_a_folder_that_others_can_write_to_is_not_read(folder):
     cache._memory.clear()
     with pytest.warns(UserWarning, match="chmod"):
         assert not was_cached()
+
+
+@pytest.mark.parametrize("name", ["torch.__version__", "triton.__version__", "distfuse.compile.cache._OWN_VERSION"])
+def test_another_release_finds_nothing(folder, name, monkeypatch):
+    cache.cached("content", lambda: "old")
+    monkeypatch.setattr(name, "99.0")
+    assert cache.cached("content", lambda: "new") == ("new", False)
+
+
+@pytest.mark.parametrize("change", [{"arch": 80}, {"processors": 114}, {"shared_memory": 99 * 1024}])
+def test_another_gpu_finds_nothing(folder, change, monkeypatch):
+    was_cached()
+    target_for = backend.target_for
+    monkeypatch.setattr(backend, "target_for", lambda device: dataclasses.replace(target_for(device), **change))
+    assert not was_cached()
+
+
+def test_the_version_covers_all_that_planning_imports():
+    imported = set()
+    for path in (path for layer in cache._LAYERS for path in layer.rglob("*.py")):
+        modules = (node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom))
+        imported |= {module.split(".")[1] for module in modules if module.startswith("distfuse.")}
+    assert imported == {layer.name for layer in cache._LAYERS}
+
+
+@pytest.mark.parametrize("thing", [Foreign(print), threading.Lock(), lambda: 0])
+def test_what_cannot_leave_the_process_is_kept_in_memory_only(folder, thing):
+    assert [cache.cached("content", lambda: [thing])[1] for _ in range(2)] == [False, True]
+    assert not list(folder.iterdir())
+
+
+def test_names_from_a_model_appear_in_no_generated_source(kernels):
+    name = "odd'\"\\)\n# {0} name"
+    library = torch.library.Library("odd_library", "FRAGMENT")
+    library.define("odd_op(Tensor x, *, str odd_keyword) -> Tensor")
+    library.impl("odd_op", lambda x, odd_keyword: x + len(odd_keyword), "CompositeExplicitAutograd")
+
+    class OddModule(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.odd_layers = torch.nn.ModuleDict({name: torch.nn.Linear(4, 4, device=DEVICE)})
+
+        def forward(self, odd_batch):
+            odd_shift = torch.ops.odd_library.odd_op(odd_batch[name].detach(), odd_keyword=name)
+            return self.odd_layers[name](odd_batch[name]).tanh() * odd_shift
+
+    model, batch = OddModule(), {name: leaf(3, 4)}
+    want = model(batch)
+    torch.testing.assert_close(distfuse.jit(model, strict=True)(batch), want)
+    (graph,) = distfuse.explain(model).graphs
+    sources = [text for stage, text in graph.stages.items() if "launcher" in stage]
+    assert len(sources) == 2 and graph.fusions
+    # A keyword is spelled, as a quoted string.
+    assert "odd" not in "".join([*sources, *(x.source for x in graph.fusions)]).replace("'odd_keyword'", "")
+
+
+def test_a_kernel_that_the_gpu_cannot_hold_is_refused_when_it_is_built(kernels):
+    compiled = distfuse.jit(lambda x: x.exp().sum(1), strict=True)
+    compiled(data(2, 4096))
+    (kernel,) = vars(compiled)[RECORD].compilations[0].graph.forward.plan.kernels.values()
+    with pytest.raises(Unsupported, match="shared memory"):
+        build(kernel, Target("triton", shared_memory=0))
 
 
 @pytest.mark.parametrize("terminal", [True, False])

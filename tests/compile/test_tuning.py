@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import distfuse
 from distfuse.capture import calling
 from distfuse.compile import cache
+from distfuse.compile.errors import Unsupported
 from distfuse.compile.runtime import tuning
 from tests.support import DEVICE, assert_as_eager, leaf
 
@@ -66,6 +67,39 @@ def test_nothing_is_timed_without_a_budget(monkeypatch):
     monkeypatch.setenv("DISTFUSE_TUNING_SECONDS", "0")
     distfuse.jit(gated)(*arguments())
     assert chosen and not timed
+
+
+def test_a_choice_is_not_reused_for_other_sizes_or_a_longer_budget(monkeypatch):
+    timed, _ = clock_that_favours(1, monkeypatch)
+
+    def is_timed(rows):
+        x, *weights = (tensor.detach() for tensor in arguments())
+        x = x.repeat(8, 1)[:rows]
+        torch._dynamo.mark_dynamic(x, 0)
+        timed.clear()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("distfuse.compile.runtime.executable.interpret", lambda *_: None)
+            distfuse.jit(gated, strict=True)(x, *weights)
+        return bool(timed)
+
+    assert [is_timed(700), is_timed(700), is_timed(5000)] == [True, False, True]
+    monkeypatch.setenv("DISTFUSE_TUNING_SECONDS", "900")
+    assert is_timed(700)
+
+
+def test_a_setting_that_the_gpu_cannot_hold_is_passed_over(monkeypatch):
+    timed, chosen = clock_that_favours(1, monkeypatch)
+    variants, retiled, built = [], tuning._retiled, tuning.Executable.binaries
+
+    def binaries(executable):
+        if executable.plan in variants:
+            raise Unsupported("too little shared memory")
+        return built(executable)
+
+    monkeypatch.setattr(tuning, "_retiled", lambda *args: variants.append(retiled(*args)) or variants[-1])
+    monkeypatch.setattr(tuning.Executable, "binaries", binaries)
+    distfuse.jit(gated, strict=True)(*arguments())
+    assert variants and timed == [chosen[0].plan]
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")

@@ -27,9 +27,11 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("DISTFUSE_CACHE_DIR", str(tmp_path))
 
 
-def build(source=SOURCE, stride="i64:16", block=1024, warps=4):
+def build(source=SOURCE, stride="i64:16", block=1024, warps=4, arch=90):
     function = function_from_source(source, "rows")
-    return compile_kernel(function, {"x": "*fp32", "stride": stride}, {"BLOCK": block}, arch=90, warps=warps, stages=1)
+    return compile_kernel(
+        function, {"x": "*fp32", "stride": stride}, {"BLOCK": block}, arch=arch, warps=warps, stages=1
+    )
 
 
 def test_a_binary_describes_itself_and_pickles():
@@ -48,16 +50,39 @@ def test_spills_are_reported():
     assert build(block=65536, warps=32).spills > 0
 
 
-def test_the_cache_is_by_content_and_survives_damage(tmp_path, monkeypatch):
-    lowerings = []
-    lower = module.lower
-    monkeypatch.setattr(module, "lower", lambda *args, **kwargs: lowerings.append(1) or lower(*args, **kwargs))
+@pytest.fixture
+def lowerings(monkeypatch):
+    seen, lower = [], module.lower
+    monkeypatch.setattr(module, "lower", lambda *args, **kwargs: seen.append(1) or lower(*args, **kwargs))
+    return seen
+
+
+def test_the_cache_is_by_content_and_survives_damage(tmp_path, lowerings):
     first = build()
     assert build() == first and len(lowerings) == 1
     (entry,) = tmp_path.rglob("*.kernel")
-    entry.write_text(entry.read_text().replace('"warps": 4', '"warps": 8'))
+    entry.write_bytes(entry.read_bytes().replace(b'"warps": 4', b'"warps": 8'))
     assert build().warps == 4 and len(lowerings) == 2
     assert build(SOURCE.replace("values / ", "values - ")).cubin != first.cubin
+    (other,) = set(tmp_path.rglob("*.kernel")) - {entry}
+    other.replace(entry)
+    assert build().cubin == first.cubin and len(lowerings) == 4
+
+
+def test_another_triton_gpu_distfuse_or_setting_compiles_anew(lowerings, monkeypatch):
+    changes = [
+        lambda: None,
+        lambda: monkeypatch.setattr("triton.__version__", "3.99.0"),
+        lambda: monkeypatch.setattr("distfuse.internals.triton_api._build_sizes", lambda *_: (1, 2)),
+        lambda: monkeypatch.setattr(module, "_OWN_VERSION", "next"),
+        lambda: monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0"),
+        lambda: monkeypatch.setenv("DISABLE_PTXAS_OPT", "1"),
+    ]
+    for count, change in enumerate(changes, 1):
+        change()
+        build(block=32)
+        assert len(lowerings) == count
+    assert build(block=32, arch=80).cubin != build(block=32).cubin and len(lowerings) == count + 1
 
 
 def test_a_kernel_that_needs_scratch_memory_is_refused():

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from distfuse.compile.codegen.kernels import Kernel
-from distfuse.compile.errors import stage
+from distfuse.compile.errors import Unsupported, stage
 from distfuse.compile.target import Target
 from distfuse.kernels.binary import Binary, compile_kernel, function_from_source
 
@@ -27,8 +27,10 @@ def build(kernel: Kernel, target: Target) -> Binary:
             function = function_from_source(source, kernel.name)
             binary = compile_kernel(function, signature, {}, arch=target.arch, warps=kernel.warps, stages=stages)
             if binary.shared <= target.shared_memory:
-                break
-        return binary
+                return binary
+        raise Unsupported(
+            f"{kernel.name} needs {binary.shared} bytes of shared memory, and the GPU has {target.shared_memory}"
+        )
 
 
 def start_building(kernels: Sequence[Kernel], target: Target) -> list[Future[Binary]]:

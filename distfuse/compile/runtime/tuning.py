@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from distfuse.compile.cache import cached
+from distfuse.compile.errors import Unsupported
 from distfuse.compile.ir import Value
 from distfuse.compile.pipeline import Plan, generate
 from distfuse.compile.runtime.executable import Executable
@@ -54,6 +56,10 @@ def tuned(
         for picks, candidate in candidates:
             if candidate is not executable and time.monotonic() > deadline:
                 break
+            try:
+                candidate.binaries()
+            except Unsupported:  # This setting asks for more than the GPU has.
+                continue
             times = dict(zip(candidate.plan.kernels, (timer or _kernel_times)(candidate, inputs, sizes)))
             for n, (fusion, pick) in enumerate(zip(fusions, picks)):
                 spent = sum(ms for launch, ms in times.items() if any(_involves(f, fusion) for f in launch))
@@ -61,8 +67,15 @@ def tuned(
         return [pick for _, pick in best]
 
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    content = repr(("tuning", gpu, plan.target, plan.launcher, [kernel.source for kernel in plan.kernels.values()]))
-    return variant(cached(content, search)[0])
+    sources = [kernel.source for kernel in plan.kernels.values()]
+    # One text of code serves all sizes, while they decide which fusions are tuned and which setting wins.
+    values = plan.schedule.graph.values
+    choice = [(values.index(_key(f)), _moved(f).bit_length(), found) for f, found in zip(fusions, options)]
+    try:
+        return variant(cached(repr(("tuning", gpu, budget, plan.target, plan.launcher, sources, choice)), search)[0])
+    except torch.OutOfMemoryError:  # Timing keeps the inputs that a real run frees early, so that run may still fit.
+        warnings.warn("distfuse ran out of memory while tuning kernels, and keeps their usual settings", stacklevel=1)
+        return executable
 
 
 def _budget() -> float:
