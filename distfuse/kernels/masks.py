@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from distfuse.internals.torch_api import version_of
+from distfuse.internals.torch_api import version_of, view_base
 from distfuse.internals.triton_api import current_stream
 from distfuse.kernels.attention import PADDING
 from distfuse.kernels.driver import capture_id
@@ -40,6 +40,9 @@ class Bias:
 
 @dataclass(frozen=True)
 class _Forms:
+    """A version counts only the writes through one tensor and its views, so these serve no other in that memory."""
+
+    base: weakref.ref[Tensor]
     biases: dict[torch.dtype, Bias] = field(default_factory=dict)
     lists: dict[tuple[int, int, bool], TileList] = field(default_factory=dict)
 
@@ -83,9 +86,9 @@ class Mask:
 
     @functools.cached_property
     def _forms(self) -> _Forms:
-        tensor = self.tensor
+        tensor, base = self.tensor, view_base(self.tensor)
         if tensor.is_inference():  # It has no version, so a change would go unnoticed.
-            return _Forms()
+            return _Forms(weakref.ref(base))
         stream = capture = None
         if tensor.is_cuda:
             stream = current_stream(tensor.get_device())
@@ -95,10 +98,10 @@ class Mask:
         key = (version_of(tensor), stream, capture, layout, self.queries, self.keys, self.causal)
         views = _cache.setdefault(tensor.untyped_storage(), {})
         forms = views.get(key)
-        if forms is None:
+        if forms is None or forms.base() is not base:
             if len(views) >= _MOST_VIEWS_PER_STORAGE or any(other[0] != key[0] for other in views):
                 views.clear()
-            forms = views[key] = _Forms()
+            forms = views[key] = _Forms(weakref.ref(base))
         return forms
 
 

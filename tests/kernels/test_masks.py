@@ -42,10 +42,17 @@ def test_a_hidden_strip_lists_one_partial_tile():
 def test_views_of_one_mask_share_a_summary_until_it_is_written():
     mask = ones(32)
     first = Mask(mask, 32, 32, False).tiles(32, 32, transposed=False)
-    assert Mask(mask.detach()[..., :32], 32, 32, False).tiles(32, 32, transposed=False) is first
+    assert Mask(mask[..., :32], 32, 32, False).tiles(32, 32, transposed=False) is first
     assert listed(mask) == [[(0, 0)]]
     mask[0, 0, 3, 4] = False
     assert listed(mask) == [[(0, 1)]]
+
+
+def test_another_tensor_in_the_same_memory_is_summarised_anew():
+    mask = ones(32)
+    assert listed(mask.data) == [[(0, 0)]]
+    mask[0, 0, 3, 4] = False
+    assert listed(mask.data) == [[(0, 1)]]
 
 
 def test_a_mask_without_a_version_is_never_stale():

@@ -83,15 +83,19 @@ class _Writer:
         self.touched[buffer] = None
         return self.name(buffer)
 
-    def tensor(self, value: Value) -> str:
+    def tensor(self, value: Value, known: bool = False) -> str:
+        """With `known`, torch knows a view of an input as one, so that attention can tell a mask that it has seen."""
         base, chain = views_of(value)
         buffer, home = self.schedule.homes[base]
         layout = through(chain, home)
         assert layout is not None
         if (value.shape, layout) == (buffer.shape, Layout(own_strides(buffer))):
             return self.buffer(base)
+        name = self.buffer(base)
         geometry = f"{self.sizes(value.shape)}, {self.sizes(layout.strides)}, {self.size(layout.offset)}"
-        return f"view({self.buffer(base)}, {geometry})"
+        if known and buffer.op == "input":
+            return f"{name}.as_strided({geometry} + {name}.storage_offset())"
+        return f"view({name}, {geometry})"
 
     def conformed_inputs(self, read_by_kernels: set[Value]) -> list[str]:
         lines = []
@@ -137,7 +141,7 @@ class _Writer:
         return [*self.allocations(written), *lines]
 
     def call(self, value: Value) -> list[str]:
-        operands = [self.tensor(arg) for arg in value.args]
+        operands = [self.tensor(arg, known=value.op.startswith("attention")) for arg in value.args]
         if value.op == "pack":
             return [f"{self.buffer(value)} = pack({', '.join(operands)})"]
         if value.op == "matmul":
@@ -154,7 +158,8 @@ class _Writer:
             given = iter(operands)
             arguments = [next(given) if present else "None" for present in value.attrs["slots"]]
             arguments += [f"**{self.constant(value.attrs['options'])}", f"kernels={self.executor != 'reference'}"]
-            code = f"{value.op}({', '.join(arguments)})"
+            callee = f"verified({value.op!r}, {value.op}, {self.constant(value.origin)})" if self.verifies else value.op
+            code = f"{callee}({', '.join(arguments)})"
         items = self.items.get(value, [])
         lines = [
             f"{self.buffer(x)} = conform(results[{x.attrs['index']}], {self.sizes(own_strides(x))})" for x in items

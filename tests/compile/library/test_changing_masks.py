@@ -1,0 +1,34 @@
+"""Attention summarises a mask once for all layers, and never goes on with the summary of an earlier one."""
+
+import torch
+import torch.nn.functional as F
+
+import distfuse
+from distfuse.kernels import masks
+from tests.support import DEVICE, data
+
+
+def attend(x, mask):
+    return F.scaled_dot_product_attention(x, x, x, attn_mask=mask[..., : x.shape[2]])
+
+
+def causal_mask():
+    return torch.ones(70, 80, dtype=torch.bool, device=DEVICE).tril().expand(2, 1, 70, 80)
+
+
+def test_a_write_to_a_mask_that_the_graph_slices_is_seen(executor):
+    compiled, x, mask = distfuse.jit(attend, strict=True), data(2, 2, 70, 16), causal_mask()
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x, mask), attend(x, mask), rtol=1e-4, atol=1e-4)
+        mask[0].fill_(True)
+
+
+def test_layers_that_slice_one_mask_share_its_summary(kernels, monkeypatch):
+    made, original = [], masks._Forms
+    monkeypatch.setattr(masks, "_Forms", lambda base: made.append(base) or original(base))
+    compiled, x, mask = distfuse.jit(attend, strict=True), data(2, 2, 70, 16), causal_mask()
+    compiled(x, mask)
+    assert made
+    made.clear()
+    compiled(x, mask)
+    assert not made
