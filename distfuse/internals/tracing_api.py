@@ -23,6 +23,8 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from distfuse.internals.masks_api import MaskedWrites
+
 __all__ = ["set_eval_frame"]
 
 RestartCapture = exc.RestartAnalysis
@@ -195,7 +197,7 @@ def trace_joint(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTe
     )
 
     def flat(*args: Any) -> list[Any]:
-        with fx.traceback.preserve_node_meta():
+        with fx.traceback.preserve_node_meta(), MaskedWrites():
             return list(function(*args))
 
     # Backward runs outside autocast, as torch recommends.

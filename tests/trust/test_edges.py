@@ -69,3 +69,40 @@ def test_a_forward_mode_tangent_is_refused_rather_than_lost():
         torch.testing.assert_close(compiled(x), x.sin() * 2)
         with pytest.raises(RuntimeError, match="no forward-mode autodiff"):
             compiled(forward_ad.make_dual(x, data(3)))
+
+
+MASKED_WRITES = {
+    "a scalar": (lambda mask: mask, ()),
+    "a value for each": (lambda mask: mask, (4, 5)),
+    "a row for all": (lambda mask: mask[:, 0], (1, 1, 3, 5)),
+    "after a number": (lambda mask: (1, mask[0]), (2, 1)),
+    "after a slice": (lambda mask: (slice(1, None), mask[0], slice(None, None, 2)), (2, 3)),
+    "after an ellipsis": (lambda mask: (..., mask[0], 2), (2, 2)),
+    "nothing chosen": (lambda mask: mask & False, (0, 5)),
+}
+
+
+def two_by_three():
+    return torch.tensor([[True, False, True], [False, True, True]], device=DEVICE)
+
+
+@pytest.mark.parametrize("name", MASKED_WRITES)
+def test_values_written_through_a_mask_get_their_gradient(name, kernels):
+    index, shape = MASKED_WRITES[name]
+
+    def function(x, mask, values):
+        y = x.sin()
+        y[index(mask)] = values
+        return y * x
+
+    assert_as_eager(function, lambda: (leaf(2, 3, 5), two_by_three(), leaf(*shape)))
+
+
+def test_index_put_with_a_mask_accumulates_and_counts_its_values(kernels):
+    def function(x, mask, values):
+        return x.index_put((mask,), values, accumulate=True), (x * 2).index_put_((mask,), values=values[0])
+
+    assert_as_eager(function, lambda: (leaf(2, 3), two_by_three(), leaf(4)))
+    if DEVICE == "cpu":  # A device-side assertion ends the process.
+        with pytest.raises(RuntimeError, match="one value for each element"):
+            distfuse.jit(function, strict=True)(leaf(2, 3), two_by_three(), leaf(3))
