@@ -1,11 +1,12 @@
 """Random programs against eager PyTorch, on every executor: `python -m tests.trust.programs -h`."""
 
 import argparse
+import functools
+import hashlib
+import itertools
 import os
 import sys
-import warnings
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
@@ -14,26 +15,32 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import distfuse
-from tests.support import DEVICE, assert_as_eager
+from distfuse.compile.pipeline import generate
+from tests.support import DEVICE, TOLERANCE, observe
+from tests.trust import hunting
 from tests.trust.building import build_for_gpu
 
-EXECUTORS = ("triton", "reference") if DEVICE == "cuda" else ("interpreter", "reference")
+KERNELS = "triton" if DEVICE == "cuda" else "interpreter"
+BATCH = 100  # Examples from one run of Hypothesis.
 # a and b are earlier values, d and e dimensions of a, and k is 1, 2 or 3.
 VIEWS = (
     *("{a}.transpose({d}, {e})", "{a}.flip({d})", "{a}.unsqueeze({d})", "{a}.flatten({d})", "{a}.select({d}, -{k})"),
     *("{a}[..., {k}:]", "{a}[:-{k}]", "{a}[..., 1::{k}]", "{a}[::{k}]", "{a}.chunk(2, {d})[1]", "{a}.roll({k}, {d})"),
     *("{a}.unsqueeze(0).expand({k}, *{a}.shape)", "{a}.reshape({a}.shape[::-1])", "{a}.unflatten({d}, (2, -1))"),
     *("{a}.diagonal({k} - 2, {d}, {e})", "{a}.unfold({d}, 2, {k})", "{a}.repeat_interleave({k}, {d})", "{a}.tril()"),
-    *("{a}.transpose({d}, {e}).contiguous()", "{a}.detach()"),
+    *("{a}.transpose({d}, {e}).contiguous()", "{a}.detach()", "{a}.movedim({d}, {e})"),
+    *("{a}.split({k}, {d})[-1]", "{a}.repeat({k}, *[1] * {a}.dim())", "{a}.narrow({d}, {k}, 1)", "{a}[{k}:{k}]"),
 )
 ARITHMETIC = (
     *("{a} + {b}", "{a} * {b}", "{a} - {b} * {k}", "{a}.maximum({b})", "torch.where({a} > 0, {a}, {b})", "-{a}"),
     *("{a}.tanh()", "{a}.relu()", "{a} / {k}", "{a} * {a}.shape[{d}]", "{a}.masked_fill({b} < 0, 2)", "{a} + 1"),
     *("{a} * {b}.sum()", "{a} + torch.arange({a}.shape[-1], device={a}.device)", "{a} @ {b}.mT", "{a}.mT @ {b}"),
+    *("{a}.clamp(-1, {k})", "({a} > {b}) * {a}", "{a}.abs()", "{a}.double().to({a}.dtype)", "{a}.sign() - {b}"),
 )
 REDUCTIONS = (
     *("{a}.sum({d})", "{a}.sum(({d}, {e}))", "{a}.amax({d}, keepdim=True)", "{a} - {a}.sum({d}, keepdim=True)"),
     *("{a}.softmax({d})", "{a}.min({d})[0]", "{a}.mean({d})", "{a}.cumsum({d})", "{a} * {a}.amin({d}).sum()"),
+    *("{a}.argmax({d}) + {b}", "({a} > 0).any({d}) * {b}", "{a}.logsumexp({d})", "{a}.var({d}, correction=0)"),
 )
 JOINS = (
     *("torch.cat([{a}, {b}], {d})", "torch.cat([{a}, {a} * 2, {b}], {d})", "torch.stack([{a}, {b}], {d})"),
@@ -45,10 +52,26 @@ INDEXING = (
     *("{a}.gather({d}, {a}.argmax({d}, keepdim=True))", "{a}.scatter({d}, {a}.argmin({d}, keepdim=True), 3.0)"),
     "{a}.index_add({d}, torch.arange({a}.shape[{d}], device={a}.device) // 2, {b})",
     "{a}.scatter_add({d}, ({b} > 0).long(), {b})",
+    *("{a}.index_put((ids % {a}.shape[0],), {b}[0], accumulate=True)", "{a}.index_fill({d}, ids % {a}.shape[{d}], 2)"),
 )
 WRITES = (
     *("{a}.add_({b} * 1)", "{a}.mul_({k})", "{a}[..., ::2].fill_(1)", "{a}.select({d}, 0).zero_()"),
     *("{a}.copy_({b}.flip(0))", "{a}[1:].sub_({b}[:-1] * 2)", "{a}.masked_fill_({b} > 0, -1)"),
+    *("{a}.index_put_(({b} > 0,), {b}.sum())", "{a}.mul_({b}.flip({d}))", "{a}.diagonal(0, {d}, {e}).add_({k})"),
+)
+WHOLE_NUMBERS = (
+    *("{a} + {b}", "{a} * {b}", "{a} - {k}", "{a} // ({k} - 4)", "{a} % {k}", "{a} & {b}", "{a} ^ {b}", "~{a}"),
+    *(
+        "{a} < {b}",
+        "{a} == {k}",
+        "{a}.maximum({b})",
+        "torch.where({a} > 0, {a}, {b})",
+        "{a} + 0 << {k}",
+        "{a} + 0 >> {k}",
+    ),
+    *("{a}.to(torch.int8)", "{a}.long()", "{a}.bool()", "{a}.to(torch.uint8)", "{a} * {a}.shape[{d}]", "{a}.abs()"),
+    *("{a}.sum({d})", "{a}.amax({d}, keepdim=True)", "{a}.any({d})", "{a}.all({d}, keepdim=True)", "{a}.prod({d})"),
+    *("{a}.argmin({d})", "{a}.max({d})[1]", "{a}.cumsum({d})", "{a}.gather({d}, {b}.long() % {a}.shape[{d}])"),
 )
 LINEARS = (
     *("{a} @ down.T", "{a} @ down.T @ up.T", "{a} + 2 * ({b} @ down.T @ up.T)", "({a} * 0.5) @ up", "{a} @ up.T"),
@@ -59,55 +82,86 @@ LINEARS = (
 SHAPES = ("n, m", "m, n", "n, 1", "m,", "n, 6, m", "n, n", "6, m", "n, m", "2, n, m")
 WIDE_SHAPES = ("n, 72", "2, n, 72", "n, 72", "72,")
 SIZES = ((5, 6), (7, 3), (2, 37), (33, 8), (1, 4), (19, 2), (4, 70))
+# How an argument lies in memory. An alias is a view of the argument before it.
+LAYOUTS = ("dense", "dense", "dense", "transposed", "strided", "offset", "expanded", "alias")
 _PATIENT = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 
 
 @dataclass(frozen=True)
 class Program:
-    """`steps` that eager refuses at one of the `sizes` are left out."""
+    """`steps` that eager refuses at one of the `sizes` are left out. `inputs` have a shape and a layout."""
 
     steps: list
-    shapes: list
+    inputs: list
     sizes: list
     dtype: torch.dtype
     tracked: bool
     special: bool
 
     def arguments(self, n, m):
-        def tensor(shape):
+        floats = self.dtype.is_floating_point
+
+        def tensor(shape, layout="dense", before=None):
+            if layout == "alias" and before is not None:
+                return before[1:] if len(before) > 2 else before
+            room = {"transposed": shape[::-1], "strided": (*shape, 2), "offset": (2, *shape), "expanded": shape[1:]}
+            room = room.get(layout, shape)
             # Small integers and quarters add and multiply without rounding, and tie often.
-            x = torch.randint(-1, 2, shape) if self.dtype == torch.bfloat16 else torch.randint(-8, 9, shape) / 4
-            x = x.to(DEVICE, self.dtype)
+            x = torch.randint(-1, 2, room) if self.dtype == torch.bfloat16 else torch.randint(-8, 9, room)
+            x = (x / 4 if self.dtype in (torch.float32, torch.float64) else x).to(DEVICE, self.dtype)
             if self.special:
                 x.view(-1)[torch.randint(x.numel(), (2,))] = torch.tensor([torch.nan, -torch.inf]).to(x)
-            return x.requires_grad_(self.tracked and not self.special)
+            x = x.permute(*reversed(range(x.dim()))) if layout == "transposed" else x
+            x = x[..., 0] if layout == "strided" else x[1] if layout == "offset" else x.expand(shape)
+            return x.detach().requires_grad_(self.tracked and floats and not self.special)
 
-        tensors = [tensor(eval(shape, {"n": n, "m": m})) for shape in self.shapes]
-        return torch.randint(100, (5,), device=DEVICE), tensor((5, 72)), tensor((72, 5)), *tensors
+        tensors = [None]
+        for shape, layout in self.inputs:
+            tensors.append(tensor(eval(shape, {"n": n, "m": m}), layout, tensors[-1]))
+        return torch.randint(100, (5,), device=DEVICE), tensor((5, 72)), tensor((72, 5)), *tensors[1:]
+
+    def facts(self):
+        return f"Program([], {self.inputs}, {self.sizes}, {self.dtype}, {self.tracked}, {self.special})"
 
     def source(self):
-        names, lines = [f"x{n}" for n in range(len(self.shapes))], []
+        names, lines = [f"x{n}" for n in range(len(self.inputs))], []
         head = f"def function(ids, down, up, {', '.join(names)}):"
         for template, a, b, d, e, k in self.steps:
-            for other in range(3):
+            for other in range(3 if "{b}" in template else 1):
                 chosen = {"a": names[-1 - a % len(names)], "b": names[-1 - (b + other) % len(names)]}
                 line = f"v{len(lines)} = {template.format(**chosen, d=d, e=e, k=k)}"
-                if self._runs(_text(head, [*lines, line])):
+                if self._runs(_text(head, [*lines, line]), chosen["a"] if template in WRITES else None):
                     names, lines = [*names, f"v{len(lines)}"], [*lines, line]
                     break
         return _text(head, lines) if lines else None
 
-    def _runs(self, source):
+    def _runs(self, source, written):
         try:
             for sizes in self.sizes:
+                torch.manual_seed(0)
+                # What a write does is not defined where elements share their memory.
+                if written and _repeats(
+                    _defined(source.replace("return", f"return {written} #"))(*self.arguments(*sizes))
+                ):
+                    return False
                 results = _defined(source)(*self.arguments(*sizes))
                 if any(x.numel() > 20_000 or x.dim() > 5 for x in results):
                     return False
                 if roots := [x.sum() for x in results if x.requires_grad]:
                     torch.autograd.backward(roots)
-        except (RuntimeError, IndexError, ValueError):
+        except (RuntimeError, IndexError, ValueError, ZeroDivisionError, TypeError):
             return False
         return True
+
+
+def _repeats(x):
+    """Whether two elements of it, or of what it is a view of, have one address."""
+    places = torch.arange(x.untyped_storage().nbytes() // x.element_size())
+    return any(
+        len(places.as_strided(y.shape, y.stride(), y.storage_offset()).unique()) < y.numel()
+        for y in (x, x._base)
+        if y is not None and y.numel()
+    )
 
 
 def _text(head, lines):
@@ -116,6 +170,7 @@ def _text(head, lines):
     return "\n    ".join([head, *lines, f"return {', '.join(unused)},"])
 
 
+@functools.lru_cache(8)
 def _defined(source):
     names = {"torch": torch, "F": F}
     exec(source, names)
@@ -128,7 +183,7 @@ def _programs(kinds, shapes, dtypes, special):
     return st.builds(
         Program,
         st.lists(st.tuples(template, earlier, earlier, dim, dim, st.integers(1, 3)), min_size=6, max_size=14),
-        st.lists(st.sampled_from(shapes), min_size=2, max_size=3),
+        st.lists(st.tuples(st.sampled_from(shapes), st.sampled_from(LAYOUTS)), min_size=2, max_size=3),
         st.lists(st.sampled_from(SIZES), min_size=1, max_size=3, unique=True),
         st.sampled_from(dtypes),
         st.sampled_from([True, True, False]),
@@ -144,63 +199,101 @@ FAMILIES = {
         [False, False, False, True],
     ),
     "thin": _programs([LINEARS], WIDE_SHAPES, [torch.bfloat16], [False]),
+    "integers": _programs(
+        [VIEWS, WHOLE_NUMBERS, WHOLE_NUMBERS, JOINS, INDEXING, WRITES],
+        SHAPES,
+        [torch.int64, torch.int32, torch.int8, torch.bool],
+        [False],
+    ),
 }
 
 
-def check(program, for_gpu=False):
-    if (source := program.source()) is None:
-        return False
-    makers = [lambda sizes=sizes: program.arguments(*sizes) for sizes in program.sizes]
-    for executor in EXECUTORS:
+def _switch_to_reference(compiled):
+    """Only code generation depends on the executor, so nothing is traced or scheduled again."""
+
+    def regenerated(plan):
+        return plan and generate(plan.schedule, replace(plan.target, executor="reference"))
+
+    for graph in (compilation.graph for compilation in compiled._distfuse_record.compilations):
+        program = replace(
+            graph.program, forward=regenerated(graph.program.forward), backward=regenerated(graph.program.backward)
+        )
+        graph.__init__(program, graph.convention, graph.device)
+
+
+def _assert_same(got, want):
+    tolerance = max(TOLERANCE.get(x.dtype, 0) for x in want if torch.is_tensor(x))
+    for number, (a, b) in enumerate(zip(got, want, strict=True)):
+        if not torch.is_tensor(b):
+            assert a == b, f"observation {number} is {a}, not {b}"
+            continue
+        close = tolerance * b.is_floating_point()
+        scale = max(1, float(b.detach().nan_to_num(0, 0, 0).abs().max())) if close and b.numel() else 1
+        name = f"observation {number}: {{}}".format
+        torch.testing.assert_close(a, b, rtol=close, atol=close * scale, equal_nan=True, msg=name)
+
+
+def check(program, source, for_gpu=False):
+    """One compiled function is called at each of the sizes in turn, and only then compared."""
+
+    def observed(function):
+        return [
+            observe(function, lambda sizes=sizes: program.arguments(*sizes), n) for n, sizes in enumerate(program.sizes)
+        ]
+
+    want, compiled = observed(_defined(source)), distfuse.jit(_defined(source), strict=True)
+    for executor in (KERNELS, "reference"):
         try:
             with mock.patch.dict(os.environ, DISTFUSE_EXECUTOR=executor):
-                assert_as_eager(_defined(source), *makers)
+                if executor == "reference":
+                    _switch_to_reference(compiled)
+                for got_call, want_call in zip(observed(compiled), want):
+                    _assert_same(got_call, want_call)
                 if for_gpu and executor == "interpreter":
-                    compiled = distfuse.jit(_defined(source), strict=True)
-                    for make in makers:
-                        compiled(*make())
                     build_for_gpu(compiled)
         except Exception as error:
-            facts = program.shapes, program.sizes, program.dtype, program.tracked, program.special
-            error.add_note(f"On {executor}, with {facts}:\n{source}")
+            error.add_note(f"On the executor {executor}")
             raise
-    return True
+    record = compiled._distfuse_record
+    assert record.compilations and not record.fallbacks and not record.graph_breaks, distfuse.explain(compiled)
+    return "agreed"
 
 
-def explore(family, count, first_seed, visit):
+def drawn(strategy, count, first_seed):
     """Without shrinking, as each attempt compiles."""
+    examples = []
 
     @seed(first_seed)
     @settings(max_examples=count, phases=[Phase.generate], **_PATIENT)
-    @given(FAMILIES[family])
-    def run(program):
-        visit(program)
+    @given(strategy)
+    def run(example):
+        examples.append(example)
 
     run()
+    return examples
+
+
+def items_of(case, for_gpu=False):
+    family, count, first_seed = case
+    # Hypothesis follows an example with several that differ from it in little.
+    unlike = {program.facts(): program for program in drawn(FAMILIES[family], count, first_seed)}
+    for program in unlike.values():
+        if source := program.source():
+            text = f"{program.facts()}\n{source}"
+            key = f"{family}-programs {hashlib.sha256(text.encode()).hexdigest()[:16]}"
+            yield key, text, functools.partial(check, program, source, for_gpu)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--family", choices=FAMILIES, default="general")
-    parser.add_argument("--count", type=int, default=1000)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=["general", "thin", "general", "integers"])
+    parser.add_argument("--count", type=int, default=1000, help="distinct programs")
     parser.add_argument("--build", action="store_true", help="without a GPU, compile the kernels for sm_90 too")
-    options, counts = parser.parse_args(), Counter()
-    warnings.simplefilter("ignore")
-
-    def visit(program):
-        try:
-            outcome = "agreed" if check(program, options.build) else "empty"
-            print(outcome, flush=True)
-        except Exception as error:
-            outcome = "FAILED"
-            print(f"FAILED {type(error).__name__}: {str(error)[:500]}", *error.__notes__, sep="\n", flush=True)
-        counts[outcome] += 1
-        torch.compiler.reset()
-
-    explore(options.family, options.count, options.seed, visit)
-    print(dict(counts))
-    return bool(counts["FAILED"])
+    hunting.add_options(parser)
+    options = parser.parse_args()
+    cases = ((family, BATCH, f"{options.seed} {n}") for n, family in enumerate(itertools.cycle(options.families)))
+    counts = hunting.hunt(cases, functools.partial(items_of, for_gpu=options.build), options, options.count)
+    return bool(counts[hunting.FAILED])
 
 
 if __name__ == "__main__":

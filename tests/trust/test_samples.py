@@ -20,8 +20,10 @@ def test_torchs_op_samples_agree_with_eager(dtype, kernels):
     assert "agreed, with kernels" in outcomes
 
 
-@pytest.mark.parametrize(("family", "count"), [("general", 8), ("thin", 3)])
+@pytest.mark.parametrize(("family", "count"), [("general", 12), ("thin", 4), ("integers", 4)])
 def test_random_programs_agree_with_eager_on_every_executor(family, count):
-    checked = []
-    programs.explore(family, count, 0, lambda program: checked.append(programs.check(program)))
-    assert sum(checked) > count // 2
+    items = list(programs.items_of((family, count, 0)))
+    assert len(items) > count // 2
+    for _, text, check in items:
+        print(text)
+        assert check() == "agreed"
