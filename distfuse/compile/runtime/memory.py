@@ -7,9 +7,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from distfuse.internals.allocator_api import on_out_of_memory
 from distfuse.internals.torch_api import reinterpret, storage_owners
 
 ALIGNMENT = 16  # Kernels load 128 bits at a time.
+
+_shortages = [0]  # How often memory has run out.
 
 
 def whole_span(tensor: Tensor) -> Tensor:
@@ -38,13 +41,19 @@ class Roomy:
     """Allocates buffers whose sizes vary, so that the allocator gets the same few requests at every step.
 
     Otherwise short batches cut up the blocks that long ones need, and it reserves about 40% more than is ever in use.
+    Running out of memory, anywhere, resets the requests: a smaller batch must not ask for what the failed one did.
     """
 
     def __init__(self, empty: Callable[..., Tensor]) -> None:
         self._empty = empty
         self._largest: dict[int, int] = {}
+        self._shortages = _shortages[0]
+        if torch.cuda.is_initialized():
+            on_out_of_memory(note_shortage)
 
     def __call__(self, site: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if self._shortages != _shortages[0]:
+            self._shortages, self._largest = _shortages[0], {}
         needed, largest = math.prod(shape), self._largest.get(site, 0)
         if not 0.7 * largest <= needed <= largest:
             step = 1 << max(needed.bit_length() - 4, 0)  # Eight sizes for each power of two.
@@ -52,7 +61,16 @@ class Roomy:
             self._largest[site] = max(largest, self._largest.get(site, 0))
             if outgrown and torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
                 torch.cuda.empty_cache()  # The cached blocks are now all a little too small.
-        return reinterpret(self._empty((largest,), (1,), dtype), shape, strides, 0)
+        try:
+            memory = self._empty((largest,), (1,), dtype)
+        except torch.OutOfMemoryError:
+            note_shortage()
+            memory = self._empty((needed,), (1,), dtype)
+        return reinterpret(memory, shape, strides, 0)
+
+
+def note_shortage(*_details: int) -> None:
+    _shortages[0] += 1
 
 
 def can_be_moved(weight: Tensor) -> bool:
