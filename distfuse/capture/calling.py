@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +20,10 @@ from distfuse.compile.runtime.executable import Executable
 from distfuse.compile.runtime.replay import Recording, Replayer, can_replay
 from distfuse.compile.runtime.tuning import tuned
 from distfuse.internals.torch_api import (
+    alias,
+    apply_function,
     carries_tangents,
-    current_gpu,
+    on_device,
     reinterpret,
     release_saved_tensors,
     saved_tensors_are_hooked,
@@ -34,7 +36,7 @@ from distfuse.internals.torch_api import (
 class Pending:
     """What backward needs beside the saved tensors. After a replay, most of those stay in the `recording`."""
 
-    sizes: list[int]
+    sizes: Sequence[int]
     caller: int = 0
     recording: Recording | None = None
 
@@ -60,13 +62,19 @@ class CompiledGraph:
         roles = [value.attrs["role"] for value in program.forward.schedule.graph.inputs]
         self._first_parameter = next((n for n, role in enumerate(roles) if role != "data"), None)
         self._callers: set[int] = set()
+        self._sizes, self._tensors = _picker(convention.sizes), _picker(convention.tensors)
+        self._needing_gradients = _picker(convention.needing_gradients)
+        self._saved_inputs = _picker(program.saved_inputs)
+        self._outputs_as_they_are = self.computed == [Computed(n) for n in range(self._results)]
+        self._one_tangent = self.tangents == [0] and len(self.computed) == 1
+        self._all_gradients = self.gradient_slots == list(range(len(convention.needing_gradients)))
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         convention = self.convention
         if carries_tangents(args):
             raise RuntimeError("distfuse has no forward-mode autodiff: leave that part of the model uncompiled")
         if convention.differentiable:
-            computed = _Node.apply(self, args, *[args[n] for n in convention.needing_gradients])
+            computed = apply_function(_Node, self, args, *self._needing_gradients(args))
         else:
             with torch.no_grad():
                 computed = self.run_forward(args)[0]
@@ -76,23 +84,23 @@ class CompiledGraph:
 
     def run_forward(self, args: Sequence[Any]) -> tuple[list[Tensor], list[Tensor], Pending]:
         """The node's results, and what backward needs."""
-        convention, program = self.convention, self.program
-        pending = Pending([args[n] for n in convention.sizes])
-        inputs = [*[args[n] for n in convention.tensors], *convention.constants]
-        saved = [inputs[n] for n in program.saved_inputs]
-        with without_autocast(), self._on_device():
-            if self._untuned[0]:
-                self.forward = self._settle(0, self.forward, inputs, pending.sizes)
-            replayer, replayed = self._replayers[0], None
-            if replayer and not saved_tensors_are_hooked() and not torch.is_inference_mode_enabled():
-                pending.caller = self._caller(inputs)
-                replayed = replayer.run(pending.caller, inputs, pending.sizes, self._results)
-            if replayed:
-                pending.recording, outputs = replayed
-                saved += [outputs[n] for n in (-1, *self._saved_results)]
-            else:
-                outputs = self.forward.run(inputs, pending.sizes)
-                saved += outputs[self._results :]
+        pending, inputs = Pending(self._sizes(args)), [*self._tensors(args), *self.convention.constants]
+        saved = [*self._saved_inputs(inputs)]
+        if self._untuned[0]:
+            self.forward = self._settle(0, self.forward, inputs, pending.sizes)
+        replayer, replayed = self._replayers[0], None
+        if replayer and not saved_tensors_are_hooked() and not torch.is_inference_mode_enabled():
+            pending.caller = self._caller(inputs)
+            replayed = replayer.run(pending.caller, inputs, pending.sizes, self._results)
+        if replayed:
+            pending.recording, outputs = replayed
+            saved.append(outputs[-1])
+            saved += map(outputs.__getitem__, self._saved_results)
+        else:
+            outputs = self._launch(self.forward, inputs, pending.sizes)
+            saved += outputs[self._results :]
+        if self._outputs_as_they_are:
+            return outputs[: self._results], saved, pending
         computed = []
         for result in self.computed:
             tensor = (args if result.of_argument else outputs)[result.position]
@@ -101,36 +109,56 @@ class CompiledGraph:
             computed.append(tensor)
         return computed, saved, pending
 
-    def run_backward(self, saved: list[Tensor], incoming: Sequence[Tensor | None], pending: Pending) -> list[Any]:
+    def run_backward(self, saved: list[Tensor], incoming: Sequence[Any], pending: Pending) -> list[Any]:
         """The gradients of the arguments that need one. Empties `saved`."""
         gradients: list[Any] = [None] * len(self.convention.needing_gradients)
         if self.backward is None:
             return gradients
-        _lease = saved[len(self.program.saved_inputs)] if pending.recording else None
         if recording := pending.recording:
-            copies = dict(zip(recording.copied, recording.copies))
-            saved[:] = [*map(copies.get, self.program.saved_inputs, saved), *recording.outputs[self._results :]]
-        # An output that is returned twice has two tangents, and autograd has already added them up.
-        tangents = [incoming[n] if n not in self.tangents[:k] else None for k, n in enumerate(self.tangents)]
-        absent = tuple([len(saved) + k for k, tangent in enumerate(tangents) if tangent is None])
-        saved += [tangent for tangent in tangents if tangent is not None]
-        with without_autocast(), self._on_device():
-            if self._untuned[1] and not absent:
-                self.backward = self._settle(1, self.backward, saved, pending.sizes)
-            executable, slots, replayer = self.backward, self.gradient_slots, self._replayers[1]
-            if absent:
-                executable, present = self._backward_without(absent)
-                slots, replayer = [slot for slot, has in zip(slots, present) if has], None
-            replayed = replayer and recording and replayer.run(pending.caller, saved, pending.sizes, len(slots))
-            outputs = replayed[1] if replayed else executable.run(saved, pending.sizes)
+            count = len(self.program.saved_inputs)
+            _lease = saved[count]
+            saved[count:] = recording.outputs[self._results :]
+            if recording.copied:
+                copies = dict(zip(recording.copied, recording.copies))
+                saved[:count] = map(copies.get, self.program.saved_inputs, saved)
+        absent: tuple[int, ...] = ()
+        if self._one_tangent and incoming[0] is not None:
+            saved += incoming
+        else:
+            # An output that is returned twice has two tangents, and autograd has already added them up.
+            tangents = [incoming[n] if n not in self.tangents[:k] else None for k, n in enumerate(self.tangents)]
+            absent = tuple([len(saved) + k for k, tangent in enumerate(tangents) if tangent is None])
+            saved += [tangent for tangent in tangents if tangent is not None]
+        if self._untuned[1] and not absent:
+            self.backward = self._settle(1, self.backward, saved, pending.sizes)
+        executable, slots, replayer = self.backward, self.gradient_slots, self._replayers[1]
+        if absent:
+            executable, present = self._backward_without(absent)
+            slots, replayer = [slot for slot, has in zip(slots, present) if has], None
+        replayed = replayer and recording and replayer.run(pending.caller, saved, pending.sizes, len(slots))
+        outputs = replayed[1] if replayed else self._launch(executable, saved, pending.sizes)
+        if self._all_gradients and not absent:
+            return outputs[: len(slots)]
         for slot, gradient in zip(slots, outputs):
             gradients[slot] = gradient
         return gradients
 
-    def _settle(self, direction: int, executable: Executable, inputs: list[Tensor], sizes: list[int]) -> Executable:
+    def copies_behind(self, result: Tensor) -> dict[int, Tensor]:
+        """If a replay made `result`: its copies of arguments, by position. Other recordings can read those in place."""
+        node: Any = result.grad_fn
+        recording = node.pending.recording if getattr(node, "graph", None) is self else None
+        copies = dict(zip(recording.copied, recording.copies)) if recording else {}
+        return {position: alias(copies[n]) for n, position in enumerate(self.convention.tensors) if n in copies}
+
+    def _launch(self, executable: Executable, inputs: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+        with without_autocast(), on_device(self.device):
+            return executable.run(inputs, sizes)
+
+    def _settle(self, direction: int, executable: Executable, inputs: list[Tensor], sizes: Sequence[int]) -> Executable:
         """Before a direction's first run."""
         if not executable.plan.target.verifies:  # Its checks wait for the GPU, which no recording or clock can do.
-            executable = tuned(executable, inputs, sizes)
+            with without_autocast(), on_device(self.device):
+                executable = tuned(executable, inputs, sizes)
             self._replayers[direction] = Replayer(executable) if can_replay(executable.plan) else None
         self._untuned[direction] = False
         return executable
@@ -160,10 +188,6 @@ class CompiledGraph:
         self._callers.discard(caller)
         for replayer in filter(None, self._replayers):
             replayer.forget(caller)
-
-    def _on_device(self) -> Any:
-        index = self.device.index
-        return _NOTHING if index is None or current_gpu() == index else torch.cuda.device(index)
 
     def _bound(self, sizes: Sequence[int]) -> dict[str, int]:
         return dict(zip(self.program.forward.schedule.graph.symbols, sizes))
@@ -210,7 +234,10 @@ class CompiledGraph:
         return view
 
 
-_NOTHING = contextlib.nullcontext()
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda things: [things[n] for n in positions]
 
 
 def _forget(reference: weakref.ref[CompiledGraph], caller: int) -> None:

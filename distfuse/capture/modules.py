@@ -19,21 +19,29 @@ from distfuse.capture.logits import LazyHead, OpaqueHead
 from distfuse.capture.record import RECORD, Record
 from distfuse.capture.region import Region
 from distfuse.capture.shortcuts import Shortcuts
+from distfuse.capture.walks import forget_walks, remember_walks
 
 
 class CompiledForward:
     """Stands in a module's `forward`. A copy of the module shares its graphs; a pickled one loads uncompiled."""
 
     def __init__(
-        self, module: nn.Module, eager: Callable[..., Any], compiled: Callable[..., Any], block: bool = False
+        self,
+        module: nn.Module,
+        eager: Callable[..., Any],
+        compiled: Callable[..., Any],
+        shortcuts: Shortcuts | None = None,
     ) -> None:
-        self.module, self.eager, self.compiled, self.block = module, eager, compiled, block
+        self.module, self.eager, self.compiled, self.shortcuts = module, eager, compiled, shortcuts
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.eager(self.module, *args, **kwargs)
-        if self.block and args and _lacks_a_gradient(args[0]):
-            args = (_as_in_later_blocks(args[0], self.module), *args[1:])
+        if self.shortcuts and args:  # It is one of several blocks.
+            if _lacks_a_gradient(args[0]):
+                args = (_as_in_later_blocks(args[0], self.module), *args[1:])
+            if (result := self.shortcuts.take(self.module, args, kwargs)) is not None:
+                return result
         return self.compiled(self.module, *args, **kwargs)
 
     @property
@@ -45,7 +53,7 @@ class CompiledForward:
         return inspect.signature(vars(self.module).get(_OWN_FORWARD) or self.__wrapped__)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledForward:
-        return CompiledForward(copy.deepcopy(self.module, memo), self.eager, self.compiled, self.block)
+        return CompiledForward(copy.deepcopy(self.module, memo), self.eager, self.compiled, self.shortcuts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (self.eager, self.module)
@@ -78,7 +86,7 @@ def compile_module(model: nn.Module, record: Record) -> None:
             compiled = WithoutCache(compiled, eager, number_of(module), record)
             compiled = Collecting(compiled, any(part._forward_hooks for part in module.modules()))
             compiled = InsideCheckpoint(compiled, eager) if checkpoints_itself(eager) else compiled
-        vars(module)["forward"] = CompiledForward(module, eager, compiled, block)
+        vars(module)["forward"] = CompiledForward(module, eager, compiled, regions[key] if block else None)
 
     if not any(map(_holds_blocks, model.modules())):
         install(model)
@@ -91,6 +99,8 @@ def compile_module(model: nn.Module, record: Record) -> None:
                 record.outside[f"{path} (it has a forward of its own)"] = None
             else:
                 install(module, block, module in heads)
+        if owns_weights:  # FSDP swaps its parameters at every step.
+            remember_walks(model, _holds_blocks)
     for module in model.modules():
         vars(module)[RECORD] = record
     if "peft.tuners.lora.layer" in sys.modules:
@@ -100,6 +110,7 @@ def compile_module(model: nn.Module, record: Record) -> None:
 
 
 def _restore(module: nn.Module) -> None:
+    forget_walks(module)
     if isinstance(vars(module).get("forward"), CompiledForward):
         del vars(module)["forward"]
         if _OWN_FORWARD in vars(module):

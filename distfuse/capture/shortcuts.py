@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from distfuse.capture.backend import Call
+from distfuse.capture.calling import CompiledGraph
 from distfuse.capture.record import RECORD
 from distfuse.capture.region import Region
 from distfuse.internals.python_api import versions_reader
@@ -49,9 +50,9 @@ class _Snapshot:
             if not isinstance(thing, _IMMUTABLE) and id(thing) not in seen:
                 seen.add(id(thing))
                 pending += self._note(thing)
-        self._versions = versions_reader(self._dicts)
+        self._versions = versions_reader(self._dicts, self._modules)
         self._same_tensors = tensors_guard(self.tensors)
-        self._state = self._now()
+        self._state = self._versions()
         self._contents = [collection.copy() for collection in self._collections]
 
     def _note(self, thing: Any) -> list[Any]:
@@ -80,22 +81,20 @@ class _Snapshot:
             self.shared.append(thing)
         return []
 
-    def _now(self) -> tuple[Any, ...]:
-        return self._versions(), list(map(type, self._modules))
-
     def holds(self) -> bool:
-        return self._now() == self._state and self._collections == self._contents and self._same_tensors()
+        return self._versions() == self._state and self._collections == self._contents and self._same_tensors()
 
 
 @dataclass(eq=False)
 class _Route:
-    """How a block called a graph: with the first block's arguments, but for `own` ones and the hidden states."""
+    """How a block called a graph: with its `own` arguments, the hidden states, and the first block's at `common`."""
 
     graph: Callable[..., Any]
     snapshot: _Snapshot
     first: _Route | None
-    own: list[tuple[int, Tensor]]
+    own: list[Any]
     hidden_at: int
+    common: list[int]
 
 
 @dataclass(eq=False)
@@ -112,29 +111,49 @@ class _Slot:
 
 @dataclass(eq=False)
 class _Pass:
-    """A run of blocks, each called on the last one's result, and otherwise as the first was."""
+    """A run of blocks, each called on the last one's result, and otherwise as the first was.
+
+    `passed_on` are the first block's `arguments`, with its recording's copies in place of the `copied` ones.
+    """
 
     first: _Route
     arguments: list[Any]
     others: list[Any]
     keywords: list[str]
     layout: tuple[Any, ...]
+    passed_on: list[Any]
+    copied: list[Tensor]
     state: Any = field(default_factory=global_state)
     last: weakref.ref[Tensor] | None = None
-    version: int = 0
+    versions: list[int] = field(default_factory=list)
 
-    def end(self, _hidden: object) -> None:
-        self.arguments, self.others = [], []
+    def go_on_from(self, result: Tensor) -> None:
+        # Once the hidden states are gone, so is the pass, and it holds nothing alive.
+        self.last, self.versions = weakref.ref(result, self.end), [*map(version_of, (result, *self.copied))]
 
-    def continues_with(self, hidden: Tensor, others: list[Any], keywords: list[str]) -> bool:
-        if self.last is None or id(self.last()) != id(hidden) or version_of(hidden) != self.version:
-            return False
-        same = len(others) == len(self.others) and all(map(operator.is_, others, self.others))
-        return same and keywords == self.keywords and _layout(hidden) == self.layout and self.state.check()
+    def end(self, _hidden: object = None) -> None:
+        self.arguments, self.others, self.passed_on, self.copied, self.last = [], [], [], [], None
+
+    def continues_with(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        hidden, others = args[0], (*args[1:], *kwargs.values())
+        return (
+            self.last is not None
+            and id(self.last()) == id(hidden)
+            and _layout(hidden) == self.layout
+            and [*map(version_of, (hidden, *self.copied))] == self.versions
+            and len(others) == len(self.others)
+            and all(map(operator.is_, others, self.others))
+            and [*kwargs] == self.keywords
+            and self.state.check()
+        )
 
 
 def _layout(hidden: Tensor) -> tuple[Any, ...]:
     return type(hidden), hidden.shape, hidden.stride(), hidden.dtype, hidden.requires_grad
+
+
+class _Local(threading.local):
+    current: _Pass | None = None
 
 
 class Shortcuts:
@@ -142,46 +161,55 @@ class Shortcuts:
 
     def __init__(self, region: Region) -> None:
         self.region = region
-        self._local = threading.local()
+        self._local = _Local()
+
+    def take(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        """The block's result, if it can do without its guards."""
+        current, slot = self._local.current, vars(block).get(_SLOT)
+        route = slot.route if slot and args and type(args[0]) is Tensor else None
+        if not (current and slot and route and route.first is current.first):
+            return None
+        if not (current.continues_with(args, kwargs) and route.snapshot.holds()):
+            return None
+        arguments = route.own.copy()
+        arguments[route.hidden_at] = args[0]
+        for position in route.common:
+            arguments[position] = current.passed_on[position]
+        result = route.graph(*arguments)[0]
+        slot.next_wait = 0
+        current.go_on_from(result)
+        return result
 
     def __call__(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Through the guards."""
         if not args or type(args[0]) is not Tensor:
             return self.region(block, *args, **kwargs)
-        hidden, others, keywords = args[0], [*args[1:], *kwargs.values()], list(kwargs)
         slot = vars(block).get(_SLOT) or vars(block).setdefault(_SLOT, _Slot())
-        current, route = getattr(self._local, "current", None), slot.route
-        if current and not current.continues_with(hidden, others, keywords):
+        current = self._local.current
+        if current and not current.continues_with(args, kwargs):
+            current.end()
             current = None
-        if route and not route.snapshot.holds():
-            route = slot.route = None
-        if current and route and route.first is current.first:
-            arguments = current.arguments.copy()
-            arguments[route.hidden_at] = hidden
-            for position, tensor in route.own:
-                arguments[position] = tensor
-            result, slot.next_wait = route.graph(*arguments)[0], 0
-        else:
-            result, call = self.region.observed(block, *args, **kwargs)
-            usable = call and type(result) is Tensor and len(call.results) == 1 and call.results[0] is result
-            current = call and self._learn(slot, block, hidden, call, current, others, keywords) if usable else None
+        if slot.route and not slot.route.snapshot.holds():
+            slot.route = None
+        result, call = self.region.observed(block, *args, **kwargs)
+        usable = call and type(result) is Tensor and len(call.results) == 1 and call.results[0] is result
+        current = self._learn(slot, block, call, current, args, kwargs) if call and usable else None
         self._local.current = current
         if current:
-            # Once the hidden states are gone, so is the pass, and it holds nothing alive.
-            current.last = weakref.ref(result, current.end)
-            current.version = version_of(result)
+            current.go_on_from(result)
         return result
 
     def _learn(
         self,
         slot: _Slot,
         block: nn.Module,
-        hidden: Tensor,
         call: Call,
         current: _Pass | None,
-        others: list[Any],
-        keywords: list[str],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> _Pass | None:
         """After a block has passed its guards: the pass that it continues or starts."""
+        hidden, others = args[0], [*args[1:], *kwargs.values()]
         first = current.first if current and current.first.graph is call.graph else None
         if slot.route is None or slot.route.graph is not call.graph or slot.route.first is not first:
             if slot.wait:
@@ -195,8 +223,12 @@ class Shortcuts:
             isinstance(x, (*_IMMUTABLE, Tensor)) and not getattr(x, "requires_grad", False) for x in _flat(others)
         ):
             return None
-        arguments = [None if x is hidden else x for x in call.arguments]
-        return _Pass(slot.route, arguments, others, keywords, _layout(hidden))
+        arguments: list[Any] = [None if x is hidden else x for x in call.arguments]
+        graph = getattr(call.graph, "__self__", None)
+        copies = graph.copies_behind(call.results[0]) if isinstance(graph, CompiledGraph) else {}
+        copies = {n: copies[n] for n in slot.route.common if n in copies and not arguments[n].requires_grad}
+        passed_on, copied = [copies.get(n, x) for n, x in enumerate(arguments)], [arguments[n] for n in copies]
+        return _Pass(slot.route, arguments, others, list(kwargs), _layout(hidden), passed_on, copied)
 
 
 def _flat(things: Any) -> list[Any]:
@@ -206,15 +238,15 @@ def _flat(things: Any) -> list[Any]:
 def _route(block: nn.Module, hidden: Tensor, call: Call, current: _Pass | None) -> _Route | None:
     snapshot = _Snapshot(block)
     mine = set(map(id, snapshot.tensors))
-    own = [(position, x) for position, x in enumerate(call.arguments) if id(x) in mine]
+    own = [x if id(x) in mine else None for x in call.arguments]
     hidden_at = [position for position, x in enumerate(call.arguments) if x is hidden]
     if snapshot.hooked or len(hidden_at) != 1:
         return None
-    route = _Route(call.graph, snapshot, current.first if current else None, own, hidden_at[0])
+    common = [position for position, x in enumerate(own) if x is None and position != hidden_at[0]]
+    route = _Route(call.graph, snapshot, current.first if current else None, own, hidden_at[0], common)
     if current is None:
         return route
-    first, varying = current.first, {route.hidden_at, *dict(own)}
-    common = zip(call.arguments, current.arguments)
-    alike = all(n in varying or a is b or (type(a) is type(b) is int and a == b) for n, (a, b) in enumerate(common))
+    first, pairs = current.first, [(call.arguments[n], current.arguments[n]) for n in common]
+    alike = all(a is b or (type(a) is type(b) is int and a == b) for a, b in pairs)
     same_objects = list(map(id, snapshot.shared)) == list(map(id, first.snapshot.shared))
-    return route if alike and same_objects and varying == {first.hidden_at, *dict(first.own)} else None
+    return route if alike and same_objects and (common, route.hidden_at) == (first.common, first.hidden_at) else None

@@ -1,6 +1,8 @@
 """The private names of torch that running a plan needs. They import quickly."""
 
+import contextlib
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +19,8 @@ empty_on_current_gpu = _empty_strided_cuda
 reinterpret = _reinterpret_tensor
 # How many tensors and Python objects hold the storage with this `storage_identity`.
 storage_uses = torch._C._storage_Use_Count
+# The same memory, in a tensor with no history and a version of its own: half the time of `detach`.
+alias = operator.attrgetter("data")
 zero_all = torch._foreach_zero_
 copy_all = torch._foreach_copy_
 # A snapshot of grad mode, autocast and the like, whose `check()` says whether they are still the same.
@@ -28,6 +32,7 @@ GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}") for name
 # Context managers.
 without_autocast = torch._C._DisableAutocast
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+_NOTHING = contextlib.nullcontext()
 
 
 def raw_stream(device_index: int) -> int:
@@ -41,6 +46,12 @@ def keep_gpu_busy() -> None:
 
 def current_gpu() -> int:
     return torch._C._cuda_getDevice()
+
+
+def on_device(device: torch.device) -> Any:
+    """A context in which the device is the current one. It costs next to nothing if that is so already."""
+    index = device.index
+    return _NOTHING if index is None or current_gpu() == index else torch.cuda.device(index)
 
 
 def storage_identity(tensor: torch.Tensor) -> int:
@@ -60,6 +71,13 @@ def carries_tangents(things: Any) -> bool:
     return forward._current_level >= 0 and any(
         isinstance(x, torch.Tensor) and forward.unpack_dual(x).tangent is not None for x in things
     )
+
+
+def apply_function(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """`function.apply`, without its search of the arguments for what `torch.func` has left behind."""
+    if torch._C._are_functorch_transforms_active():
+        return function.apply(*args)
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 import distfuse
 from distfuse.compile.runtime import replay
 from distfuse.compile.runtime.memory import whole_span
-from tests.support import DEVICE, distance, gradients_of, llama, tokens, train_step
+from tests.support import DEVICE, data, distance, gradients_of, llama, tokens, train_step
 
 
 def capture_on_a_cpu(executable, inputs, sizes):
@@ -113,6 +113,60 @@ def test_replaced_weights_are_seen(models):
             parameter.data = parameter.data * 1.5
     for seed in range(5):
         assert distance(*(train_step(model, tokens(seed=seed))[1] for model in models)) < 1e-4
+
+
+def test_only_the_first_block_copies_what_all_blocks_read(models, monkeypatch):
+    copying, original = [], replay.Recording.replay
+    monkeypatch.setattr(replay.Recording, "replay", lambda self, x: (copying.append(self.copied), original(self, x)))
+    loss = models[1](**tokens()).loss
+    assert list(map(len, copying[:3])) == [3, 0, 0]  # The hidden states, and the rotation's cosines and sines.
+    torch.testing.assert_close(loss, models[0](**tokens()).loss, rtol=1e-4, atol=1e-4)
+
+
+class Stack(torch.nn.Module):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList(torch.nn.Linear(80, 80) for _ in range(4))
+
+        def forward(self, x, shift):
+            for layer in self.layers:
+                x = (layer(x) + shift).tanh()
+            return x
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(self.Block() for _ in range(3))
+
+    def forward(self, x, between):
+        shift = x.detach() * 2
+        for block in self.blocks:
+            x = block(x, shift)
+            between(self, shift)
+        return x
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda model, shift: shift.add_(1),
+        lambda model, shift: model.blocks[2].layers[0].bias.data.add_(1),
+        lambda model, shift: setattr(model.blocks[2].layers[1], "__class__", Doubled),
+    ],
+    ids=["an argument", "a weight", "a class"],
+)
+def test_what_the_loop_changes_between_blocks_is_seen(between, replays):
+    eager, x = Stack().to(DEVICE), data(5, 80)
+    compiled = distfuse.jit(copy.deepcopy(eager), strict=True)
+    for _ in range(5):
+        compiled(x, lambda *_: None).sum().backward()
+    assert replays
+    torch.testing.assert_close(compiled(x, between), eager(x, between), rtol=1e-4, atol=1e-4)
+
+
+class Doubled(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
 
 
 def test_dropout_draws_anew_and_follows_the_seed(replays):

@@ -22,7 +22,15 @@ from distfuse.compile.ir import Value
 from distfuse.compile.pipeline import Plan
 from distfuse.compile.runtime.executable import Executable
 from distfuse.compile.runtime.memory import whole_span
-from distfuse.internals.torch_api import copy_all, raw_stream, storage_identity, storage_uses
+from distfuse.internals.torch_api import (
+    alias,
+    copy_all,
+    on_device,
+    raw_stream,
+    storage_identity,
+    storage_uses,
+    without_autocast,
+)
 
 REPLAYED_EXECUTORS = ("triton",)
 FEWEST_STEPS = 6
@@ -66,14 +74,20 @@ class Recording:
             buffer.as_strided(inputs[n].shape, inputs[n].stride()) for n, buffer in zip(copied, self._buffers)
         ]
         own = dict(zip(copied, self.copies))
-        self._launch, self.outputs = _capture(executable, [own.get(n, x) for n, x in enumerate(inputs)], sizes)
+        inputs = [own.get(n, x) for n, x in enumerate(inputs)]
+        self.addresses = list(map(Tensor.data_ptr, inputs))
+        self._launch, self.outputs = _capture(executable, inputs, sizes)
         # Whoever needs outputs that were not handed out as tensors of their own holds an alias of this.
         self.lease = torch.empty(1)
-        self._storages = list(dict.fromkeys(map(storage_identity, (self.lease, *self.outputs))))
+        self._storages = list(dict.fromkeys(map(storage_identity, (self.lease, *self.copies, *self.outputs))))
         self._idle_uses = list(map(storage_uses, self._storages))
         addresses = [tensor.data_ptr() for tensor in (*self.copies, *self.outputs)]
         _recorded_addresses.update(addresses)
         weakref.finalize(self, _recorded_addresses.difference_update, addresses)
+
+    def aliases(self, count: int) -> list[Tensor]:
+        """Of the first outputs, and of the lease."""
+        return list(map(alias, (*self.outputs[:count], self.lease)))
 
     def is_idle(self) -> bool:
         return list(map(storage_uses, self._storages)) == self._idle_uses
@@ -93,6 +107,8 @@ class _Caller:
     state: tuple[Any, ...] = ()
     runs: int = 0
     recordings: dict[tuple[Any, ...], list[Recording]] = field(default_factory=dict)
+    last: Recording | None = None
+    last_forms: tuple[Any, ...] = ()
 
 
 class Replayer:
@@ -116,28 +132,38 @@ class Replayer:
         if raw_stream(self.executable.device.index):  # Side streams, and others' recordings, keep their own order.
             return None
         addresses = list(map(Tensor.data_ptr, inputs))
-        state = (*sizes, *[addresses[n] for n in self._parameters])
         layouts = [inputs[n].stride() for n in self._tangents]  # Those of other inputs are fixed by the plan.
-        key = (*[addresses[n] if addresses[n] in _recorded_addresses else 0 for n in self._data], *layouts)
         with _lock:
             known = self._callers.get(caller)
-            if known is None or known.state != state:
-                known = self._callers[caller] = _Caller(state)
-            known.runs += 1
-            for recording in known.recordings.get(key, ()):
-                if recording.is_idle():
-                    break
-            else:
-                if not self._should_record(known, sizes):
+            recording = known.last if known and known.last_forms == (sizes, layouts) else None
+            if not (recording and recording.addresses == addresses and recording.is_idle()):
+                recording = self._find(caller, inputs, sizes, addresses, layouts)
+                if recording is None:
                     return None
-                copied = [n for n, address in zip(self._data, key) if not address]
-                recording = Recording(self.executable, inputs, sizes, copied)
-                known.recordings.setdefault(key, []).append(recording)
             if WRAPPERS:
                 WRAPPERS[0](self.executable, sizes, functools.partial(recording.replay, inputs))
             else:
                 recording.replay(inputs)
-            return recording, list(map(Tensor.detach, (*recording.outputs[:handed_out], recording.lease)))
+            return recording, recording.aliases(handed_out)
+
+    def _find(
+        self, caller: object, inputs: Sequence[Tensor], sizes: Sequence[int], addresses: list[int], layouts: list[Any]
+    ) -> Recording | None:
+        """An idle recording for these inputs, made now if it is time to."""
+        state = (*sizes, *[addresses[n] for n in self._parameters])
+        key = (*[addresses[n] if addresses[n] in _recorded_addresses else 0 for n in self._data], *layouts)
+        known = self._callers.get(caller)
+        if known is None or known.state != state:
+            known = self._callers[caller] = _Caller(state)
+        known.runs += 1
+        recording = next(filter(Recording.is_idle, known.recordings.get(key, ())), None)
+        if recording is None and self._should_record(known, sizes):
+            copied = [n for n, address in zip(self._data, key) if not address]
+            with without_autocast(), on_device(self.executable.device):
+                recording = Recording(self.executable, inputs, sizes, copied)
+            known.recordings.setdefault(key, []).append(recording)
+        known.last, known.last_forms = recording, (sizes, layouts)
+        return recording
 
     def _should_record(self, known: _Caller, sizes: Sequence[int]) -> bool:
         if known.runs <= RUNS_BEFORE_RECORDING or sum(map(len, known.recordings.values())) >= MOST_RECORDINGS:
