@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from distfuse.capture.caches import only_fills
 from distfuse.capture.calling import CompiledGraph
 from distfuse.capture.convention import lower_joint
 from distfuse.capture.floats import unwrap_floats
@@ -90,7 +91,7 @@ class Backend:
 
             return with_local_tensors(function, arguments, examples, compile_locally)
 
-        whole = not found and self.code is not None and tracing_api.pure_frame_being_captured() is self.code()
+        whole = not found and self.code and tracing_api.pure_frame_being_captured(only_fills) is self.code()
         compiled = self._or_eagerly(module.forward, attempt)
         return self._observable(compiled) if whole else compiled
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -53,6 +53,24 @@ class _Place:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._settle(), name)
+
+
+def is_blank(thing: Any) -> bool:
+    """A stand-in for an empty place, which is the same to every block that gets one."""
+    return isinstance(thing, _Place) and thing._held is None and thing._pending is None and not thing._settled
+
+
+def only_fills(thing: Any, attributes: Collection[str]) -> bool:
+    """Whether setting these attributes is a block's leaving its keys and values with a stand-in."""
+    return isinstance(thing, _Place) and set(attributes) == {"_pending"}
+
+
+def left_in(place: Any) -> tuple[Tensor, ...]:
+    return place._pending or ()
+
+
+def leave_in(place: Any, pair: tuple[Tensor, ...]) -> None:
+    place._pending = pair or None
 
 
 @functools.cache

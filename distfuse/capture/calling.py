@@ -41,24 +41,47 @@ class Pending:
     recording: Recording | None = None
 
 
+@dataclass(slots=True)
+class _Direction:
+    """Forward, or backward from the results at `tangents`, which gives the gradients at `slots`."""
+
+    executable: Executable
+    tangents: Sequence[int] = ()
+    slots: Sequence[int] = ()
+    settled: bool = False
+    replayer: Replayer | None = None
+
+    def settle(self, inputs: list[Tensor], sizes: Sequence[int]) -> None:
+        """Before the first run."""
+        if not self.executable.plan.target.verifies:  # Its checks wait for the GPU, which no recording or clock can do.
+            with without_autocast(), on_device(self.executable.device):
+                self.executable = tuned(self.executable, inputs, sizes)
+            self.replayer = Replayer(self.executable) if can_replay(self.executable.plan) else None
+        self.settled = True
+
+    def launch(self, inputs: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+        with without_autocast(), on_device(self.executable.device):
+            return self.executable.run(inputs, sizes)
+
+
 class CompiledGraph:
     def __init__(self, program: Program, convention: Convention, device: torch.device) -> None:
         self.program, self.convention, self.device = program, convention, device
-        self.forward = Executable(program.forward, device)
-        self.backward = Executable(program.backward, device) if program.backward else None
-        self._partial_backwards: dict[tuple[int, ...], tuple[Executable, list[bool]]] = {}
         # The node returns each tensor once, however often the function does.
         self.computed = list(dict.fromkeys(result for result in convention.results if isinstance(result, Computed)))
         self.tangents = [self.computed.index(convention.results[n]) for n in convention.differentiable]
         self.constant = [n for n in range(len(self.computed)) if n not in self.tangents]
-        self.gradient_slots = [convention.needing_gradients.index(n) for n in convention.getting_gradients]
+        self._forward = _Direction(Executable(program.forward, device))
+        slots = [convention.needing_gradients.index(n) for n in convention.getting_gradients]
+        self._whole = (
+            _Direction(Executable(program.backward, device), self.tangents, slots) if program.backward else None
+        )
+        self._backwards: dict[tuple[bool, ...], _Direction] = {}  # By which results get no gradient.
         self._plain = not convention.mutated and list(convention.results) == self.computed
         self._results = len(program.forward.schedule.graph.outputs) - program.saved
         # A result that backward reads must be saved as such, for autograd to notice a write to it.
         outputs = program.forward.schedule.graph.outputs
         self._saved_results = [n for n in range(self._results) if outputs[n] in outputs[self._results :]]
-        self._replayers: list[Replayer | None] = [None, None]
-        self._untuned = [True, True]
         roles = [value.attrs["role"] for value in program.forward.schedule.graph.inputs]
         self._first_parameter = next((n for n, role in enumerate(roles) if role != "data"), None)
         self._callers: set[int] = set()
@@ -66,8 +89,16 @@ class CompiledGraph:
         self._needing_gradients = _picker(convention.needing_gradients)
         self._saved_inputs = _picker(program.saved_inputs)
         self._outputs_as_they_are = self.computed == [Computed(n) for n in range(self._results)]
-        self._one_tangent = self.tangents == [0] and len(self.computed) == 1
-        self._all_gradients = self.gradient_slots == list(range(len(convention.needing_gradients)))
+
+    @property
+    def forward(self) -> Executable:
+        return self._forward.executable
+
+    @property
+    def backward(self) -> Executable | None:
+        """The first that ran, which may be one for a part of the results."""
+        direction = next(iter(self._backwards.values()), self._whole)
+        return direction.executable if direction else None
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         convention = self.convention
@@ -86,9 +117,9 @@ class CompiledGraph:
         """The node's results, and what backward needs."""
         pending, inputs = Pending(self._sizes(args)), [*self._tensors(args), *self.convention.constants]
         saved = [*self._saved_inputs(inputs)]
-        if self._untuned[0]:
-            self.forward = self._settle(0, self.forward, inputs, pending.sizes)
-        replayer, replayed = self._replayers[0], None
+        if not self._forward.settled:
+            self._forward.settle(inputs, pending.sizes)
+        replayer, replayed = self._forward.replayer, None
         if replayer and not saved_tensors_are_hooked() and not torch.is_inference_mode_enabled():
             pending.caller = self._caller(inputs)
             replayed = replayer.run(pending.caller, inputs, pending.sizes, self._results)
@@ -97,7 +128,7 @@ class CompiledGraph:
             saved.append(outputs[-1])
             saved += map(outputs.__getitem__, self._saved_results)
         else:
-            outputs = self._launch(self.forward, inputs, pending.sizes)
+            outputs = self._forward.launch(inputs, pending.sizes)
             saved += outputs[self._results :]
         if self._outputs_as_they_are:
             return outputs[: self._results], saved, pending
@@ -112,7 +143,7 @@ class CompiledGraph:
     def run_backward(self, saved: list[Tensor], incoming: Sequence[Any], pending: Pending) -> list[Any]:
         """The gradients of the arguments that need one. Empties `saved`."""
         gradients: list[Any] = [None] * len(self.convention.needing_gradients)
-        if self.backward is None:
+        if self._whole is None:
             return gradients
         if recording := pending.recording:
             count = len(self.program.saved_inputs)
@@ -121,23 +152,15 @@ class CompiledGraph:
             if recording.copied:
                 copies = dict(zip(recording.copied, recording.copies))
                 saved[:count] = map(copies.get, self.program.saved_inputs, saved)
-        absent: tuple[int, ...] = ()
-        if self._one_tangent and incoming[0] is not None:
-            saved += incoming
-        else:
-            # An output that is returned twice has two tangents, and autograd has already added them up.
-            tangents = [incoming[n] if n not in self.tangents[:k] else None for k, n in enumerate(self.tangents)]
-            absent = tuple([len(saved) + k for k, tangent in enumerate(tangents) if tangent is None])
-            saved += [tangent for tangent in tangents if tangent is not None]
-        if self._untuned[1] and not absent:
-            self.backward = self._settle(1, self.backward, saved, pending.sizes)
-        executable, slots, replayer = self.backward, self.gradient_slots, self._replayers[1]
-        if absent:
-            executable, present = self._backward_without(absent)
-            slots, replayer = [slot for slot, has in zip(slots, present) if has], None
+        missing = tuple([tangent is None for tangent in incoming])
+        backward = self._backwards.get(missing) or self._backward_without(missing, len(saved))
+        saved += map(incoming.__getitem__, backward.tangents)
+        if not backward.settled:
+            backward.settle(saved, pending.sizes)
+        slots, replayer = backward.slots, backward.replayer
         replayed = replayer and recording and replayer.run(pending.caller, saved, pending.sizes, len(slots))
-        outputs = replayed[1] if replayed else self._launch(executable, saved, pending.sizes)
-        if self._all_gradients and not absent:
+        outputs = replayed[1] if replayed else backward.launch(saved, pending.sizes)
+        if len(slots) == len(gradients):
             return outputs[: len(slots)]
         for slot, gradient in zip(slots, outputs):
             gradients[slot] = gradient
@@ -150,26 +173,17 @@ class CompiledGraph:
         copies = dict(zip(recording.copied, recording.copies)) if recording else {}
         return {position: alias(copies[n]) for n, position in enumerate(self.convention.tensors) if n in copies}
 
-    def _launch(self, executable: Executable, inputs: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-        with without_autocast(), on_device(self.device):
-            return executable.run(inputs, sizes)
-
-    def _settle(self, direction: int, executable: Executable, inputs: list[Tensor], sizes: Sequence[int]) -> Executable:
-        """Before a direction's first run."""
-        if not executable.plan.target.verifies:  # Its checks wait for the GPU, which no recording or clock can do.
-            with without_autocast(), on_device(self.device):
-                executable = tuned(executable, inputs, sizes)
-            self._replayers[direction] = Replayer(executable) if can_replay(executable.plan) else None
-        self._untuned[direction] = False
-        return executable
-
-    def _backward_without(self, absent: tuple[int, ...]) -> tuple[Executable, list[bool]]:
-        if absent not in self._partial_backwards:
-            assert self.program.backward_graph is not None
-            graph, present = without_tangents(self.program.backward_graph, absent)
-            partial = plan(simplify(graph), self.program.forward.target, [])
-            self._partial_backwards[absent] = Executable(partial, self.device), present
-        return self._partial_backwards[absent]
+    def _backward_without(self, missing: tuple[bool, ...], saved: int) -> _Direction:
+        assert self._whole is not None and self.program.backward_graph is not None
+        # An output that is returned twice has two tangents, and autograd has already added them up.
+        absent = [k for k, n in enumerate(self.tangents) if missing[n] or n in self.tangents[:k]]
+        if not absent:
+            return self._backwards.setdefault(missing, self._whole)
+        graph, present = without_tangents(self.program.backward_graph, [saved + k for k in absent])
+        executable = Executable(plan(simplify(graph), self.program.forward.target, []), self.device)
+        tangents = [n for k, n in enumerate(self.tangents) if k not in absent]
+        slots = [slot for slot, has in zip(self._whole.slots, present) if has]
+        return self._backwards.setdefault(missing, _Direction(executable, tangents, slots))
 
     def _caller(self, inputs: Sequence[Tensor]) -> int:
         """Tells apart the layers that share this graph. A layer's recordings go when its parameters do."""
@@ -182,12 +196,16 @@ class CompiledGraph:
         return id(parameter)
 
     def owns(self, executable: Executable) -> bool:
-        return executable in (self.forward, self.backward, *(x for x, _ in self._partial_backwards.values()))
+        return any(direction.executable is executable for direction in self._directions())
 
     def forget(self, caller: int) -> None:
         self._callers.discard(caller)
-        for replayer in filter(None, self._replayers):
-            replayer.forget(caller)
+        for direction in self._directions():
+            if direction.replayer:
+                direction.replayer.forget(caller)
+
+    def _directions(self) -> list[_Direction]:
+        return list(filter(None, (self._forward, self._whole, *self._backwards.values())))
 
     def _bound(self, sizes: Sequence[int]) -> dict[str, int]:
         return dict(zip(self.program.forward.schedule.graph.symbols, sizes))

@@ -10,91 +10,38 @@ from __future__ import annotations
 
 import operator
 import threading
-import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from distfuse.capture.backend import Call
+from distfuse.capture.caches import is_blank, leave_in, left_in
 from distfuse.capture.calling import CompiledGraph
-from distfuse.capture.record import RECORD
 from distfuse.capture.region import Region
-from distfuse.internals.python_api import versions_reader
-from distfuse.internals.torch_api import CALL_HOOKS, global_state, tensors_guard, version_of
+from distfuse.capture.snapshots import IMMUTABLE, SLOT, Snapshot
+from distfuse.internals.torch_api import global_state, version_of
 
-_SLOT = "_distfuse_shortcut"
-_IMMUTABLE = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
-# Our own attributes, and torch's bookkeeping that a call does not read.
-_UNREAD = {_SLOT, RECORD, *vars(nn.Module())} - {*CALL_HOOKS, "_parameters", "_buffers", "_modules"}
 _LONGEST_WAIT = 64
-
-
-class _Snapshot:
-    """A block's own state. `shared` has the objects that it cannot see into, which must be the first block's too."""
-
-    def __init__(self, block: nn.Module) -> None:
-        self.hooked = False
-        self.shared: list[object] = []
-        self.tensors: list[Tensor] = []
-        self._modules: list[nn.Module] = []
-        self._dicts: list[dict[Any, Any]] = []
-        self._collections: list[Any] = []
-        seen: set[int] = set()
-        pending: list[Any] = [block]
-        while pending:
-            thing = pending.pop()
-            if not isinstance(thing, _IMMUTABLE) and id(thing) not in seen:
-                seen.add(id(thing))
-                pending += self._note(thing)
-        self._versions = versions_reader(self._dicts, self._modules)
-        self._same_tensors = tensors_guard(self.tensors)
-        self._state = self._versions()
-        self._contents = [collection.copy() for collection in self._collections]
-
-    def _note(self, thing: Any) -> list[Any]:
-        if isinstance(thing, nn.Module):
-            own = vars(thing)
-            self.hooked |= any(own[name] for name in CALL_HOOKS)
-            self._modules.append(thing)
-            self._dicts.append(own)
-            if isinstance(thing, nn.ModuleDict | nn.ModuleList | nn.ParameterDict):  # Never called.
-                return [own["_modules"], own["_parameters"], own.get("_keys")]
-            return [
-                x for name, x in own.items() if name not in _UNREAD and not (name == "forward" and hasattr(x, "eager"))
-            ]
-        if isinstance(thing, Tensor):
-            self.tensors.append(thing)
-        elif isinstance(thing, dict):
-            self._dicts.append(thing)
-            return list(thing.values())
-        elif type(thing) in (list, set) and all(isinstance(x, _IMMUTABLE) for x in thing):
-            self._collections.append(thing)
-        elif type(thing) in (tuple, frozenset):
-            return list(thing)
-        elif isinstance(thing, types.MethodType):
-            return [thing.__func__, thing.__self__]
-        else:
-            self.shared.append(thing)
-        return []
-
-    def holds(self) -> bool:
-        return self._versions() == self._state and self._collections == self._contents and self._same_tensors()
+_BLANK = object()
 
 
 @dataclass(eq=False)
 class _Route:
-    """How a block called a graph: with its `own` arguments, the hidden states, and the first block's at `common`."""
+    """How a block called a graph: with its `own` arguments, the hidden states, and the first block's at `common`.
+
+    The graph's results at `taken` are the block's, and what it left in its place in a key-value cache.
+    """
 
     graph: Callable[..., Any]
-    snapshot: _Snapshot
+    snapshot: Snapshot
     first: _Route | None
     own: list[Any]
     hidden_at: int
     common: list[int]
+    taken: list[int]
 
 
 @dataclass(eq=False)
@@ -113,7 +60,8 @@ class _Slot:
 class _Pass:
     """A run of blocks, each called on the last one's result, and otherwise as the first was.
 
-    `passed_on` are the first block's `arguments`, with its recording's copies in place of the `copied` ones.
+    At `place_at`, each has a blank stand-in of its own for the cache. `passed_on` are the first block's
+    `arguments`, with its recording's copies in place of the `copied` ones.
     """
 
     first: _Route
@@ -123,6 +71,7 @@ class _Pass:
     layout: tuple[Any, ...]
     passed_on: list[Any]
     copied: list[Tensor]
+    place_at: int | None
     state: Any = field(default_factory=global_state)
     last: weakref.ref[Tensor] | None = None
     versions: list[int] = field(default_factory=list)
@@ -135,7 +84,9 @@ class _Pass:
         self.arguments, self.others, self.passed_on, self.copied, self.last = [], [], [], [], None
 
     def continues_with(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        hidden, others = args[0], (*args[1:], *kwargs.values())
+        hidden, others = args[0], [*args[1:], *kwargs.values()]
+        if self.place_at is not None and self.place_at < len(others) and is_blank(others[self.place_at]):
+            others[self.place_at] = _BLANK
         return (
             self.last is not None
             and id(self.last()) == id(hidden)
@@ -165,7 +116,7 @@ class Shortcuts:
 
     def take(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """The block's result, if it can do without its guards."""
-        current, slot = self._local.current, vars(block).get(_SLOT)
+        current, slot = self._local.current, vars(block).get(SLOT)
         route = slot.route if slot and args and type(args[0]) is Tensor else None
         if not (current and slot and route and route.first is current.first):
             return None
@@ -175,16 +126,21 @@ class Shortcuts:
         arguments[route.hidden_at] = args[0]
         for position in route.common:
             arguments[position] = current.passed_on[position]
-        result = route.graph(*arguments)[0]
+        result, *left = map(route.graph(*arguments).__getitem__, route.taken)
+        if current.place_at is not None:
+            leave_in([*args[1:], *kwargs.values()][current.place_at], tuple(left))
         slot.next_wait = 0
         current.go_on_from(result)
         return result
 
     def __call__(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Through the guards."""
         if not args or type(args[0]) is not Tensor:
             return self.region(block, *args, **kwargs)
-        slot = vars(block).get(_SLOT) or vars(block).setdefault(_SLOT, _Slot())
+        others = [*args[1:], *kwargs.values()]
+        places = [n for n, x in enumerate(others) if is_blank(x)]
+        if places and (result := self.take(block, args, kwargs)) is not None:
+            return result
+        slot = vars(block).get(SLOT) or vars(block).setdefault(SLOT, _Slot())
         current = self._local.current
         if current and not current.continues_with(args, kwargs):
             current.end()
@@ -192,8 +148,12 @@ class Shortcuts:
         if slot.route and not slot.route.snapshot.holds():
             slot.route = None
         result, call = self.region.observed(block, *args, **kwargs)
-        usable = call and type(result) is Tensor and len(call.results) == 1 and call.results[0] is result
-        current = self._learn(slot, block, call, current, args, kwargs) if call and usable else None
+        outcome = [result, *(x for n in places for x in left_in(others[n]))]
+        taken = _positions(outcome, call.results) if call and type(result) is Tensor and len(places) < 2 else None
+        others = [_BLANK if n in places else x for n, x in enumerate(others)]
+        current = (
+            self._learn(slot, block, call, taken, current, args[0], others, list(kwargs)) if call and taken else None
+        )
         self._local.current = current
         if current:
             current.go_on_from(result)
@@ -204,46 +164,52 @@ class Shortcuts:
         slot: _Slot,
         block: nn.Module,
         call: Call,
+        taken: list[int],
         current: _Pass | None,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        hidden: Tensor,
+        others: list[Any],
+        keywords: list[str],
     ) -> _Pass | None:
         """After a block has passed its guards: the pass that it continues or starts."""
-        hidden, others = args[0], [*args[1:], *kwargs.values()]
         first = current.first if current and current.first.graph is call.graph else None
         if slot.route is None or slot.route.graph is not call.graph or slot.route.first is not first:
             if slot.wait:
                 slot.wait -= 1
                 return None
             slot.wait, slot.next_wait = slot.next_wait, min(2 * slot.next_wait + 1, _LONGEST_WAIT)
-            slot.route = _route(block, hidden, call, current if first else None)
+            slot.route = _route(block, hidden, call, taken, current if first else None)
         if slot.route is None or first:
             return current if slot.route else None
-        if not all(
-            isinstance(x, (*_IMMUTABLE, Tensor)) and not getattr(x, "requires_grad", False) for x in _flat(others)
-        ):
+        shared = [x for x in _flat(others) if x is not _BLANK]
+        if not all(isinstance(x, (*IMMUTABLE, Tensor)) and not getattr(x, "requires_grad", False) for x in shared):
             return None
         arguments: list[Any] = [None if x is hidden else x for x in call.arguments]
         graph = getattr(call.graph, "__self__", None)
-        copies = graph.copies_behind(call.results[0]) if isinstance(graph, CompiledGraph) else {}
+        copies = graph.copies_behind(call.results[taken[0]]) if isinstance(graph, CompiledGraph) else {}
         copies = {n: copies[n] for n in slot.route.common if n in copies and not arguments[n].requires_grad}
         passed_on, copied = [copies.get(n, x) for n, x in enumerate(arguments)], [arguments[n] for n in copies]
-        return _Pass(slot.route, arguments, others, list(kwargs), _layout(hidden), passed_on, copied)
+        place_at = next((n for n, x in enumerate(others) if x is _BLANK), None)
+        return _Pass(slot.route, arguments, others, keywords, _layout(hidden), passed_on, copied, place_at)
+
+
+def _positions(things: list[Any], results: Sequence[Any]) -> list[int] | None:
+    known = {id(result): position for position, result in enumerate(results)}
+    return [known[id(x)] for x in things] if all(id(x) in known for x in things) else None
 
 
 def _flat(things: Any) -> list[Any]:
     return [x for thing in things for x in (_flat(thing) if type(thing) is tuple else [thing])]
 
 
-def _route(block: nn.Module, hidden: Tensor, call: Call, current: _Pass | None) -> _Route | None:
-    snapshot = _Snapshot(block)
+def _route(block: nn.Module, hidden: Tensor, call: Call, taken: list[int], current: _Pass | None) -> _Route | None:
+    snapshot = Snapshot(block)
     mine = set(map(id, snapshot.tensors))
     own = [x if id(x) in mine else None for x in call.arguments]
     hidden_at = [position for position, x in enumerate(call.arguments) if x is hidden]
     if snapshot.hooked or len(hidden_at) != 1:
         return None
     common = [position for position, x in enumerate(own) if x is None and position != hidden_at[0]]
-    route = _Route(call.graph, snapshot, current.first if current else None, own, hidden_at[0], common)
+    route = _Route(call.graph, snapshot, current.first if current else None, own, hidden_at[0], common, taken)
     if current is None:
         return route
     first, pairs = current.first, [(call.arguments[n], current.arguments[n]) for n in common]

@@ -100,8 +100,11 @@ def dynamo_skips(function: Any) -> bool:
     return trace_rules.check(function)
 
 
-def pure_frame_being_captured() -> Any:
-    """Inside a backend: the code whose graph it got, unless running that code also changes Python objects."""
+def pure_frame_being_captured(excused: Callable[[Any, Any], bool]) -> Any:
+    """Inside a backend: the code whose graph it got, unless running that code also changes Python objects.
+
+    `excused` is asked about each object, with the names of the attributes that are set on it.
+    """
     frame = InstructionTranslator.current_tx()
     effects = frame.output.side_effects
 
@@ -109,8 +112,8 @@ def pure_frame_being_captured() -> Any:
         """It only sets attributes to the constants that they already hold, as after a `try ... finally`."""
         stores, real = effects.store_attr_mutations.get(thing), vars(thing).get("value")
         constants = bool(stores) and all(value.is_python_constant() for value in stores.values())
-        return constants and all(
-            getattr(real, name, ...) is value.as_python_constant() for name, value in stores.items()
+        return excused(real, stores or ()) or (
+            constants and all(getattr(real, name, ...) is value.as_python_constant() for name, value in stores.items())
         )
 
     changed = [x for x in effects.id_to_variable.values() if effects.is_modified(x) and not restores(x)]

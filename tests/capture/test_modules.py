@@ -116,7 +116,8 @@ def test_a_hook_for_all_modules_that_comes_late_still_runs():
     assert seen.count("LlamaMLP") == 2
 
 
-def test_later_blocks_skip_their_guards_until_something_of_theirs_changes(monkeypatch):
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_later_blocks_skip_their_guards_until_something_of_theirs_changes(monkeypatch, use_cache):
     guarded, original = [], Region.observed
     monkeypatch.setattr(
         Region, "observed", lambda self, block, *a, **k: guarded.append(block) or original(self, block, *a, **k)
@@ -126,7 +127,7 @@ def test_later_blocks_skip_their_guards_until_something_of_theirs_changes(monkey
 
     def guarded_in_a_step():
         guarded.clear()
-        assert_same_step(models, tokens())
+        assert_same_step(models, tokens() | {"use_cache": use_cache})
         return list(map(layers.index, guarded))
 
     assert [guarded_in_a_step(), guarded_in_a_step()] == [[0, 1, 2, 3], [0]]

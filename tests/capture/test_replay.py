@@ -123,6 +123,25 @@ def test_only_the_first_block_copies_what_all_blocks_read(models, monkeypatch):
     torch.testing.assert_close(loss, models[0](**tokens()).loss, rtol=1e-4, atol=1e-4)
 
 
+def test_a_step_that_fills_a_cache_replays_both_ways_and_the_cache_stays_right(replays):
+    eager = llama()
+    compiled = distfuse.jit(copy.deepcopy(eager), strict=True)
+
+    def step(model, seed, through_the_cache):
+        model.zero_grad()
+        output = model(**tokens(seed=seed), use_cache=True)
+        held = [x for layer in output.past_key_values.layers for x in (layer.keys, layer.values)]
+        (output.loss + sum(x.square().mean() for x in held if through_the_cache)).backward()
+        return [x.detach() for x in held], gradients_of(model)
+
+    for seed in range(6):
+        replays.clear()
+        got, want = (step(model, seed, False) for model in (compiled, eager))
+    assert len(replays) >= 2 * 3
+    later = [step(model, 9, True) for model in (compiled, eager)]
+    torch.testing.assert_close((got, later[0]), (want, later[1]), rtol=1e-3, atol=1e-4)
+
+
 class Stack(torch.nn.Module):
     class Block(torch.nn.Module):
         def __init__(self):
