@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import json
 import logging
 import math
@@ -91,6 +92,8 @@ def _join(timeout: float) -> World:
             timeout=timedelta(seconds=timeout + BACKEND_MARGIN),
             device_id=device if device.type == "cuda" and seat.size > 1 else None,
         )
+        if seat.size == 1:
+            atexit.register(_leave_alone, os.getpid())
     if places:
         address = launchers.LOOPBACK if one_host else seat.address or places[0][0]
         check_collectives = os.environ.get("DISTFUSE_CHECK_COLLECTIVES") != "0"
@@ -101,6 +104,12 @@ def _join(timeout: float) -> World:
         if seat.rank == 0:
             store.wait(["all watched"])
     return World(seat.rank, seat.size, seat.local_rank, device, timeout)
+
+
+def _leave_alone(process: int) -> None:
+    """NCCL warns of a group that is left standing. With other ranks, destroying it could wait for them for ever."""
+    if os.getpid() == process and dist.is_initialized() and dist.get_world_size() == 1:
+        dist.destroy_process_group()
 
 
 def _seat_in_existing_group() -> Seat:

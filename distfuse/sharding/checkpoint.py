@@ -155,6 +155,8 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
 
 def _save(model: Any, folder: str | os.PathLike[str], options: dict[str, Any]) -> None:
+    from safetensors import SafetensorError
+
     from distfuse.mesh.world import init
 
     first = init().rank == 0
@@ -167,6 +169,8 @@ def _save(model: Any, folder: str | os.PathLike[str], options: dict[str, Any]) -
                 model.save_pretrained(os.fspath(folder), **options | {"state_dict": state})
         except OSError as error:
             failure = [error]
+        except SafetensorError as error:  # Its word for a full disk too.
+            failure = [OSError(f"Cannot write the weights to {folder}: {error}")]
         dist.broadcast_object_list(failure)
     if failure[0] is not None:  # On every rank, so that the program can try another folder.
         raise failure[0]

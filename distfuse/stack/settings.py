@@ -122,6 +122,8 @@ def _word(value: object) -> str:
 
 def _settings(flat: Mapping[str, Any], source: str) -> Settings:
     given = {key: value for key, value in flat.items() if _word(value) not in _UNSET}
+    if given.get("num_processes") == -1:  # accelerate's way to leave it to the launcher.
+        del given["num_processes"]
     words = {key: _word(value) for key, value in given.items()}
     kind = words.get("distributed_type")
     if kind == "fsdp":

@@ -168,8 +168,12 @@ def _move_model(original: Method, trainer: Any, model: Any, *args: Any, **kwargs
         original(trainer, model, *args, **kwargs)
 
 
-def _get_tp_size(original: Method, trainer: Any) -> int:
-    return _tp(trainer.accelerator) * original(trainer)
+def _total_batch_size(original: Method, trainer: Any, *args: Any, **kwargs: Any) -> int:
+    """`get_tp_size` stays 1, so that each rank of tp counts a batch's tokens and the loss is scaled by all ranks.
+
+    Releases of transformers and trl disagree on which of those two numbers they divide by it.
+    """
+    return original(trainer, *args, **kwargs) // _tp(trainer.accelerator)
 
 
 def _save_model(original: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -201,7 +205,7 @@ _ACCELERATOR: dict[str, Method] = {
 _TRAINER: dict[str, Method] = {
     "__init__": _trainer_init,
     "_move_model_to_device": _move_model,
-    "get_tp_size": _get_tp_size,
+    "get_total_train_batch_size": _total_batch_size,
     "save_model": _save_model,
     "_save_optimizer_and_scheduler": _save_optimizer,
 }

@@ -74,6 +74,14 @@ def test_two_mpirun_jobs_share_a_host_and_a_bound_rank_is_warned(start):
     assert "--bind-to none" in bound or os.cpu_count() == 1 or "--bind-to" not in mpirun(2)
 
 
+def test_a_rank_that_is_alone_destroys_its_group_at_exit(start):
+    script = "import atexit, distfuse, torch.distributed as dist\n"
+    script += "atexit.register(lambda: print('rank', dist.is_initialized()))\n"
+    script += "distfuse.init()\nprint('rank', dist.is_initialized())"
+    status, output = finish(start([sys.executable, "-c", script]))
+    assert (status, reports(output)) == (0, ["rank False", "rank True"]), output
+
+
 def test_torchrun_starts_the_same_program(start):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     status, output = finish(start([*torchrun, "--nproc-per-node=2", PROGRAM[1], "fine"]))

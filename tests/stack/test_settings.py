@@ -41,6 +41,10 @@ def test_what_accelerate_writes_by_default_is_honoured(tmp_path):
     assert read_file(tmp_path / "config.json").variables["ACCELERATE_MIXED_PRECISION"] == "bf16"
 
 
+def test_a_count_of_minus_one_is_left_to_the_launcher(read):
+    assert read("distributed_type: MULTI_GPU\nnum_processes: -1\n").processes is None
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_bare_no_and_byte_order_marks_are_understood(read, encoding):
     settings = read("distributed_type: NO\r\nmixed_precision: no\r\ngpu_ids: 0\r\n", encoding)

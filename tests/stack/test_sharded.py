@@ -53,7 +53,7 @@ def trained(model):
     return {name: whole(p).detach().cpu() for name, p in model.named_parameters() if p.requires_grad}
 
 
-def trainer_of(model, folder):
+def trainer_of(model, folder, kind=transformers.Trainer):
     world = distfuse.init()
     arguments = transformers.TrainingArguments(
         folder,
@@ -71,7 +71,7 @@ def trainer_of(model, folder):
         disable_tqdm=True,
         report_to="none",
     )
-    return transformers.Trainer(model, arguments, train_dataset=ROWS[:32])
+    return kind(model, arguments, train_dataset=ROWS[:32])
 
 
 @pytest.mark.parametrize(("first", "then"), list(zip(MESHES, MESHES[1:] + MESHES[:1])), ids="+".join)
@@ -99,6 +99,35 @@ def test_trainer_matches_one_process_and_resumes_on_another_mesh(lora_model, fol
     saved = load_file(folder / "adapter/adapter_model.safetensors")
     want = {name: tensor.cpu() for name, tensor in peft.get_peft_model_state_dict(plain).items()}
     torch.testing.assert_close(saved, want, rtol=0, atol=1e-4)
+
+
+class ScalesItsOwnLoss(transformers.Trainer):
+    """As trl's trainers do."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss = model(**inputs, num_items_in_batch=num_items_in_batch).loss
+        return loss * (self.accelerator.num_processes // self.get_tp_size())
+
+
+@pytest.mark.parametrize(
+    ("kind", "averaged"), [(transformers.Trainer, True), (transformers.Trainer, False), (ScalesItsOwnLoss, True)]
+)
+def test_the_loss_under_tp_has_the_scale_of_one_process(lora_model, folder, kind, averaged):
+    """Clipping and Adam would hide a wrong one."""
+    trainer = trainer_of(lora_model(dict(tp=-1)), folder, kind)
+    trainer.args.max_steps, trainer.args.save_strategy = 1, "no"
+    trainer.args.average_tokens_across_devices = averaged
+    assert trainer.train().training_loss == pytest.approx(lora_model()(**batch(ROWS[:8])).loss.item(), rel=1e-4)
+    assert trainer.get_total_train_batch_size(trainer.args) == 8
+
+
+def test_a_file_that_cannot_be_written_raises_on_every_rank(lora_model, folder):
+    (folder / "adapter_model.safetensors").mkdir(exist_ok=True)
+    model = lora_model(dict(fsdp=-1))
+    with pytest.raises(OSError, match="directory"):
+        distfuse.save(model, folder)
+    distfuse.save(model, folder / "elsewhere")
+    assert load_file(folder / "elsewhere/adapter_model.safetensors")
 
 
 @every_mesh
