@@ -159,6 +159,8 @@ class CompiledGraph:
             backward.settle(saved, pending.sizes)
         slots, replayer = backward.slots, backward.replayer
         replayed = replayer and recording and replayer.run(pending.caller, saved, pending.sizes, len(slots))
+        if recording and not replayed:  # A replay changes no version, so its tensors must not pass for the last ones.
+            saved[:] = map(alias, saved)
         outputs = replayed[1] if replayed else backward.launch(saved, pending.sizes)
         if len(slots) == len(gradients):
             return outputs[: len(slots)]

@@ -9,7 +9,7 @@ import torch
 import distfuse
 from distfuse.compile.runtime import replay
 from distfuse.compile.runtime.memory import whole_span
-from tests.support import DEVICE, data, distance, gradients_of, llama, tokens, train_step
+from tests.support import DEVICE, data, distance, gradients_of, leaf, llama, tokens, train_step
 
 
 def capture_on_a_cpu(executable, inputs, sizes):
@@ -140,6 +140,19 @@ def test_a_step_that_fills_a_cache_replays_both_ways_and_the_cache_stays_right(r
     assert len(replays) >= 2 * 3
     later = [step(model, 9, True) for model in (compiled, eager)]
     torch.testing.assert_close((got, later[0]), (want, later[1]), rtol=1e-3, atol=1e-4)
+
+
+def test_backward_sees_the_mask_that_the_last_replay_made(replays, monkeypatch):
+    def function(x, left, right):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, left @ right)
+
+    monkeypatch.setattr(replay, "FEWEST_STEPS", 1)
+    compiled = distfuse.jit(function, strict=True)
+    for _ in range(6):
+        arguments = leaf(2, 2, 12, 8), data(2, 1, 12, 80), data(2, 1, 80, 12)
+        gradients = [torch.autograd.grad(f(*arguments).square().sum(), arguments[0]) for f in (compiled, function)]
+        torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+    assert replays
 
 
 class Stack(torch.nn.Module):
