@@ -49,6 +49,10 @@ PROGRAMS = {
     "symbolic pieces": (lambda x: torch.cat([x, x[1:] * 2]).cos().sum(1), lambda n: (leaf(n, 9),)),
     "many pieces": (lambda x: torch.stack([x * k for k in range(9)], 1) + 1, lambda n: (leaf(n, 3),)),
     "rolls and repeats": (lambda x: x.roll(2, 1).repeat(2, 3).tril(), lambda n: (leaf(n, 5),)),
+    "negative remainders": (
+        lambda x: (x.T.flatten().flip(0) + 1, F.pad(x.T.flatten(), (3, 1)).view(2, -1).T.flatten() * 2),
+        lambda n: (leaf(n, 2 * n),),
+    ),
     "diagonals": (lambda x: x.diagonal(1).exp() + x.unfold(1, 3, 2).sum(), lambda n: (leaf(n, 40),)),
     "writes": (written, lambda n: (leaf(n, 8), leaf(n, 8))),
     "row sums": (lambda x: (x.sum(-1), x.amax(-1), x.mean(-1, keepdim=True) - x), lambda n: (leaf(n, 37),)),

@@ -122,7 +122,8 @@ class Emitter:
             if atom.kind == "variable":
                 return atom.text
             a, b = (self.integer(operand).code for operand in atom.operands)
-            if atom.signed:
+            # Triton's operators round towards zero, so a remainder's own sign does not tell whether they will do.
+            if not all(map(is_nonnegative, atom.operands)):
                 return f"P.{'floor_divide' if atom.kind == '//' else 'remainder'}({a}, {b})"
             return f"(({a}) {atom.kind} ({b}))".replace(f"({b})", b if b.isalnum() else f"({b})")
 
