@@ -108,11 +108,8 @@ def lower_joint(joint: Joint, fakes: Sequence[Any], roles: Sequence[str], device
     results = _results(joint, lowerer, arguments, outputs)
     getting = [position for position, node in enumerate(joint.gradients) if node is not None]
     gradients = [_in_own_memory(lowerer, joint.gradients[n], fakes[n]) for n in getting]  # type: ignore[arg-type]
-    inputs = [
-        *tensors.values(),
-        *lowerer.constants,
-        *map(lowerer.known.get, tangent_nodes),
-    ]
+    # If no gradient reaches an argument, the graph is all forward, and is run without tangents.
+    inputs = [*tensors.values(), *lowerer.constants, *map(lowerer.known.get, tangent_nodes if getting else ())]
     forward = [*outputs.values(), *lowerer.effects]
     convention = Convention(
         tuple(tensors),

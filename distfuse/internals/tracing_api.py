@@ -141,7 +141,17 @@ def decompositions(extra: tuple[str, ...], lowered: Callable[[str], Any]) -> dic
     """torch's decompositions into its core ops, and those for `extra`, less the ops for which `lowered` is true."""
     packets = [getattr(torch.ops.aten, name) for name in extra if hasattr(torch.ops.aten, name)]
     table = _core_aten_decompositions_post_autograd() | get_decompositions(packets)
+    table |= {op: _for_floats(table[op]) for op in table if op._schema.name in ("aten::linspace", "aten::logspace")}
     return {op: rule for op, rule in table.items() if not lowered(f"{op._schema.name}.{op._overloadname}")}
+
+
+def _for_floats(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """For integers, this rule rounds differently from torch's kernel."""
+
+    def decompose(*args: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
+        return rule(*args, dtype=dtype, **options) if dtype is None or dtype.is_floating_point else NotImplemented
+
+    return decompose
 
 
 @contextlib.contextmanager

@@ -106,3 +106,17 @@ def test_index_put_with_a_mask_accumulates_and_counts_its_values(kernels):
     if DEVICE == "cpu":  # A device-side assertion ends the process.
         with pytest.raises(RuntimeError, match="one value for each element"):
             distfuse.jit(function, strict=True)(leaf(2, 3), two_by_three(), leaf(3))
+
+
+def test_a_result_whose_gradient_reaches_no_argument(executor):
+    assert_as_eager(lambda x: torch.linalg.vector_norm(x, 0) * 2, lambda: (leaf(),))
+
+
+def test_integers_from_linspace_are_rounded_as_in_eager(kernels):
+    def function(start):
+        return torch.linspace(start, 0, 50, dtype=torch.int64, device=DEVICE), torch.linspace(
+            start, 0, 50, device=DEVICE
+        )
+
+    arguments = (torch.tensor(4.3, device=DEVICE),)
+    torch.testing.assert_close(distfuse.jit(function, strict=True)(*arguments), function(*arguments))
