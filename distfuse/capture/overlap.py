@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from distfuse.capture.calling import CompiledGraph
+from distfuse.compile.runtime.memory import whole_span
 from distfuse.internals.torch_api import view_base
 
 Function = Callable[..., Sequence[Any]]
@@ -90,8 +91,7 @@ def _carved(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: 
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
-    elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()
+    return tensor.data_ptr(), tensor.data_ptr() + whole_span(tensor).nbytes
 
 
 def _groups(args: Sequence[Any], mutated: Sequence[int], at_storage_start: Sequence[int]) -> list[list[int]]:
