@@ -24,8 +24,9 @@ FAILED = "FAILED"
 MOST_CPU_SECONDS = 300  # For one item. Waiting for a kernel that never ends takes CPU time too.
 
 
-def add_options(parser):
-    parser.add_argument("--jobs", type=int, default=1, help="worker processes")
+def add_options(parser, jobs=True):
+    if jobs:
+        parser.add_argument("--jobs", type=int, default=1, help="worker processes")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log", type=Path, help="append to this file, and skip what has passed in it")
@@ -52,6 +53,9 @@ class Tally:
         self.counts[outcome] += 1
         if outcome == FAILED:
             print(f"{FAILED} {key}: {detail}", flush=True)
+        self.write(key, outcome, detail)
+
+    def write(self, key, outcome, detail):
         if self.log:
             with self.log.open("a") as file:
                 print(json.dumps({"key": key, "outcome": outcome, "detail": detail}), file=file)

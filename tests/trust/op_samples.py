@@ -24,6 +24,7 @@ from tests.trust.building import build_for_gpu
 DTYPES = ("float32", "bfloat16", "int64", "bool")
 # Their results are uninitialized memory, or random numbers that a kernel draws in its own way.
 UNSPECIFIED = ("empty", "dropout", "resize_", "multi_head_attention_forward")
+WIDER = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.float32: torch.float64}
 OPS = {op.full_name: op for op in op_db if not any(word in op.name for word in UNSPECIFIED)}
 
 
@@ -31,7 +32,7 @@ def observe(function, tensors, widen=False):
     """Outputs, gradients and the arguments afterwards."""
 
     def copy(x):
-        dtype = torch.float32 if widen and x.dtype == torch.bfloat16 else x.dtype
+        dtype = WIDER.get(x.dtype, x.dtype) if widen else x.dtype
         return x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad)
 
     arguments = list(map(copy, tensors))
@@ -46,7 +47,7 @@ def observe(function, tensors, widen=False):
 
 
 def assert_agrees(got, want, wider):
-    """Half precision may side with float32 where eager rounds more often than a fusion does."""
+    """An element may side with eager in a wider dtype, as eager can be the one that rounds more often."""
     tolerance = max(TOLERANCE.get(x.real.dtype, 0) for x in [*want, torch.tensor(0)] if torch.is_tensor(x))
     for a, b, c in zip(got, want, wider, strict=True):
         if not torch.is_tensor(b) or not (b.is_floating_point() or b.is_complex()) or b.layout != torch.strided:
@@ -106,7 +107,6 @@ def check(op, sample, symbolic=False, for_gpu=False):
 
     try:
         want = observe(function, tensors)
-        wider = observe(function, tensors, True) if any(x.dtype == torch.bfloat16 for x in tensors) else want
     except Exception:
         return "refused by eager"
     compiled = distfuse.jit(function, strict=True)
@@ -117,7 +117,13 @@ def check(op, sample, symbolic=False, for_gpu=False):
         if "stage '" in str(error) and "stage 'traced'" not in str(error):
             raise
         return "declined"
-    assert_agrees(got, want, wider)
+    try:
+        assert_agrees(got, want, want)
+    except AssertionError:
+        wider = want
+        with contextlib.suppress(RuntimeError):
+            wider = observe(function, tensors, widen=True)
+        assert_agrees(got, want, wider)
     explanation = distfuse.explain(compiled)
     if for_gpu:
         build_for_gpu(compiled)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.trust import op_samples, programs
+from tests.trust import indices, op_samples, programs, shardings
 
 CASES = random.Random(0).sample([(name, dtype) for name in sorted(op_samples.OPS) for dtype in op_samples.DTYPES], 80)
 
@@ -27,3 +27,20 @@ def test_random_programs_agree_with_eager_on_every_executor(family, count):
     for _, text, check in items:
         print(text)
         assert check() == "agreed"
+
+
+def test_random_chains_of_views_agree_with_torch_at_sizes_that_vary(kernels):
+    items = list(indices.items_of((100, 0)))
+    assert len(items) > 20
+    for _, text, check in items:
+        print(text)
+        assert check() == "agreed"
+
+
+@pytest.mark.mpi
+def test_random_shardings_agree_with_whole_tensors_on_every_executor():
+    items = list(shardings.items(24, 0))
+    assert len(items) > 8
+    for _, text, complaints in items:
+        print(text)
+        assert complaints() == []
