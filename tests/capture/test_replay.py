@@ -1,40 +1,19 @@
-"""CUDA graphs replay by themselves, and change no result. Without a GPU, a model of a CUDA graph stands in."""
+"""CUDA graphs replay by themselves, and change no result."""
 
 import copy
-import ctypes
 
 import pytest
 import torch
 
 import distfuse
 from distfuse.compile.runtime import replay
-from distfuse.compile.runtime.memory import whole_span
+from tests.replaying import allow_replays
 from tests.support import DEVICE, data, distance, gradients_of, leaf, llama, tokens, train_step
-
-
-def capture_on_a_cpu(executable, inputs, sizes):
-    """As a CUDA graph does, it keeps the inputs' addresses, not the tensors, and always writes to the same outputs."""
-    places = [(x.data_ptr(), whole_span(x).nbytes, x.dtype, x.shape, x.stride()) for x in inputs]
-    with torch.random.fork_rng():
-        outputs = executable.run(inputs, sizes)
-
-    def at(address, nbytes, dtype, shape, strides):
-        return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=dtype).as_strided(shape, strides)
-
-    def launch():
-        for output, result in zip(outputs, executable.run([at(*place) for place in places], sizes)):
-            output.data.copy_(result)
-
-    return launch, outputs
 
 
 @pytest.fixture(autouse=True)
 def without_a_gpu(monkeypatch):
-    if DEVICE == "cpu":
-        monkeypatch.setattr(replay, "REPLAYED_EXECUTORS", ("reference",))
-        monkeypatch.setattr(replay, "raw_stream", lambda _: 0)
-        monkeypatch.setattr(replay, "_has_memory_to_spare", lambda _: True)
-        monkeypatch.setattr(replay, "_capture", capture_on_a_cpu)
+    allow_replays(monkeypatch)
 
 
 @pytest.fixture
