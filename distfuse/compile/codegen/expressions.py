@@ -136,12 +136,16 @@ class Emitter:
         parts = [*(self.masks[axis] for axis in sorted(axes) if axis in self.masks), *([guard.code] if guard else [])]
         return " & ".join(parts) or None
 
+    def lanes(self, count: int, axis: int) -> str:
+        """The positions along one axis of a tile, in the width of the kernel's indices."""
+        return f"tl.arange(0, {count}){'[None, :]' if axis else '[:, None]'}{'.to(tl.int64)' * self.signature.wide}"
+
     def inner_index(self, size: int, along: int) -> tuple[Extent, int]:
         """An index over a product's short dimension, laid along one axis of a tile; and its padded length."""
         name, padded = f"k{size}_{along}", max(16, power_of_two(size))
         if name not in self._axes:
             self._axes[name] = frozenset([name])
-            self.write(f"{name} = tl.arange(0, {padded}){'[None, :]' if along else '[:, None]'}")
+            self.write(f"{name} = {self.lanes(padded, along)}")
             if padded != size:
                 self.masks[name] = f"({name} < {size})"
         return variable(name, size), padded
