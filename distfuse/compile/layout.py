@@ -29,7 +29,7 @@ def own_strides(value: Value) -> Shape:
     if value.op == "item":
         return tuple(value.args[0].attrs["strides"][value.attrs["index"]])
     if value.op == "scatter" and in_memory(value.args[0]):
-        return own_strides(value.args[0])
+        return densely(value.shape, own_strides(value.args[0]))  # It works on a copy, whose elements must not overlap.
     return tuple(value.attrs["strides"]) if "strides" in value.attrs else dense_strides(value.shape)
 
 

@@ -142,6 +142,7 @@ def decompositions(extra: tuple[str, ...], lowered: Callable[[str], Any]) -> dic
     packets = [getattr(torch.ops.aten, name) for name in extra if hasattr(torch.ops.aten, name)]
     table = _core_aten_decompositions_post_autograd() | get_decompositions(packets)
     table |= {op: _for_floats(table[op]) for op in table if op._schema.name in ("aten::linspace", "aten::logspace")}
+    table[torch.ops.aten.unfold_backward.default] = _checked_inverse(table[torch.ops.aten.unfold_backward.default])
     return {op: rule for op, rule in table.items() if not lowered(f"{op._schema.name}.{op._overloadname}")}
 
 
@@ -150,6 +151,22 @@ def _for_floats(rule: Callable[..., Any]) -> Callable[..., Any]:
 
     def decompose(*args: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
         return rule(*args, dtype=dtype, **options) if dtype is None or dtype.is_floating_point else NotImplemented
+
+    return decompose
+
+
+class _Untraceable(Exception):
+    """torch would trace it wrongly."""
+
+
+def _checked_inverse(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """torch undoes a write to `unfold`'s windows with its derivative, which zeroes the elements that none holds."""
+
+    def decompose(grad: Tensor, shape: Sequence[int], dim: int, size: int, step: int) -> Any:
+        in_backward = torch._C._current_graph_task_id() != -1
+        if not in_backward and shape and (size != step or shape[dim] % size):
+            raise _Untraceable("it writes to windows of `unfold` that do not tile their tensor: write to slices")
+        return rule(grad, shape, dim, size, step)
 
     return decompose
 
@@ -224,7 +241,10 @@ def trace_joint(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTe
         state = aot_autograd.create_aot_state(stack, flat, list(fakes), roles, config, mode, mode.shape_env)  # type: ignore[arg-type]
         if any(info.mutates_metadata or info.mutation_inductor_storage_resize for info in state.fw_metadata.input_info):
             return "it changes an argument's shape, strides or storage in place"
-        module = aot_autograd.aot_stage1_graph_capture(state, flat).graph_module
+        try:
+            module = aot_autograd.aot_stage1_graph_capture(state, flat).graph_module
+        except _Untraceable as error:
+            return str(error).partition("\n")[0]  # FX has appended the node that it was running.
     facts = state.fw_metadata
     if facts.num_backward_tokens:
         return "its backward calls an op with side effects"

@@ -84,6 +84,8 @@ WIDE_SHAPES = ("n, 72", "2, n, 72", "n, 72", "72,")
 SIZES = ((5, 6), (7, 3), (2, 37), (33, 8), (1, 4), (19, 2), (4, 70))
 # How an argument lies in memory. An alias is a view of the argument before it.
 LAYOUTS = ("dense", "dense", "dense", "transposed", "strided", "offset", "expanded", "alias")
+# What distfuse says that it cannot compile. Any other refusal is a failure.
+DECLINED = ("writes to windows of `unfold`",)
 _PATIENT = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 
 
@@ -252,6 +254,8 @@ def check(program, source, for_gpu=False):
                 if for_gpu and executor == "interpreter":
                     build_for_gpu(compiled)
         except Exception as error:
+            if isinstance(error, distfuse.CompileError) and any(reason in str(error) for reason in DECLINED):
+                return "declined"
             error.add_note(f"On the executor {executor}")
             raise
     record = compiled._distfuse_record

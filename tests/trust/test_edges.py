@@ -120,3 +120,24 @@ def test_integers_from_linspace_are_rounded_as_in_eager(kernels):
 
     arguments = (torch.tensor(4.3, device=DEVICE),)
     torch.testing.assert_close(distfuse.jit(function, strict=True)(*arguments), function(*arguments))
+
+
+def test_a_scatter_into_an_expanded_argument_gives_each_element_its_own_memory(executor):
+    def function(x, ids):
+        return x.index_add(0, ids, x[:2] * 3) + 1
+
+    assert_as_eager(function, lambda: (data(4).expand(5, 4), torch.tensor([3, 1], device=DEVICE)))
+
+
+@pytest.mark.parametrize(("size", "step"), [(2, 3), (4, 4), (3, 3)])
+def test_a_write_to_windows_keeps_the_elements_between_them(size, step, kernels):
+    def function(x):
+        y = x * 2
+        y.unfold(0, size, step).add_(1)
+        return y
+
+    if size == 3:
+        assert_as_eager(function, lambda: (leaf(9),))
+        return
+    with pytest.warns(distfuse.FallbackWarning, match="windows of `unfold`"):
+        torch.testing.assert_close(distfuse.jit(function)(x := data(9)), function(x))
