@@ -1,4 +1,7 @@
-"""Times single fusions, forward and backward, against torch.compile and the speed of a device copy."""
+"""Times single fusions, forward and backward, against torch.compile and the speed of a device copy.
+
+The two hand-written loss kernels are also timed alone, with their own launch settings and with others.
+"""
 
 import argparse
 import math
@@ -7,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +18,7 @@ from harness import BenchmarkError, default_device, device_ms, make_report, posi
 from torch import Tensor
 
 import distfuse
+from distfuse.kernels import cross_entropy
 
 # A few roundings to bf16, whose last bit is worth 0.4% to 0.8%.
 ERROR_LIMIT = 0.02
@@ -62,6 +67,20 @@ COMPILERS: dict[str, Callable[[Any], Any]] = {
     "inductor": lambda function: torch.compile(function, dynamic=False, fullgraph=True),
     "eager": lambda function: function,
 }
+
+
+LOSS_KERNELS = ("chunked-loss", "loss-statistics")
+# Logits in a block, warps and stages. With one stage, nothing is loaded ahead.
+OTHER_SETTINGS = [
+    (16384, 32, 1),
+    (16384, 32, 3),
+    (16384, 16, 4),
+    (32768, 32, 3),
+    (8192, 32, 6),
+    (8192, 16, 4),
+    (8192, 8, 3),
+    (4096, 8, 1),
+]
 
 
 def make_inputs(name: str, sizes: Sizes, device: torch.device) -> list[Tensor]:
@@ -148,9 +167,42 @@ def measure(name: str, system: str, sizes: Sizes, calls: int, device: torch.devi
     ]
 
 
+def measure_kernel(
+    name: str, other: tuple[int, int, int] | None, sizes: Sizes, calls: int, device: torch.device
+) -> list[dict[str, Any]]:
+    """On half of the tokens at a time, as a chunk has. The chunked kernel overwrites its logits with their gradient."""
+    torch.manual_seed(0)
+    rows, overwrites = sizes.rows * sizes.length // 2, name == "chunked-loss"
+    padded = torch.randn(2, rows, -(-sizes.vocabulary // 64) * 64, dtype=torch.bfloat16, device=device)
+    chunks, labels = padded[..., : sizes.vocabulary], torch.randint(sizes.vocabulary, (rows,), device=device)
+    losses, options = torch.empty(rows, device=device), cross_entropy.LossOptions(-100, 0.0, 1.0, 0.0)
+
+    def run(logits: Tensor) -> Sequence[Any]:
+        if not overwrites:
+            return cross_entropy.softmax_statistics(logits[None], None, 1.0, 0.0, spread=False)[:2]
+        cross_entropy.cross_entropy(logits, labels, None, None, losses, options, gain=1.0)
+        return losses, logits
+
+    wide = chunks[0].float().requires_grad_()
+    right_losses = F.cross_entropy(wide, labels, reduction="none")
+    of_gradient = right_losses, *torch.autograd.grad(right_losses.sum(), wide)
+    right = of_gradient if overwrites else (wide.amax(1), wide.logsumexp(1) - wide.amax(1))
+    settings = cross_entropy.launch_settings(chunks[0], overwrites, weighted=False)
+    settings |= zip(("BLOCK", "warps", "STAGES"), other or ())
+    with torch.no_grad(), mock.patch.object(cross_entropy, "launch_settings", lambda *_: settings):
+        error = float(torch.stack([(ours - x).norm() / x.norm() for ours, x in zip(run(chunks[0]), right)]).max())
+        if not error <= ERROR_LIMIT:
+            raise BenchmarkError(f"{name} with {settings} is {error:.1%} off fp32, so its time would mean nothing.")
+        ms = device_ms(lambda: [run(chunks[call % 2]) for call in range(calls)], device) / calls
+    system = "/".join(map(str, other)) if other else "distfuse"
+    row = {"fusion": name, "system": system, "direction": "both" if overwrites else "forward", "settings": settings}
+    return [row | {"error": error, "bytes": chunks[0].nbytes * (1 + overwrites), "ms": ms}]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fusions", nargs="+", choices=FUSIONS, default=list(FUSIONS))
+    parser.add_argument("--fusions", nargs="+", choices=[*FUSIONS, *LOSS_KERNELS], default=[*FUSIONS, *LOSS_KERNELS])
+    parser.add_argument("--sweep", action="store_true", help="time the loss kernels with other launch settings too")
     parser.add_argument("--systems", nargs="+", choices=COMPILERS, default=["distfuse", "inductor"])
     parser.add_argument("--sizes", choices=SIZES, default="8b")
     parser.add_argument("--calls", type=positive, default=10, help="timed calls in each direction")
@@ -162,16 +214,17 @@ def main() -> None:
     print(f"A copy on the {device.type} moves {speed / 1e6:.0f} GB/s, read and written.")
     rows, failures = [], []
     for name in options.fusions:
-        for system in options.systems:
+        variants: list[Any] = options.systems if name in FUSIONS else [None, *OTHER_SETTINGS * options.sweep]
+        for variant in variants:
             try:
-                measured = measure(name, system, sizes, options.calls, device)
+                measured = (measure if name in FUSIONS else measure_kernel)(name, variant, sizes, options.calls, device)
             except BenchmarkError as error:
                 failures.append(str(error))
                 measured = []
             for row in measured:
                 rows.append(row | {"share_of_copy": row["bytes"] / row["ms"] / speed})
                 print(
-                    f"{name:<7} {system:<9} {row['direction']:<9} {1e3 * row['ms']:9.1f} us "
+                    f"{name:<15} {row['system']:<10} {row['direction']:<9} {1e3 * row['ms']:9.1f} us "
                     f"{row['bytes'] / 1e6:9.2f} MB {rows[-1]['share_of_copy']:7.1%} of the copy's speed",
                     flush=True,
                 )

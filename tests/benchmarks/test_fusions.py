@@ -17,6 +17,8 @@ def test_each_fusion_is_checked_and_timed_in_both_directions(run_script):
         ("rotary", "backward"): 2 * heads + 512,
         ("loss", "forward"): logits + 128 + 4,
         ("loss", "backward"): 2 * logits + 128 + 4,
+        ("chunked-loss", "both"): logits,
+        ("loss-statistics", "forward"): logits // 2,
     }
     for row in report["rows"]:
         assert row["share_of_copy"] == pytest.approx(row["bytes"] / row["ms"] / 1e6 / report["copy_gb_per_s"])

@@ -31,8 +31,18 @@ def test_the_loss_moves_logits_128_bits_at_a_time_without_spills(binaries, class
     cross_entropy.cross_entropy(logits, losses.long(), None, None, losses, options, 1.0)
     (binary,) = binaries
     code = disassemble(binary)
-    assert binary.spills == 0 and "LDG.E.128" in code and "STG.E.EF.128" in code
-    assert len(re.findall(r"(LDG|STG)\S*\.U16", code)) == 1  # The label's logit.
+    assert binary.spills == 0 and "LDGSTS.E.BYPASS.128" in code and "STG.E.EF.128" in code
+    assert len(re.findall(r"(LDG|STG)\S*\.U16", code)) == 2  # The label's logit, and its gradient.
+    # Every GPU that copies asynchronously has this much. Two programs at once would push their rows out of L2.
+    assert binary.shared <= 99 * 1024 and binary.registers * 32 * binary.warps > 2**15
+
+
+def test_rows_in_any_alignment_are_read_128_bits_at_a_time(binaries):
+    cross_entropy.softmax_statistics(torch.empty(2, 3, 50257, dtype=torch.bfloat16)[:, 1:], None, 1.0, 0.0, False)
+    (binary,) = binaries
+    code = disassemble(binary)
+    assert binary.spills == 0 and "LDGSTS.E.BYPASS.128" in code
+    assert len(re.findall(r"LDG\.", code)) == 1  # What lies before and after the aligned part.
 
 
 @pytest.mark.parametrize(("size", "mask_dtype"), [(64, torch.bool), (64, torch.bfloat16), (128, torch.bool)])
