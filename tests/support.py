@@ -52,7 +52,8 @@ def assert_as_eager(function, *makers, fallbacks=()):
             else:
                 assert a == b
     explanation = distfuse.explain(compiled)
-    assert explanation.compilations and [fallback.name for fallback in explanation.fallbacks] == list(fallbacks)
+    assert explanation.compilations
+    assert fallbacks is None or [fallback.name for fallback in explanation.fallbacks] == list(fallbacks)
     return explanation
 
 

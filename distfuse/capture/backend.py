@@ -15,13 +15,14 @@ from torch import Tensor, fx
 
 from distfuse.capture.caches import only_fills
 from distfuse.capture.calling import CompiledGraph
-from distfuse.capture.convention import lower_joint
+from distfuse.capture.convention import Lowered, lower_joint
 from distfuse.capture.floats import unwrap_floats
 from distfuse.capture.overlap import guard_against_overlap
 from distfuse.capture.record import Compilation, Fallback, Record
 from distfuse.capture.reproducing import script_of_capture
 from distfuse.capture.rewrites import rewrite_coarsely
 from distfuse.capture.sharded import with_local_tensors
+from distfuse.capture.verifying import with_rewrites_verified
 from distfuse.compile.errors import CompileError, Unsupported, stage
 from distfuse.compile.lowering.table import is_library_call, lowering_for
 from distfuse.compile.pipeline import compile_graph
@@ -85,9 +86,12 @@ class Backend:
                 examples = unwrap_floats(rewritten)
                 function = fx.Interpreter(rewritten).run
 
-            def compile_locally(function: Function, arguments: Sequence[Any], examples: Sequence[Any]) -> Function:
-                graph = self.compile(function, arguments, examples, notes)
-                return guard_against_overlap(graph, module, compile_on_bases, self._give_up)
+            def compile_locally(function: Function, local: Sequence[Any], examples: Sequence[Any]) -> Function:
+                graph = self.compile(function, local, examples, notes)
+                guarded = guard_against_overlap(graph, module, compile_on_bases, self._give_up)
+                if not graph.program.forward.target.verifies:
+                    return guarded
+                return with_rewrites_verified(guarded, module, arguments, self._lower, graph.device)
 
             return with_local_tensors(function, arguments, examples, compile_locally)
 
@@ -129,20 +133,9 @@ class Backend:
     ) -> CompiledGraph:
         """`examples` are like `arguments`, with symbolic sizes where those vary."""
         started = time.perf_counter()
-        with stage("traced"), tracing_api.fake_tensors() as mode:
-            with mode:
-                fakes = [_fake(argument, example) for argument, example in zip(arguments, examples)]
-            joint = tracing_api.trace_joint(
-                function, fakes, mode, tracing_api.decompositions(DECOMPOSED, _is_kept_whole)
-            )
-            if isinstance(joint, str):
-                raise Unsupported(joint)
+        lowered, device = self._lower(function, arguments, examples)
         traced = time.perf_counter()
-        device = _device_of(joint.module)
-        target = target_for(device)
-        with stage("lowered"):
-            lowered = lower_joint(joint, fakes, [self._role(argument) for argument in arguments], device)
-        convention = lowered.convention
+        convention, target = lowered.convention, target_for(device)
         mutated = [convention.tensors.index(position) for position in convention.mutated]
         with leaving_script(lambda: script_of(lowered.graph, target, lowered.forward_outputs, mutated)):
             program, cached = compile_graph(lowered.graph, target, lowered.forward_outputs, mutated)
@@ -158,6 +151,21 @@ class Backend:
         for name, origin in lowered.unknown_ops.items():
             self.record.fallbacks[Fallback(name, "runs through torch", str(origin or ""))] = None
         return graph
+
+    def _lower(
+        self, function: Function, arguments: Sequence[Any], examples: Sequence[Any]
+    ) -> tuple[Lowered, torch.device]:
+        with stage("traced"), tracing_api.fake_tensors() as mode:
+            with mode:
+                fakes = [_fake(argument, example) for argument, example in zip(arguments, examples)]
+            joint = tracing_api.trace_joint(
+                function, fakes, mode, tracing_api.decompositions(DECOMPOSED, _is_kept_whole)
+            )
+            if isinstance(joint, str):
+                raise Unsupported(joint)
+        device = _device_of(joint.module)
+        with stage("lowered"):
+            return lower_joint(joint, fakes, [self._role(argument) for argument in arguments], device), device
 
     def _role(self, argument: Any) -> str:
         if not isinstance(argument, torch.nn.Parameter):

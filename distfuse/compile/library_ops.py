@@ -83,6 +83,16 @@ def grouped_outer(x: Value, y: Value, ends: Value, **_derived: Any) -> Value:
     return _coarse("grouped_outer", (x, y, ends), [True] * 3, {}, [result], _contiguous((x, y, ends)))
 
 
+@op(Kind.LIBRARY)
+def softmax_statistics(logits: Value, *class_weight: Value, options: dict[str, Any], **_derived: Any) -> Value:
+    """For each row: its maximum, the log-sum-exp of what lies below that and, with `spread`, a weighted sum of it."""
+    if logits.rank != 3 or not all(same_shape(x.shape, logits.shape[2:]) for x in class_weight):
+        raise InvalidGraph(f"{logits} are not sequences of rows of logits, with the class weights {class_weight}")
+    each = TensorType(logits.shape[:2], torch.float32)
+    results, layouts = (each, each, each if options["spread"] else None), [None, *_contiguous(class_weight)]
+    return _coarse("softmax_statistics", (logits, *class_weight), (True, bool(class_weight)), options, results, layouts)
+
+
 def _head_gradients(weight: Value, options: dict[str, Any]) -> list[TensorType | None]:
     wanted = ((weight.shape, options["weight_grad"]), (weight.shape[:1], options["bias_grad"]))
     return [TensorType(shape, torch.float32) if needed else None for shape, needed in wanted]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from distfuse.compile import library_ops, ops  # noqa: F401  Importing library_ops registers its ops.
@@ -12,8 +13,8 @@ from distfuse.compile.codegen.kernels import Kernel, generate_kernel
 from distfuse.compile.codegen.launcher import generate_launcher
 from distfuse.compile.errors import Unsupported, stage
 from distfuse.compile.extents import atoms_of
-from distfuse.compile.ir import Graph
-from distfuse.compile.partition import partition
+from distfuse.compile.ir import Graph, with_args
+from distfuse.compile.partition import Split, partition
 from distfuse.compile.rewrites.contractions import merge_contractions
 from distfuse.compile.rewrites.linears import merge_linears
 from distfuse.compile.rewrites.rounding import pin_rounding
@@ -22,19 +23,25 @@ from distfuse.compile.rewrites.simplify import simplify
 from distfuse.compile.rewrites.thin import fuse_thin_products
 from distfuse.compile.schedule.steps import Launch, Schedule, schedule
 from distfuse.compile.target import Target
+from distfuse.compile.verifying.rewrites import Version
 
 MOST_VALUES = 200_000
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """All that running a graph takes, bound to no device and no tensor."""
+    """All that running a graph takes, bound to no device and no tensor.
+
+    If its target verifies, a forward plan has the `history` of the joint graph, of whose outputs it gives `results`.
+    """
 
     schedule: Schedule
     target: Target
     kernels: Mapping[Launch, Kernel]
     launcher: str
     constants: Sequence[Any]
+    history: tuple[Version, ...] = ()
+    results: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,26 +80,48 @@ def compile_graph(
 def _compile(graph: Graph, text: str, target: Target, results: int | None, mutated: Sequence[int]) -> Program:
     notes: list[str] = []
     stages = {"lowered": text}
-    passes: dict[str, Callable[[Graph], Graph]] = {
-        "simplified": lambda graph: simplify(merge_contractions(graph)),
-        "linears merged": lambda graph: simplify(merge_linears(graph, notes)),
-        "thin products fused": lambda graph: simplify(fuse_thin_products(graph, target, notes)),
-        "seeds shared": share_seeds,
-        "rounding pinned": pin_rounding,
+    passes: dict[str, list[Callable[[Graph], Graph]]] = {
+        "simplified": [partial(merge_contractions, notes=notes), simplify],
+        "linears merged": [partial(merge_linears, notes=notes), simplify],
+        "thin products fused": [partial(fuse_thin_products, target=target, notes=notes), simplify],
+        "seeds shared": [share_seeds],
+        "rounding pinned": [pin_rounding],
     }
-    for name, transform in passes.items():
+    history = [Version("", graph)] * target.verifies
+    for name, transforms in passes.items():
         with stage(name):
-            graph = ops.check(transform(graph))
-            stages[name] = graph.text()
+            for transform in transforms:
+                graph = transform(graph)
+                history += [Version(getattr(transform, "func", transform).__name__, graph)] * target.verifies
+            stages[name] = ops.check(graph).text()
     if results is None or results == len(graph.outputs):
         forward = plan(graph, target, notes)
+        if target.verifies:
+            history.append(Version("schedule", forward.schedule.graph))
+            forward = replace(forward, history=tuple(history), results=len(graph.outputs))
         return Program(forward, stages | {"forward": forward.schedule.graph.text()}, tuple(dict.fromkeys(notes)))
     with stage("partitioned"):
         split = partition(graph, results, mutated)
     forward, backward = plan(split.forward, target, notes), plan(split.backward, target, notes)
+    if target.verifies:
+        scheduled = replace(split, forward=forward.schedule.graph, backward=backward.schedule.graph)
+        history += [Version("partition", _rejoined(split)), Version("schedule", _rejoined(scheduled))]
+        forward = replace(forward, history=tuple(history), results=results)
     stages |= {"forward": forward.schedule.graph.text(), "backward": backward.schedule.graph.text()}
     notes = list(dict.fromkeys(notes))
     return Program(forward, stages, tuple(notes), backward, split.backward, split.saved_inputs, split.saved)
+
+
+def _rejoined(split: Split) -> Graph:
+    """Forward and then backward as one graph, with the inputs and outputs of the one that was split."""
+    forward, backward, results = split.forward, split.backward, len(split.forward.outputs) - split.saved
+    saved = [*(forward.inputs[n] for n in split.saved_inputs), *forward.outputs[results:]]
+    tangents = backward.inputs[len(saved) :]
+    new = dict(zip(backward.inputs, (*saved, *tangents)))
+    for value in backward.values[len(backward.inputs) :]:
+        new[value] = with_args(value, [new[arg] for arg in value.args])
+    outputs = *forward.outputs[:results], *(new[output] for output in backward.outputs)
+    return Graph.of((*forward.inputs, *tangents), outputs, forward.symbols)
 
 
 def plan(graph: Graph, target: Target, notes: list[str]) -> Plan:

@@ -1,9 +1,7 @@
-"""`DISTFUSE_VERIFY`, and the scripts that failures leave."""
+"""The scripts that failures leave."""
 
-import re
 import runpy
 import tempfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,68 +9,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import distfuse
-from distfuse.compile import pipeline
-from distfuse.compile.codegen import kernels as kernel_source
-from distfuse.compile.pointwise import POINTWISE, Pointwise
-from tests.support import assert_as_eager, data, indices, leaf, llama, tokens, train_step
-
-
-@pytest.fixture
-def verifying(kernels, monkeypatch):
-    monkeypatch.setenv("DISTFUSE_VERIFY", "1")
-
-
-@pytest.fixture
-def uncached(monkeypatch):
-    """Plans made by a compiler that a test has broken must not be found by another."""
-    monkeypatch.setattr(pipeline, "cached", lambda _content, make, on_disk: (make(), False))
-
-
-def two_kernels(x, weight):
-    hidden = x.tanh() @ weight
-    return hidden.sin()
-
-
-@pytest.mark.parametrize(
-    ("op", "wrong", "line"),
-    [
-        ("sin", "P.sin({0}) * 1.001", "hidden.sin()"),
-        ("cos", "P.cos({0}) * 1.001", "hidden.sin()"),
-        ("tanh", "float('nan') * {0}", "x.tanh()"),
-    ],
-)
-def test_verify_names_the_line_of_the_first_kernel_that_is_off(op, wrong, line, verifying, uncached, monkeypatch):
-    monkeypatch.setitem(POINTWISE, op, Pointwise(POINTWISE[op].reference, wrong))
-    with pytest.raises(ArithmeticError, match=f"kernel fused_{op}") as caught:
-        distfuse.jit(two_kernels, strict=True)(leaf(9, 8), data(8, 7)).sum().backward()
-    first_line = str(caught.value).splitlines()[1]
-    assert Path(__file__).name in first_line and line in first_line
-
-
-def test_verify_sees_a_wrong_partial_sum(verifying, uncached, monkeypatch):
-    monkeypatch.setitem(kernel_source.COMBINE, "sum", "{1} + {0} * 0.5")
-    with pytest.raises(ArithmeticError, match="fused_sum"):
-        distfuse.jit(lambda x: x.sum(0), strict=True)(data(3000, 9))
-
-
-def test_verify_accepts_cancellation_overflow_scatters_and_changing_sizes(verifying):
-    def function(x, ids):
-        return (x + 1e4).var(0), (x * 60).exp(), x.index_add(0, ids, x[ids]), x.sum(), x.argmax(1), x.log()
-
-    assert_as_eager(function, *(lambda n=n: (data(n, 9), indices(5, 11)) for n in (300, 7)))
-
-
-def test_verify_accepts_a_training_step_with_adapters_and_dropout(verifying):
-    model = distfuse.jit(llama(torch.bfloat16, layers=2, lora_dropout=0.1), strict=True)
-    assert train_step(model, tokens())[1].isfinite().all()
-    launchers = [text for graph in distfuse.explain(model).graphs for text in graph.stages.values() if "run(" in text]
-    assert launchers and all(text.count("compare(") == len(re.findall(r"kernel\d+\(", text)) for text in launchers)
-
-
-def test_a_wrong_setting_is_named(monkeypatch):
-    monkeypatch.setenv("DISTFUSE_VERIFY", "yes")
-    with pytest.raises(Exception, match="DISTFUSE_VERIFY is 'yes': set it to 0 or 1"):
-        distfuse.jit(lambda x: x + 1)(data(3))
+from tests.support import data, indices, leaf
 
 
 def varied(x, weight, ids):

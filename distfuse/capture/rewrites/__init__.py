@@ -1,28 +1,36 @@
 """Rewrites that replace many ops by one with a derivative of its own, and so must come before autodiff."""
 
 import copy
+from collections.abc import Callable, Sequence
 
 from torch import fx
 
 from distfuse.capture.rewrites.attention import fuse_attention
 from distfuse.capture.rewrites.complex_numbers import make_real
+from distfuse.capture.rewrites.cross_entropy import fuse_cross_entropy
 from distfuse.capture.rewrites.experts import fuse_experts
 from distfuse.capture.rewrites.loss import fuse_head_and_loss
 from distfuse.capture.rewrites.routers import fuse_router
 from distfuse.capture.rewrites.written_attention import fuse_written_attention
 
+Rewrite = Callable[[fx.Node, list[str]], None]
+REWRITES: list[Rewrite] = [
+    fuse_attention,
+    fuse_written_attention,
+    fuse_head_and_loss,
+    fuse_cross_entropy,
+    fuse_router,
+    fuse_experts,
+    make_real,
+]
 
-def rewrite_coarsely(module: fx.GraphModule, notes: list[str]) -> fx.GraphModule:
+
+def rewrite_coarsely(
+    module: fx.GraphModule, notes: list[str], rewrites: Sequence[Rewrite] = REWRITES
+) -> fx.GraphModule:
     """Works on a copy: the captured graph stays fit to run eagerly."""
     graph = copy.deepcopy(module.graph)
     for node in list(graph.nodes):
-        for rewrite in (
-            fuse_attention,
-            fuse_written_attention,
-            fuse_head_and_loss,
-            fuse_router,
-            fuse_experts,
-            make_real,
-        ):
+        for rewrite in rewrites:
             rewrite(node, notes)
     return fx.GraphModule(module, graph)

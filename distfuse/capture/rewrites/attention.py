@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from distfuse.capture.rewrites.matching import bound, example, is_pure_between, name_of, replace
+from distfuse.capture.rewrites.matching import bound, example, is_plain, is_pure_between, name_of, replace
 
 
 class _Attention(torch.autograd.Function):
@@ -22,17 +22,26 @@ class _Attention(torch.autograd.Function):
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dtype: torch.dtype
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    dtype: torch.dtype,
+    contiguous: bool,
 ) -> Tensor:
-    """`k` and `v` may have a third dimension of size 1, from which their heads were about to be repeated."""
-    return attend_with_exact_mask(
-        q, k, v, mask if mask is None or mask.dtype == torch.bool else mask.to(dtype), causal, scale, dtype
-    )
+    """As torch's own: autocast rounds the mask too, and a result that would be `contiguous` may be viewed as such."""
+    if mask is not None and mask.is_floating_point() and torch.is_autocast_enabled(q.device.type):
+        mask = mask.to(dtype)
+    out = attend_with_exact_mask(q, k, v, mask, causal, scale, dtype)
+    return out.contiguous() if contiguous else out
 
 
 def attend_with_exact_mask(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dtype: torch.dtype
 ) -> Tensor:
+    """`k` and `v` may have a third dimension of size 1, from which their heads were about to be repeated."""
     k, v = (x.squeeze(2) if x.dim() == 5 else x for x in (k, v))
     if mask is not None:
         mask = mask[(None,) * (4 - mask.dim())]
@@ -52,8 +61,8 @@ def fuse_attention(node: fx.Node, notes: list[str]) -> None:
         notes.append(f"attention is left to torch's own kernels, as {reason}")
         return
     scale = int(example(q).shape[-1]) ** -0.5 if given["scale"] is None else given["scale"]
-    k, v, absorbed = ungrouped(k, v, node)
-    replace(node, attend, [q, k, v, mask, given["is_causal"], scale, example(node).dtype], absorbed)
+    (k, v, absorbed), out = ungrouped(k, v, node), example(node)
+    replace(node, attend, [q, k, v, mask, given["is_causal"], scale, out.dtype, out.is_contiguous()], absorbed)
 
 
 def obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, given: dict[str, Any]) -> str | None:
@@ -61,7 +70,7 @@ def obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, given: dict[s
         return "it has dropout"
     if mask is not None and mask.requires_grad:
         return "its mask needs a gradient"
-    if any(type(x).__name__ == "DTensor" or x.dim() != 4 for x in (q, k, v)):
+    if not is_plain(q, k, v) or any(x.dim() != 4 for x in (q, k, v)):
         return "its operands are not plain tensors of [batch, heads, length, size]"
     if (
         q.shape[0] != k.shape[0]
@@ -85,7 +94,7 @@ def ungrouped(k: fx.Node, v: fx.Node, user: fx.Node) -> tuple[fx.Node, fx.Node, 
 
 def _repetition(x: fx.Node, user: fx.Node) -> list[fx.Node]:
     """x, the expansion that it reshapes, and what was expanded; or nothing."""
-    expanded = x.args[0] if name_of(x) in ("reshape", "flatten") else None
+    expanded = x.args[0] if name_of(x) in ("reshape", "flatten") and x.args else None
     if not isinstance(expanded, fx.Node) or name_of(expanded) != "expand":
         return []
     source = expanded.args[0]
@@ -94,4 +103,4 @@ def _repetition(x: fx.Node, user: fx.Node) -> list[fx.Node]:
     if len(before) != 5 or len(wide) != 5 or before != (*wide[:2], 1, *wide[3:]):
         return []
     repeats = after == (wide[0], wide[1] * wide[2], *wide[3:])
-    return [x, expanded, source] if repeats and is_pure_between(x, user) else []
+    return [x, expanded, source] if repeats and is_pure_between(expanded, user) else []

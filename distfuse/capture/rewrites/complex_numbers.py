@@ -22,7 +22,10 @@ def make_real(node: fx.Node, notes: list[str]) -> None:
     if name_of(node) != "view_as_real" or len(node.args) != 1:
         return
     result: Any = node.args[0]
-    if name_of(result) not in _ARITHMETIC or not _is_known(result) or len(result.users) > 1:
+    if name_of(result) not in _ARITHMETIC:
+        return
+    if not _is_known(result) or len(result.users) > 1:
+        notes.append("complex arithmetic is left to torch, as it is used elsewhere, or not a plain sum or product")
         return
     steps = _steps(result)
     if not is_pure_between(steps[0], node):
@@ -50,14 +53,18 @@ def _is_complex(node: Any) -> bool:
 
 def _is_known(node: fx.Node) -> bool:
     name = name_of(node)
+    if not node.args:
+        return False
     if name in _COPIES:
         before, after = example(node.args[0]), example(node)
         return (before.dtype, before.device) == (after.dtype, after.device)
     if name in _MOVES:
-        return _is_complex(node.args[0]) and example(node.args[0]).dtype == example(node).dtype
+        return _is_complex(node.args[0]) and not any(
+            isinstance(x, torch.dtype) for x in (*node.args, *node.kwargs.values())
+        )
     if name in _ARITHMETIC:
         alike = all(example(x).dtype == example(node).dtype for x in node.args if _is_complex(x))
-        return alike and not node.kwargs and not any(isinstance(x, complex) for x in node.args)
+        return alike and len(node.args) == 2 and not node.kwargs and not any(isinstance(x, complex) for x in node.args)
     return name in ("view_as_complex", "polar", "complex", "conj") and not node.kwargs
 
 

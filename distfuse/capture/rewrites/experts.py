@@ -11,10 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from distfuse.capture.rewrites.matching import bound, example, is_ever_written, name_of, replace, swaps_last_two
+from distfuse.capture.rewrites.matching import (
+    bound,
+    example,
+    is_ever_written,
+    is_plain,
+    is_pure_between,
+    name_of,
+    replace,
+    swaps_last_two,
+)
 
 # The last is what transformers calls for the dtypes in which torch cannot trace its own.
-_PRODUCTS = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")
+_PRODUCTS = ("grouped_mm", "_grouped_mm", "transformers.grouped_mm_fallback")
 
 
 class _GroupedMatmul(torch.autograd.Function):
@@ -50,6 +59,23 @@ def through_experts(
     return out
 
 
+class _GradientOfRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, routed: Tensor) -> Tensor:
+        ctx.save_for_backward(routed)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.where(ctx.saved_tensors[0], grad, 0), None
+
+
+def zeros_after_experts(x: Tensor, weights: Tensor, ends: Tensor, *adapting: Any) -> Tensor:
+    """torch leaves the rows behind the last group undefined. transformers gives zeros for them, both ways."""
+    routed = torch.arange(x.shape[0], device=x.device)[:, None] < ends[-1]
+    return torch.where(routed, through_experts(_GradientOfRows.apply(x, routed), weights, ends.int(), *adapting), 0)
+
+
 def is_grouped_product(node: fx.Node) -> bool:
     return name_of(node) in _PRODUCTS and len(node.args) >= 2
 
@@ -63,7 +89,8 @@ def fuse_experts(node: fx.Node, notes: list[str]) -> None:
     if not plain or ends is None or (example(x).dim(), example(weights).dim()) != (2, 3):
         notes.append("a grouped product is left to torch, as it is not just rows times a stack of matrices")
         return
-    if any(type(example(operand)).__name__ == "DTensor" for operand in (x, weights)):
+    if not is_plain(example(x), example(weights)):
+        notes.append("a grouped product is left to torch, as it is sharded, or inside a transform of torch.func")
         return
     absorbed, adapters, transposed = [], [], False
     if swaps_last_two(weights) and _is_low_rank_sum(weights.args[0]):
@@ -72,10 +99,12 @@ def fuse_experts(node: fx.Node, notes: list[str]) -> None:
         absorbed.append(weights)
         adapters.append((*weights.args[1:], weights.kwargs.get("alpha", 1)))
         weights = weights.args[0]
-    if absorbed and is_ever_written([*absorbed, *(source for x in absorbed for source in x.all_input_nodes)]):
-        notes.append("adapters are added to the experts' weights, as one of them is written in place")
+    written = absorbed and is_ever_written([*absorbed, *(source for x in absorbed for source in x.all_input_nodes)])
+    if written or (transposed and not is_pure_between(absorbed[0], node)):
+        notes.append("adapters are added to the experts' weights, as one is written in place, or a mode switched")
         weights, absorbed, adapters, transposed = given["weights"], [], [], False
-    replace(node, through_experts, [x, weights, ends, adapters, transposed], absorbed)
+    function = zeros_after_experts if name_of(node) == _PRODUCTS[-1] else through_experts
+    replace(node, function, [x, weights, ends, adapters, transposed], absorbed)
 
 
 def _is_low_rank_sum(node: Any) -> bool:

@@ -7,15 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from distfuse.capture.rewrites.matching import (
-    bound,
-    example,
-    is_float_cast,
-    is_pure_between,
-    is_used_elsewhere,
-    name_of,
-    replace,
-)
+from distfuse.capture.rewrites.matching import example, is_plain, is_pure_between, is_used_elsewhere, name_of, replace
+from distfuse.capture.rewrites.scoring import Scoring, keeps_precision, read_loss, shaping_of, slices_of
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -79,103 +72,37 @@ def head_loss(
     head = [None if x is None else x.to(dtypes[0]) for x in head]
     wanted = tuple(x is not None and x.requires_grad and torch.is_grad_enabled() for x in head)
     class_weight = None if class_weight is None else class_weight.float()
-    return _HeadLoss.apply(*head, labels, class_weight, reduction, dict(options), wanted).to(dtypes[1])
+    loss = _HeadLoss.apply(*head, labels.flatten(), class_weight, reduction, dict(options), wanted).to(dtypes[1])
+    return loss.reshape(labels.shape) if reduction == "none" else loss
 
 
 def fuse_head_and_loss(node: fx.Node, notes: list[str]) -> None:
-    if name_of(node) != "cross_entropy":
-        return
-    defaults = {"size_average": None, "ignore_index": -100, "reduce": None, "reduction": "mean", "label_smoothing": 0.0}
-    given = bound(node, "input", "target", weight=None, **defaults)
-    chain = [given["input"]]
-    while _passes_logits_on(chain[-1]):
-        chain.append(next(arg for arg in chain[-1].args if isinstance(example(arg), Tensor)))
-    head = chain[-1]
+    if not isinstance(loss := read_loss(node), Scoring):
+        return  # `fuse_cross_entropy` says why.
+    chain, head = loss.chain, loss.chain[-1]
     if name_of(head) not in ("linear", "matmul") or head.kwargs.keys() - {"bias"}:
         return
     hidden, weight, bias = (*head.args, head.kwargs.get("bias"))[:3]
-    slices, shaping = _slices(chain), _shaping(chain)
-    reason = _obstacle(node, chain, given, example(hidden), example(weight), example(bias))
+    slices, shaping = slices_of(chain), shaping_of(chain)
+    reason = _obstacle(node, chain, example(hidden), example(weight), example(bias))
     if reason or slices is None or shaping is None:
         notes.append(f"the head and its loss stay apart, as {reason or 'the logits are changed in an unknown way'}")
         return
-    options = {"ignore_index": given["ignore_index"], "smoothing": float(given["label_smoothing"]), **shaping}
+    options = loss.options | {"smoothing": float(loss.options["smoothing"]), **shaping}
     dtypes = example(head).dtype, example(node).dtype
-    operands = hidden, weight, bias, given["target"], given["weight"]
-    replace(node, head_loss, [*operands, name_of(head) == "matmul", slices, dtypes, given["reduction"], options], chain)
+    operands = hidden, weight, bias, loss.labels, loss.class_weight
+    replace(node, head_loss, [*operands, name_of(head) == "matmul", slices, dtypes, loss.reduction, options], chain)
 
 
-def _passes_logits_on(node: Any) -> bool:
-    name = name_of(node)
-    if name in ("mul", "div"):
-        return not node.kwargs and sum(type(arg) in (int, float) for arg in node.args[name == "div" :]) == 1
-    if name in ("view", "reshape", "flatten", "getitem", "contiguous", "clone", "tanh"):
-        before, after = example(node.args[0]), example(node)
-        return isinstance(before, Tensor) and min(before.dim(), after.dim()) > 1 and before.shape[-1] == after.shape[-1]
-    return is_float_cast(node)
-
-
-def _slices(chain: list[fx.Node]) -> list[tuple[Any, ...]] | None:
-    """The slices of tokens, if all come before the tokens are flattened."""
-    slices, reshaped = [], False
-    for node in reversed(chain[:-1]):
-        reshaped |= (
-            name_of(node) in ("view", "reshape", "flatten") and example(node).shape != example(node.args[0]).shape
-        )
-        if name_of(node) == "getitem":
-            index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
-            reaches_classes = Ellipsis in index or len(index) == example(node.args[0]).dim()
-            whole = index[-1] is Ellipsis or index[-1] == slice(None) or not reaches_classes
-            if reshaped or not whole or not all(isinstance(part, slice) or part is Ellipsis for part in index):
-                return None
-            slices.append(index)
-    return slices
-
-
-def _shaping(chain: list[fx.Node]) -> dict[str, float] | None:
-    """The `scale` and `softcap` with which the logits are `softcap * tanh(scale * z / softcap)`, or `scale * z`."""
-    factors = [1.0]
-    for node in reversed(chain[:-1]):
-        if name_of(node) == "tanh":
-            factors.append(1.0)
-        elif name_of(node) in ("mul", "div"):
-            number = next(arg for arg in node.args if isinstance(arg, int | float))
-            if not 0 < number < float("inf"):
-                return None
-            factors[-1] *= number if name_of(node) == "mul" else 1 / number
-    if len(factors) > 2:
-        return None
-    return (
-        {"scale": factors[0] * factors[1], "softcap": factors[1]}
-        if factors[1:]
-        else {"scale": factors[0], "softcap": 0.0}
-    )
-
-
-def _obstacle(
-    loss: fx.Node, chain: list[fx.Node], given: dict[str, Any], hidden: Tensor, weight: Tensor, bias: Any
-) -> str | None:
+def _obstacle(loss: fx.Node, chain: list[fx.Node], hidden: Tensor, weight: Tensor, bias: Any) -> str | None:
     if is_used_elsewhere(chain, loss):
         return "the logits are used elsewhere too"
-    labels, logits = example(given["target"]), example(given["input"])
-    if (
-        labels.dtype != torch.int64
-        or logits.dim() != 2
-        or given["size_average"] is not None
-        or given["reduce"] is not None
-    ):
-        return "the loss is not over rows of logits with a class index for each"
-    if any(isinstance(given[name], fx.Node) for name in ("ignore_index", "label_smoothing")):
-        return "the loss's settings change between calls"
-    if weight.dim() != 2 or hidden.dim() < 2 or (bias is not None and bias.dim() != 1):
+    if weight.dim() != 2 or hidden.dim() < 2 or (bias is not None and bias.shape != example(chain[-1]).shape[-1:]):
         return "the head is not one matrix and one vector"
-    if any(type(x).__name__ == "DTensor" for x in (hidden, weight)):
+    if not is_plain(hidden, weight):
         return "the head is sharded"
-    precision = example(chain[-1]).dtype
-    if precision == torch.float64 or any(example(x).dtype not in (precision, torch.float32) for x in chain):
+    if not keeps_precision(chain):
         return "the logits change their precision, or are float64"
-    if given["weight"] is not None and example(given["weight"]).requires_grad:
-        return "the class weights need a gradient"
     return (
         None if is_pure_between(chain[-1], loss) else "something is written in place, or a mode switched, between them"
     )

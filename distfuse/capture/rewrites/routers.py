@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from distfuse.capture.rewrites.experts import is_grouped_product
-from distfuse.capture.rewrites.matching import bound, example, name_of, replace
+from distfuse.capture.rewrites.matching import bound, example, is_plain, name_of, replace
 
 _MOST_CHOSEN, _MOST_EXPERTS = 10, 1024
 
@@ -61,7 +61,7 @@ def fuse_router(node: fx.Node, notes: list[str]) -> None:
     given = bound(node, "input", "k", dim=-1, largest=True, sorted=True, out=None)
     scores, k = example(given["input"]), given["k"]
     plain = given["dim"] in (-1, scores.dim() - 1) and given["largest"] is True and given["out"] is None
-    fixed = isinstance(k, int) and isinstance(scores.shape[-1], int)
+    fixed = isinstance(k, int) and scores.dim() > 0 and is_plain(scores) and isinstance(scores.shape[-1], int)
     if not (
         plain and fixed and scores.is_floating_point() and 0 < k <= _MOST_CHOSEN and scores.shape[-1] <= _MOST_EXPERTS
     ):

@@ -25,6 +25,7 @@ from distfuse.capture.rewrites.matching import (
     replace,
     swaps_last_two,
 )
+from distfuse.compile.tensors import rounded
 
 _SCALINGS, _SUMS, _FILLS = ("mul", "imul", "div", "itruediv"), ("add", "iadd"), ("masked_fill", "masked_fill_")
 # A score that is set to this or less has no weight beside any other.
@@ -55,6 +56,8 @@ def attend_as_written(
     dtype: torch.dtype,
 ) -> Tensor:
     # In its own dtype: float32's least number is -inf in bfloat16.
+    if len(biases) > 1:  # Nor would the scores have rounded their sum to half precision.
+        biases = [bias.to(torch.promote_types(bias.dtype, torch.float32)) for bias in biases]
     mask = functools.reduce(torch.add, biases) if biases else None
     if hidden is not None:
         if fill > -math.inf:  # Equal scores that have no gradient are those of a query of zeros.
@@ -117,12 +120,14 @@ def _read_scores(path: list[fx.Node]) -> _Scores | str:
             continue
         if name == "tanh":
             return "its scores have a soft cap"
-        plain = not node.kwargs and len(others) == len(node.args) - 1 and scores.hidden is None
+        plain = not node.kwargs and len(others) == len(node.args) - 1 == 1 + (name in _FILLS)
+        plain = plain and scores.hidden is None
         leading = node.args[:1] == (source,)
         if plain and name in _SCALINGS and type(others[0]) in (int, float) and (leading or name == "mul"):
             factor: Any = others[0]
             if scores.biases or not 0 < factor < math.inf:
                 return "its scores are scaled after masking, or not by a positive number"
+            factor = rounded(factor, torch.promote_types(example(node).dtype, torch.float32))  # As torch holds it.
             scores = _Scores(scores.scale * (factor if "mul" in name else 1 / factor))
         elif plain and name in _SUMS and _is_float_tensor(others[0]) and (leading or name == "add"):
             scores = _Scores(scores.scale, (*scores.biases, others[0]))  # type: ignore[arg-type]
@@ -144,7 +149,7 @@ def _obstacle(node: fx.Node, chain: list[fx.Node], softmax: fx.Node, scores: _Sc
     q, k, v = map(example, (*chain[-1].args, node.args[1]))
     if bound(softmax, "input", dim=None)["dim"] not in (-1, example(softmax).dim() - 1):
         return "its softmax is not over the keys"
-    if is_used_elsewhere(chain, node):
+    if is_used_elsewhere(chain, node) or any(x in chain for x in (node.args[1], *scores.biases)):
         return "its weights or scores are used elsewhere too"
     for dropout in (bound(x, "input", p=0.5, training=True) for x in chain if name_of(x) == "dropout"):
         if dropout["p"] != 0 and dropout.get("train", dropout["training"]) is not False:

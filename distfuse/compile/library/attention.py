@@ -125,7 +125,7 @@ def attention_backward(
     size, size_v, groups = q.shape[3], v.shape[3], k.shape[1]
     if backend != "math":
         if forms is not None and forms.additive:
-            share = forms.bias(forms.tensor.dtype if backend == "sparse" else q.dtype).share
+            share = forms.bias(forms.tensor.dtype if backend == "sparse" else _bias_dtype(q, mask)).share
             grad = grad if share is None else torch.mul(grad, share, out=torch.empty_like(out))
         grad, q, k, v, out = _loadable(backend, grad, q, k, v, out)
         lse = lse.clone(memory_format=torch.contiguous_format) if lse.data_ptr() % 16 else lse.contiguous()
@@ -182,7 +182,9 @@ def _plan(
     flags = torch.backends.cuda
     cudnn = has_cudnn and flags.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
     kinds = (mask is not None, causal and queries != keys, queries == 1 or keys == 1)
-    allowed = (cudnn, flags.flash_sdp_enabled(), flags.mem_efficient_sdp_enabled())
+    # The efficient kernel takes a mask only in the queries' dtype, which would round a bias.
+    efficient = flags.mem_efficient_sdp_enabled() and _bias_dtype(q, mask) == q.dtype
+    allowed = (cudnn, flags.flash_sdp_enabled(), efficient)
     return choose_backend(Problem(device, capability, q.dtype, size, size_v, *kinds, varying, kernels, *allowed)), scale
 
 
@@ -229,7 +231,12 @@ def _dense_mask(q: Tensor, mask: Mask | None, causal: bool) -> tuple[Tensor | No
     """The bias and the causal flag for a library kernel."""
     if mask is None:
         return None, causal
-    return mask.bias(q.dtype).padded[:, :, : mask.queries, : mask.keys].expand(*q.shape[:3], mask.keys), False
+    padded = mask.bias(_bias_dtype(q, mask.tensor)).padded
+    return padded[:, :, : mask.queries, : mask.keys].expand(*q.shape[:3], mask.keys), False
+
+
+def _bias_dtype(q: Tensor, mask: Tensor | None) -> torch.dtype:
+    return torch.float32 if mask is not None and mask.dtype == torch.float32 and q.itemsize == 2 else q.dtype
 
 
 def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

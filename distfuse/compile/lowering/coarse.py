@@ -23,6 +23,9 @@ _library.define(
 )
 _library.define(f"linear_cross_entropy({_HEAD}, bool hidden_grad) -> Tensor[]")
 _library.define(f"linear_cross_entropy_weight_grads(Tensor upstream, {_HEAD}) -> Tensor[]")
+_library.define(
+    "softmax_statistics(Tensor logits, Tensor? class_weight, *, float scale, float softcap, bool spread) -> Tensor[]"
+)
 _library.define("grouped_matmul(Tensor x, Tensor matrices, Tensor ends, *, bool transposed) -> Tensor[]")
 _library.define("grouped_outer(Tensor x, Tensor y, Tensor ends) -> Tensor[]")
 
@@ -51,6 +54,10 @@ def _loss_shapes(hidden: Tensor, *operands: Any, **options: Any) -> list[Tensor]
     return [losses, *gradient, *_head_gradient_shapes(None, hidden, *operands, **options)]
 
 
+def _statistics_shapes(logits: Tensor, *_class_weight: Any, **options: Any) -> list[Tensor]:
+    return [logits.new_empty(logits.shape[:2], dtype=torch.float32) for _ in range(2 + options["spread"])]
+
+
 def _grouped_matmul_shapes(x: Tensor, matrices: Tensor, _ends: Tensor, *, transposed: bool) -> list[Tensor]:
     return [x.new_empty(x.shape[0], matrices.shape[1 if transposed else 2])]
 
@@ -75,5 +82,6 @@ _register("attention", _attention_shapes)
 _register("attention_backward", _attention_backward_shapes)
 _register("linear_cross_entropy", _loss_shapes)
 _register("linear_cross_entropy_weight_grads", _head_gradient_shapes)
+_register("softmax_statistics", _statistics_shapes)
 _register("grouped_matmul", _grouped_matmul_shapes)
 _register("grouped_outer", _grouped_outer_shapes)

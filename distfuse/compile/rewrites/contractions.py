@@ -9,33 +9,30 @@ from distfuse.compile.extents import hint, product
 from distfuse.compile.ir import Graph, Value, rebuild
 
 
-def merge_contractions(graph: Graph) -> Graph:
+def merge_contractions(graph: Graph, notes: list[str]) -> Graph:
     """Runs before `simplify`, which turns a product over one element into a multiplication."""
     users = graph.users()
 
     def replace(value: Value, new: Mapping[Value, Value]) -> Value | None:
         if value.op != "reduce" or value.attrs["how"] != "sum":
             return None
-        terms = source = value.args[0]
-        while source.op in ("cast", "reshape") and len(users[source]) == 1:
-            # A narrowing cast rounds each term, which one product would not.
-            if source.dtype.itemsize < source.args[0].dtype.itemsize or not source.dtype.is_floating_point:
-                return None
-            source = source.args[0]
-        if source.op != "matmul" or source.rank != 3 or len(users[source]) > 1 or terms.shape[-2:] != source.shape[1:]:
+        terms, chain = value.args[0], [value.args[0]]
+        while chain[-1].op in ("cast", "reshape"):
+            chain.append(chain[-1].args[0])
+        if (source := chain[-1]).op != "matmul" or source.rank != 3 or terms.shape[-2:] != source.shape[1:]:
             return None
         batch, summed = terms.shape[:-2], [dim for dim in value.attrs["dims"] if dim < terms.rank - 2]
         (m, k), n = source.args[0].shape[1:], source.shape[2]
         count = product(batch[dim] for dim in summed)
-        # The operands may have to be copied: that must cost less than writing the terms and reading them back.
-        if hint(count) < 2 or hint(k * (m + n)) > 2 * hint(m * n):
+        if hint(count) < 2:
+            return None
+        if reason := _obstacle(chain, users):
+            notes.append(f"products that are summed stay apart, as {reason} ({value.origin})")
             return None
         kept = [dim for dim in range(len(batch)) if dim not in summed]
         lead = [product(batch[dim] for dim in kept)] * bool(kept)
         # The whole sum can overflow float16 where no term does.
         dtype = value.dtype if source.dtype == torch.float16 else source.dtype
-        if dtype != source.dtype and k != 1:
-            return None
 
         def stacked(x: Value) -> Value:
             """[..., k, size] with the summed dimensions joined to k."""
@@ -49,3 +46,21 @@ def merge_contractions(graph: Graph) -> Graph:
         return tensors.reduce(total, "sum", [dim - terms.rank for dim in value.attrs["dims"] if dim not in summed])
 
     return rebuild(graph, replace)
+
+
+def _obstacle(chain: list[Value], users: Mapping[Value, list[Value]]) -> str | None:
+    """`chain` leads from the terms back to the batched product."""
+    source = chain[-1]
+    (m, k), n = source.args[0].shape[1:], source.shape[2]
+    if any(len(users[link]) > 1 for link in chain):
+        return "they are used elsewhere too"
+    if any(link.op == "cast" and not _widens(link.args[0].dtype, link.dtype) for link in chain):
+        return "each is first cast to a dtype that may change it"
+    if source.dtype == torch.float16 and k != 1:
+        return "their sum could overflow float16"
+    # The operands may have to be copied: that must cost less than writing the terms and reading them back.
+    return "their operands are larger than they are" if hint(k * (m + n)) > 2 * hint(m * n) else None
+
+
+def _widens(narrow: torch.dtype, wide: torch.dtype) -> bool:
+    return narrow.is_floating_point and wide.is_floating_point and narrow.itemsize < wide.itemsize

@@ -37,6 +37,8 @@ def merge_linears(graph: Graph, notes: list[str]) -> Graph:
         forward.update(dict.fromkeys(products, products))
         if terms := _summed_gradients(matrices, users):
             backward.update(dict.fromkeys(terms, terms))
+        elif all(_products_with(matrix, users) for matrix in matrices):
+            notes.append(f"merged linears' gradients stay apart, as they are not just summed ({products[0].origin})")
 
     merged: dict[Group, Value] = {}
     absent: set[Value] = set()
@@ -88,9 +90,13 @@ def _stacked(matrices: list[Value]) -> Value:
     return tensors.to(ops.pack(*map(_weight, matrices)), matrices[0].dtype)  # type: ignore[arg-type]
 
 
+def _products_with(matrix: Value, users: Mapping[Value, list[Value]]) -> list[Value]:
+    return [user for user in users[matrix] if user.op == "matmul" and user.args[1] is matrix]
+
+
 def _summed_gradients(matrices: list[Value], users: Mapping[Value, list[Value]]) -> Group | None:
     """One product with each matrix, if they are all terms of one sum and of nothing else."""
-    found = [[user for user in users[matrix] if user.op == "matmul" and user.args[1] is matrix] for matrix in matrices]
+    found = [_products_with(matrix, users) for matrix in matrices]
     if any(len(products) != 1 for products in found):
         return None
     terms = tuple(products[0] for products in found)

@@ -19,11 +19,14 @@ from distfuse.compile.codegen.kernels import Kernel
 from distfuse.compile.library.attention import attention, attention_backward
 from distfuse.compile.library.grouped import grouped_matmul, grouped_outer
 from distfuse.compile.library.loss import linear_cross_entropy, linear_cross_entropy_weight_grads
+from distfuse.compile.library.softmax import softmax_statistics
 from distfuse.compile.pipeline import Plan, generate
 from distfuse.compile.runtime.building import start_building, wait_for
 from distfuse.compile.runtime.memory import Roomy, conform, pack, realign
 from distfuse.compile.runtime.reference import reference_kernel
-from distfuse.compile.runtime.verifying import verifier
+from distfuse.compile.verifying.kernels import verifier
+from distfuse.compile.verifying.library import verified
+from distfuse.compile.verifying.rewrites import verify_rewrites
 from distfuse.internals.distributed_api import marked
 from distfuse.internals.torch_api import empty_on_current_gpu, raw_stream, reinterpret, tree_leaves, zero_all
 from distfuse.kernels import driver
@@ -33,7 +36,7 @@ from distfuse.kernels.interpreter import interpret
 Run = Callable[[list[Any], Sequence[int]], list[Any]]
 LIBRARY = (
     *(attention, attention_backward, grouped_matmul, grouped_outer),
-    *(linear_cross_entropy, linear_cross_entropy_weight_grads),
+    *(linear_cross_entropy, linear_cross_entropy_weight_grads, softmax_statistics),
 )
 
 # For a profiler: the executables that there are, and whom to tell of new ones.
@@ -103,12 +106,18 @@ class Executable:
         if plan.target.verifies:
             symbols = plan.schedule.graph.symbols
             names["verifiers"] = [verifier(x, kernel.name, symbols, device) for x, kernel in plan.kernels.items()]
+            names["verified"] = verified
         path = f"<distfuse launcher {hashlib.sha256(plan.launcher.encode()).hexdigest()[:16]}>"
         linecache.cache[path] = (len(plan.launcher), None, plan.launcher.splitlines(keepends=True), path)
         source = re.sub(r"(?m)^    # step (\d+)$", r"    mark(\1)", plan.launcher) if mark else plan.launcher
         names["mark"] = mark
         exec(compile(source, path, "exec"), names)
-        return names["run"]
+
+        def verify_and_run(inputs: list[Any], sizes: Sequence[int]) -> list[Any]:
+            verify_rewrites(plan.history, plan.results, inputs, sizes, device)
+            return names["run"](inputs, sizes)
+
+        return verify_and_run if plan.history else names["run"]
 
 
 class _Callees(dict[int, Callable[..., Any]]):

@@ -1,4 +1,4 @@
-"""`DISTFUSE_VERIFY=1`: each kernel's results against the same ops in float64, on the data that it really got."""
+"""A generated kernel's results against the same ops in float64."""
 
 from __future__ import annotations
 
@@ -12,10 +12,8 @@ from distfuse.compile.ir import Value
 from distfuse.compile.pointwise import POINTWISE
 from distfuse.compile.runtime.reference import MEANINGS, reference_results
 from distfuse.compile.schedule.steps import Launch
+from distfuse.compile.verifying.comparing import TOLERANCE, fault, off
 
-# Of an element's size plus the tensor's typical one: a few roundings, or for float32 a long sum in another order.
-TOLERANCE = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2**-15, torch.float64: 2**-36}
-SLACK = 8  # How many times torch's own error a kernel may have on top, which is what counts where terms cancel.
 MOST_FLIPPED = 1e-4  # The share of elements that a last bit may send the other way at a comparison.
 
 
@@ -38,9 +36,10 @@ def verifier(launch: Launch, name: str, symbols: Sequence[str], device: torch.de
                     continue
                 if "parts" in value.attrs:
                     got = MEANINGS["reduce"](got, value.attrs.get("how", "sum"), (0,))
-                off = _off(got, usual[value], exact[value], tolerance[value])
-                if (count := int(off.sum())) > flips * off.numel():
-                    raise ArithmeticError(_report(name, value, values, got, exact[value], off, count))
+                wrong = off(got, usual[value], exact[value], tolerance[value])
+                if int(wrong.sum()) > flips * wrong.numel():
+                    what, result, cure = f"the kernel {name}", f"a {got.dtype} result", "DISTFUSE_EXECUTOR=reference"
+                    raise fault(what, result, got, exact[value], wrong, cure, (x.origin for x in (value, *values)))
 
         return compare
 
@@ -55,28 +54,3 @@ def _can_flip(value: Value) -> bool:
 def _races(value: Value) -> bool:
     """Where indices repeat, any of the elements written may be the one that stays."""
     return value.op == "scatter" and not value.attrs["accumulate"]
-
-
-def _off(got: Tensor, usual: Tensor, exact: Tensor, tolerance: float) -> Tensor:
-    usual = usual.to(got.dtype)
-    agrees = (got == usual) | (got == exact.to(got.dtype))
-    if not got.is_floating_point():
-        return ~agrees
-    size, noise = (x.abs().nan_to_num(0, 0, 0) for x in (exact, usual - exact))
-    allowed = tolerance * (size + size.mean()) + SLACK * (noise + noise.mean()) + torch.finfo(got.dtype).tiny
-    return ~(agrees | ((got - exact).abs() <= allowed) | (got.isnan() & (usual.isnan() | exact.isnan())))
-
-
-def _report(
-    name: str, value: Value, values: Sequence[Value], got: Tensor, exact: Tensor, off: Tensor, count: int
-) -> str:
-    first = tuple(off.nonzero()[0].tolist())
-    lines = dict.fromkeys(str(x.origin) for x in (value, *values) if x.origin and x.origin.file)
-    return "\n  ".join(
-        [
-            f"DISTFUSE_VERIFY: the kernel {name} is off in {count} of {off.numel()} elements of a {got.dtype} result. "
-            f"At {list(first)} it gave {got[first].item()}, and the reference {exact[first].item()}. This is a fault "
-            "in distfuse, and DISTFUSE_EXECUTOR=reference avoids it. The result's line, then the kernel's others:",
-            *lines,
-        ]
-    )
