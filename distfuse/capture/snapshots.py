@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from typing import Any
 
@@ -62,6 +63,8 @@ class Snapshot:
             return list(thing)
         elif isinstance(thing, types.MethodType):
             return [thing.__func__, thing.__self__]
+        elif type(thing) is functools.partial:
+            return [thing.func, thing.args, thing.keywords]
         else:
             self.shared.append(thing)
         return []

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import distfuse
+from distfuse.capture.region import Region
 
 DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt2", "gpt_neox"]
 
@@ -42,6 +43,17 @@ def test_left_padding_and_packing_keep_their_meaning_in_a_sliding_window(zoo, at
     packed = plain | {"position_ids": torch.arange(6, device=zoo.device).repeat(2, 2)}
     zoo.agree(compiled, eager, packed)
     assert not torch.allclose(zoo.step(compiled, packed)[0], zoo.step(compiled, plain)[0])
+
+
+def test_blocks_whose_masks_alternate_skip_their_guards(zoo, monkeypatch):
+    guarded, original = [], Region.observed
+    monkeypatch.setattr(Region, "observed", lambda *a, **k: guarded.append(a[1]) or original(*a, **k))
+    settings = {"num_hidden_layers": 5, "layer_types": (["sliding_attention", "full_attention"] * 3)[:5]}
+    compiled, eager = zoo.pair(zoo.build("gemma3_text", settings=settings))
+    for seed in range(2):
+        guarded.clear()
+        zoo.agree(compiled, eager, zoo.batch(seed=seed))
+    assert [block.self_attn.layer_idx for block in guarded] == [0, 1]
 
 
 def test_the_cache_of_a_training_step_is_right_and_differentiable(zoo):
