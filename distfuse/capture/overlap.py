@@ -37,7 +37,8 @@ def guard_against_overlap(
             return graph(*args)
         bases = [_base([args[n] for n in group]) for group in groups]
         if any(base is None for base in bases):
-            give_up("it writes to memory that is shared by arguments with different dtypes or histories")
+            does = "writes to, or reads with as_strided," if convention.at_storage_start else "writes to"
+            give_up(f"it {does} memory that is shared by tensors with different dtypes or histories")
             return eager(*args)
         layouts = {
             n: (g, args[n].shape, args[n].stride(), args[n].storage_offset(), args[n].requires_grad)

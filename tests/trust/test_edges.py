@@ -141,3 +141,10 @@ def test_a_write_to_windows_keeps_the_elements_between_them(size, step, kernels)
         return
     with pytest.warns(distfuse.FallbackWarning, match="windows of `unfold`"):
         torch.testing.assert_close(distfuse.jit(function)(x := data(9)), function(x))
+
+
+def test_diagonals_and_windows_of_a_leaf_that_has_gaps_and_starts_late(kernels):
+    def function(x):
+        return x.diagonal(-1, 2, 0).sin(), x.unfold(1, 3, 2).cos()
+
+    assert_as_eager(function, *(lambda n=n: (data(n, 8, 10)[1:, :, ::2].requires_grad_(),) for n in (5, 7)))

@@ -17,7 +17,7 @@ from distfuse.compile.tensors import apply, expand, narrow, to
 @lowers(
     *("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach", "clone"),
     *("lift_fresh", "lift_fresh_copy", "_to_copy", "prims::convert_element_type", "prims::view_of", "prims::squeeze"),
-    *("prims::split_dim", "prims::collapse_view", "prims::reshape", "prims::clone"),
+    *("prims::split_dim", "prims::collapse_view", "prims::reshape", "prims::clone", "prims::copy_strided"),
 )
 def _same_elements(_: TensorType, x: Value, *_args: Any, **_options: Any) -> Value:
     return x
@@ -151,6 +151,24 @@ def _slice_backward(
 @lowers("select_backward")
 def _select_backward(out: TensorType, grad: Value, _shape: Any, dim: int, index: Extent) -> Value:
     return _select_scatter(out, tensors.full(out.shape, 0, out.dtype), grad, dim, index)
+
+
+@lowers("diagonal.default")
+def _diagonal(out: TensorType, x: Value, offset: Extent = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    """Not by `as_strided`, as torch would: that ties the graph to where its argument starts in memory."""
+    starts, others = {dim1 % x.rank: maximum(-offset, 0), dim2 % x.rank: maximum(offset, 0)}, itertools.count()
+    for dim, start in starts.items():
+        x = narrow(x, dim, start, out.shape[-1])
+    return ops.gather(x, *(tensors.positions(out.shape, -1 if d in starts else next(others)) for d in range(x.rank)))
+
+
+@lowers("unfold")
+def _unfold(out: TensorType, x: Value, dimension: int, size: Extent, step: Extent) -> Value:
+    if not x.rank:
+        return x
+    index = [tensors.positions(out.shape, dim) for dim in range(x.rank)]
+    index[dimension] = tensors.add(tensors.mul(index[dimension], step), tensors.positions(out.shape, -1))
+    return ops.gather(x, *index)
 
 
 @lowers("diagonal_scatter")
