@@ -33,6 +33,11 @@ def _split(shape, d, k):
     return (*shape[:d], k + 1, shape[d] // (k + 1), *shape[d + 1 :])
 
 
+def _at_own_values(x, d):
+    index = tensors.apply("remainder", x, x.shape[d])
+    return [index if n == d else tensors.positions(x.shape, n) for n in range(x.rank)]
+
+
 def _along(d, *bounds):
     return (*[slice(None)] * d, slice(*bounds))
 
@@ -83,21 +88,29 @@ STEPS = {
         tensors.sub(x, tensors.reduce(x, "max", [d], True)),
         lambda a, b, _: a - a.amax(d, keepdim=True),
     ),
-    "gather": lambda x, y, d, k: (
-        ops.gather(
-            x,
-            *(
-                tensors.apply("remainder", x, x.shape[d]) if n == d else tensors.positions(x.shape, n)
-                for n in range(x.rank)
-            ),
-        ),
-        lambda a, b, _: a.gather(d, a % a.shape[d]),
+    "gather": lambda x, y, d, k: (ops.gather(x, *_at_own_values(x, d)), lambda a, b, _: a.gather(d, a % a.shape[d])),
+    "scatter": lambda x, y, d, k: (
+        ops.scatter(x, tensors.view(y, x.shape), *_at_own_values(x, d), accumulate=True),
+        lambda a, b, _: a.scatter_add(d, a % a.shape[d], b.reshape(a.shape)),
     ),
+    "stored": lambda x, y, d, k: (
+        ops.store(x, strides=tensors.dense_strides(x.shape, [*range(d, x.rank), *range(d)])),
+        lambda a, b, _: a,
+    ),
+}
+# From the input's shape, its strides.
+LAYOUTS = {
+    "dense": tensors.dense_strides,
+    "transposed": lambda shape: tensors.dense_strides(shape[::-1])[::-1],
+    "gaps": lambda shape: tensors.dense_strides([size + 1 for size in (*shape, 1)])[:-1],
+    "expanded": lambda shape: (0, *tensors.dense_strides(shape[1:])),
+    "windows": lambda shape: (1,) * len(shape),
 }
 SHAPES = ("n, m", "n, 6", "4, n, m", "n, 2 * m", "6, 4, 5", "n, 3, 8", "12, 10", "n + 1, n")
 SIZES = ((5, 6), (8, 4), (7, 9), (4, 33), (19, 5), (6, 6))
 CHAINS = st.tuples(
     st.sampled_from(SHAPES),
+    st.sampled_from(list(LAYOUTS)),
     st.lists(st.sampled_from(SIZES), min_size=3, max_size=3, unique=True),
     st.lists(
         st.tuples(
@@ -112,13 +125,14 @@ CHAINS = st.tuples(
 )
 
 
-def built(shape, sizes, steps):
+def built(shape, layout, sizes, steps):
     """The graph, and for each of the sizes its input and outputs. Steps that do not fit at all of them are left out."""
     bindings = [dict(zip("nm", pair)) for pair in sizes]
     extents = eval(shape, {name: symbol(name, size) for name, size in bindings[0].items()})
-    values = [ops.input_(TensorType(extents, torch.int64), tensors.dense_strides(extents))]
+    values = [ops.input_(TensorType(extents, torch.int64), LAYOUTS[layout](extents))]
     torch.manual_seed(0)
-    known, used = [[torch.randint(1000, eval(shape, dict(bound)), device=DEVICE) for bound in bindings]], set()
+    memory, concrete = torch.randint(1000, (4000,), device=DEVICE), [eval(shape, dict(bound)) for bound in bindings]
+    known, used = [[memory.as_strided(sizes, LAYOUTS[layout](sizes)) for sizes in concrete]], set()
     for name, first, second, dim, k in steps:
         a, b = (len(values) - 1 - back % len(values) for back in (first, second))
         try:
@@ -146,9 +160,9 @@ def check(graph, calls):
 
 
 def items_of(case):
-    for chain in {repr(chain[:2]): chain for chain in drawn(CHAINS, *case)}.values():
+    for chain in {repr(chain[:3]): chain for chain in drawn(CHAINS, *case)}.values():
         graph, calls = built(*chain)
-        key = f"index-chains {hashlib.sha256(f'{graph} {chain[1]}'.encode()).hexdigest()[:16]}"
+        key = f"index-chains {hashlib.sha256(f'{graph} {chain[2]}'.encode()).hexdigest()[:16]}"
         yield key, f"built{chain}", functools.partial(check, graph, calls)
 
 

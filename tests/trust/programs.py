@@ -259,7 +259,8 @@ def check(program, source, for_gpu=False):
             error.add_note(f"On the executor {executor}")
             raise
     record = compiled._distfuse_record
-    assert record.compilations and not record.fallbacks and not record.graph_breaks, distfuse.explain(compiled)
+    outside = [*record.fallbacks, *record.graph_breaks]
+    assert record.compilations and not outside, outside
     return "agreed"
 
 

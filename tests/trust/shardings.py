@@ -54,6 +54,7 @@ PRODUCTS = {
     "ops.matmul({a}, {b})": "{a} @ {b}",
     "ops.matmul({a}, ops.permute({a}, [*range({r} - 2), -1, -2]))": "{a} @ {a}.mT",
     "ops.matmul(ops.permute({a}, [*range({r} - 2), -1, -2]), {b})": "{a}.mT @ {b}",
+    "ops.set(ops.sum(ops.permute({a}, [0, 2, 1]) @ {b}, [0]))": "({a}.permute(0, 2, 1) @ {b}).sum(0)",
     "ops.linear({a}, {b})": "F.linear({a}, {b})",
     "ops.linear({a}, {b}, ops.sum({b}, [1]))": "F.linear({a}, {b}, {b}.sum(1))",
 }
@@ -270,6 +271,8 @@ def check(program, lines, scopes, places):
         for name, x in ((name, x) for name, x in wholes.items() if name not in lines):
             x = part(x, places[name].mesh, places[name].absolute(), world.rank) if name in places else x
             inputs[name] = x.to(world.device, copy=True).contiguous()
+            if x.dim() > 1 and len(lines) % 2:
+                inputs[name] = inputs[name].mT.contiguous().mT
         with mock.patch.dict(os.environ, DISTFUSE_EXECUTOR=executor):
             results = fd.execute(list(inputs.values()), device=world.device)
         checks = list(zip(outputs, results, fd.fec.get_output_shardings(), map(places.get, outputs), strict=True))
