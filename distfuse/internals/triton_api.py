@@ -83,7 +83,7 @@ def compiler_identity(arch: int) -> tuple[object, ...]:
     """What tells one Triton from another: its release, its build, its assembler, and the variables that steer them."""
     settings = {name: value for name, value in os.environ.items() if name.startswith("TRITON_") and "CACHE" not in name}
     settings |= libtriton.get_cache_invalidating_env_vars()
-    settings |= {name: os.environ.get(name) for name in ("PTXAS_OPTIONS", "DISABLE_PTXAS_OPT")}
+    settings |= {name: os.environ.get(name, "") for name in ("PTXAS_OPTIONS", "DISABLE_PTXAS_OPT")}
     return triton.__version__, _build_sizes(arch, settings.get("TRITON_PTXAS_PATH")), sorted(settings.items())
 
 

@@ -12,7 +12,7 @@ import distfuse
 from distfuse.capture import calling
 from distfuse.compile.runtime import replay, tuning
 from distfuse.compile.runtime.executable import Executable
-from tests.capture.test_replay import without_a_gpu  # noqa: F401  So that a CPU records too.
+from tests.replaying import allow_replays
 from tests.support import DEVICE, assert_as_eager, distance, leaf, llama, tokens, train_step
 
 # A recording on a CPU sees the weights through tensors of its own.
@@ -52,8 +52,9 @@ def trained(shortage):
 
 
 @pytest.fixture
-def models(trained):
+def models(trained, monkeypatch):
     """An eager model and a compiled one, whose graphs take any length."""
+    allow_replays(monkeypatch)
     for length in (21, 22):
         train_step(trained[1], tokens(length=length))
     return trained
