@@ -194,6 +194,18 @@ def test_dropout_draws_anew_and_follows_the_seed(replays):
     assert distance(step(seed=1), before_recording) < 1e-4
 
 
+def test_a_step_goes_on_when_its_recording_does_not_fit(replays, monkeypatch):
+    def too_large(*_args):
+        attempts.append(None)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(replay, "_capture", too_large)
+    attempts, models = [], (distfuse.jit(llama(), strict=True), llama())
+    for _ in range(6):
+        assert distance(*(train_step(model, tokens())[1] for model in models)) < 1e-4
+    assert len(attempts) == 3 and not replays  # Once for each block.
+
+
 def test_recording_can_be_turned_off(replays, monkeypatch):
     monkeypatch.setenv("DISTFUSE_CUDA_GRAPHS", "0")
     model = distfuse.jit(llama(), strict=True)

@@ -46,6 +46,7 @@ RECORDABLE_CALLS = frozenset(
 # A profiler's, which is handed each replay to run.
 WRAPPERS: list[Callable[[Executable, Sequence[int], Callable[[], None]], None]] = []
 
+_NOT_AGAIN = -(2**62)  # A count of runs that stops recording until the sizes change.
 _lock = threading.RLock()
 _recorded_addresses: set[int] = set()  # Inputs at these addresses will come again, and so need no copy.
 
@@ -159,9 +160,12 @@ class Replayer:
         recording = next(filter(Recording.is_idle, known.recordings.get(key, ())), None)
         if recording is None and self._should_record(known, sizes):
             copied = [n for n, address in zip(self._data, key) if not address]
-            with without_autocast(), on_device(self.executable.device):
-                recording = Recording(self.executable, inputs, sizes, copied)
-            known.recordings.setdefault(key, []).append(recording)
+            try:
+                with without_autocast(), on_device(self.executable.device):
+                    recording = Recording(self.executable, inputs, sizes, copied)
+                known.recordings.setdefault(key, []).append(recording)
+            except torch.OutOfMemoryError:  # A recording cannot use the allocator's cached blocks, and a launch can.
+                known.runs = _NOT_AGAIN
         known.last, known.last_forms = recording, (sizes, layouts)
         return recording
 
@@ -172,7 +176,7 @@ class Replayer:
         small = _allocated_bytes(self.executable.plan, tuple(sizes)) <= MOST_BYTES_PER_STEP * len(schedule.steps)
         small = small and _has_memory_to_spare(self.executable.device)
         if not small:
-            known.runs = -(2**62)  # Not again, until the sizes change.
+            known.runs = _NOT_AGAIN
         return small
 
 
