@@ -31,6 +31,7 @@ from distfuse.compile.runtime.memory import can_be_moved
 from distfuse.compile.target import target_for
 from distfuse.internals import tracing_api
 
+MOST_CAPTURED_OPS = 50_000
 # Beyond torch's core set.
 DECOMPOSED = (
     *("native_layer_norm", "native_group_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_functional"),
@@ -81,6 +82,9 @@ class Backend:
 
         @leaving_script(lambda: script_of_capture(module, arguments))
         def attempt() -> Function:
+            ops = len(module.graph.nodes)
+            if ops > MOST_CAPTURED_OPS:  # Before tracing, which takes several times as long.
+                raise Unsupported(f"it has {ops} ops, over the limit of {MOST_CAPTURED_OPS}: compile it in parts")
             with stage("rewritten before autodiff"):
                 rewritten = rewrite_coarsely(module, notes)
                 examples = unwrap_floats(rewritten)

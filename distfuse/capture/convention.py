@@ -84,7 +84,8 @@ def lower_joint(joint: Joint, fakes: Sequence[Any], roles: Sequence[str], device
     for position, fake in enumerate(fakes):
         if isinstance(fake, torch.SymInt) and fake.node.expr.is_Symbol and fake.node.expr not in symbols:
             signed = fake.node.shape_env.var_to_range[fake.node.expr].lower < 0
-            symbols[fake.node.expr] = symbol(f"s{len(symbols)}", int(fake.node.hint), bool(signed))
+            name = f"{'z' if signed else 's'}{len(symbols)}"  # The cache knows a symbol by its name alone.
+            symbols[fake.node.expr] = symbol(name, int(fake.node.hint), bool(signed))
             sizes.append(position)
 
     lowerer = Lowerer(joint.module, device, symbols)

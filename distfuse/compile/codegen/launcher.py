@@ -177,6 +177,8 @@ class _Writer:
             return operands[template.position]
         if isinstance(template, ops.PlanDevice):
             return "device"
+        if isinstance(template, ops.Foreign):
+            return self.constant(template, callee=True)
         if isinstance(template, tuple):
             return f"[{', '.join(self.argument(x, operands) for x in template)}]"
         if isinstance(template, Polynomial):
