@@ -79,6 +79,8 @@ def meaning(
 
     attrs = {key: attr if key in ("parts", "strides") else concrete(attr) for key, attr in value.attrs.items()}
     rounds = attrs.pop("exact", False) or value.op == "cast"
+    if value.op == "partial_matmul" and not precise:  # A kernel rounds the tile that it multiplies.
+        operands = [x.to(arg.dtype).to(x.dtype) for x, arg in zip(operands, value.args)]
     if value.op == "constant":
         result = torch.full((), attrs["value"], dtype=_held(value.dtype), device=device)
     elif value.op == "iota":

@@ -78,15 +78,26 @@ def attention_backward(
 def attention_backward_doubt(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, _lse: Tensor, mask: Tensor | None, **options: Any
 ) -> list[Tensor]:
-    """How far each gradient moves because fused kernels take each row's `sum(grad * out)` from the rounded output."""
+    """How far a fused kernel's roundings may move each gradient, which is far where its terms cancel.
+
+    Such a kernel rounds the weights, their gradients and each head's part of a sum, and it takes each row's
+    `sum(grad * out)` from the rounded output.
+    """
+
+    def of_product(a: Tensor, b: Tensor) -> Tensor:
+        return (a.square() @ b.square()).sqrt() + (a @ b).abs()
+
     dq, dk, dv = (_wide(x.new_zeros(x.shape)) for x in (q, k, v))
-    shifts = (_wide(grad) * out).norm(dim=-1, keepdim=True) * TOLERANCE[out.dtype] / 8
-    shifts *= abs(q.shape[-1] ** -0.5 if options["scale"] is None else options["scale"])
+    scale = abs(q.shape[-1] ** -0.5 if options["scale"] is None else options["scale"])
     for queries, keys, hiding in _heads(q, k, mask):
-        own_q, own_k = _wide(q[queries]), _wide(k[keys])
-        of_scores = _attend(own_q, own_k, _wide(v[keys]), hiding, **options)[1] * shifts[queries]
-        dq[queries], dk[keys] = (of_scores @ own_k).abs(), (of_scores.square().mT @ own_q.square()).sum(0).sqrt()
-    return [dq, dk, dv]
+        own_q, own_k, own_v, own_grad = map(_wide, (q[queries], k[keys], v[keys], grad[queries]))
+        weights, terms = _attend(own_q, own_k, own_v, hiding, **options)[1], own_grad * out[queries]
+        of_scores = weights * (own_grad @ own_v.T - terms.sum(-1, keepdim=True)) * scale
+        shifts = weights * terms.norm(dim=-1, keepdim=True) * scale
+        dq[queries] = of_product(of_scores, own_k) + (shifts @ own_k).abs()
+        dk[keys] = (of_product(of_scores.mT, own_q) + (shifts.square().mT @ own_q.square()).sqrt()).sum(0)
+        dv[keys] = of_product(weights.mT, own_grad).sum(0)
+    return [x * (TOLERANCE[out.dtype] / 8) for x in (dq, dk, dv)]
 
 
 def _shaped(logits: Tensor, scale: float, softcap: float) -> Tensor:
