@@ -353,3 +353,10 @@ def test_the_example_in_the_docs_runs(world):
     want = scope["x"] @ scope["weight"].T
     dist.all_reduce(want)
     torch.testing.assert_close(scope["y"], want, atol=1e-4, rtol=1e-4)
+
+
+def test_a_part_of_one_element_travels_whatever_its_stride(world):
+    mesh, ids = DeviceMesh(range(world.size)), torch.arange(world.size, device=world.device)
+    with FusionDefinition() as fd:
+        fd.add_output(place(fd.ops.set(place(fd.define_tensor([-1], dtype=DataType.Int), mesh, x=0)), mesh))
+    torch.testing.assert_close(fd.execute([ids[world.rank :: 5][:1]]), [ids])

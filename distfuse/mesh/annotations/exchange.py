@@ -58,7 +58,8 @@ def _group_in(everyone: Any, ranks: tuple[int, ...]) -> Any:
 
 def _bytes(x: Tensor) -> Tensor:
     """Backends move fewer dtypes than torch has."""
-    return x.view(-1).view(torch.uint8) if x.dtype not in (torch.float32, torch.bfloat16, torch.float16) else x.view(-1)
+    flat = x.view(-1) if x.numel() > 1 else x.as_strided((x.numel(),), (1,))  # A lone element may have any stride.
+    return flat if x.dtype in (torch.float32, torch.bfloat16, torch.float16) else flat.view(torch.uint8)
 
 
 def _in_group_order(parts: Tensor, ranks: Sequence[int]) -> Tensor:
