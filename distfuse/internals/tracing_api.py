@@ -213,6 +213,25 @@ class Joint:
     grad_mode_after: bool | None
 
 
+@dataclass(frozen=True)
+class _Histories:
+    """What torch's analysis misses, as it takes `detach()` for a view like any other."""
+
+    extended: set[int]  # The arguments whose history the function changes.
+    separate: set[int]  # The results with a history that are no view of an argument, to autograd.
+
+
+def _histories(args: Sequence[Any], before: Sequence[Any], results: Sequence[Any]) -> _Histories:
+    def root(x: Tensor) -> int:
+        return id(x if x._base is None else x._base)
+
+    roots = {root(arg) for arg in args if isinstance(arg, Tensor)}
+    return _Histories(
+        {n for n, arg in enumerate(args) if getattr(arg, "grad_fn", None) is not before[n]},
+        {n for n, x in enumerate(results) if getattr(x, "grad_fn", None) and root(x) not in roots},
+    )
+
+
 def trace_joint(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTensorMode, table: Any) -> Joint | str:
     """The joint graph, or what keeps there from being one."""
     config = AOTConfig(
@@ -226,9 +245,14 @@ def trace_joint(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTe
         dynamic_shapes=True,
     )
 
+    seen: list[_Histories] = []
+
     def flat(*args: Any) -> list[Any]:
+        before = [getattr(arg, "grad_fn", None) for arg in args]
         with fx.traceback.preserve_node_meta(), MaskedWrites():
-            return list(function(*args))
+            results = list(function(*args))
+        seen.append(_histories(args, before, results))
+        return results
 
     # Backward runs outside autocast, as torch recommends.
     with contextlib.ExitStack() as stack, torch._functorch.config.patch(backward_pass_autocast="off"):
@@ -256,12 +280,17 @@ def trace_joint(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTe
     outputs = results[: len(results) - len(fakes)] if state.needs_autograd else results
     written = {position: facts.input_info[position] for position in facts.mutated_inp_runtime_indices}
     mutated = {
-        position: not (info.mutations_under_no_grad_or_inference_mode or info.mutations_hidden_from_autograd)
+        position: position in seen[0].extended
+        and not (info.mutations_under_no_grad_or_inference_mode or info.mutations_hidden_from_autograd)
         for position, info in written.items()
     }
     bases = len(mutated) + len(facts.output_info)
     infos = dict(enumerate(facts.output_info, len(mutated)))
     aliases = {n: alias for n, info in infos.items() if (alias := _alias(info, len(mutated), bases))}
+    if any(alias.of_argument and n - len(mutated) in seen[0].separate for n, alias in aliases.items()):
+        return (
+            "it returns an argument's memory with a history of its own, after a write to `detach()`: clone that first"
+        )
     differentiable = [
         *(n for n, info in enumerate(written.values()) if info.requires_grad),
         *(

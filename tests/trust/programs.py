@@ -85,7 +85,7 @@ SIZES = ((5, 6), (7, 3), (2, 37), (33, 8), (1, 4), (19, 2), (4, 70))
 # How an argument lies in memory. An alias is a view of the argument before it.
 LAYOUTS = ("dense", "dense", "dense", "transposed", "strided", "offset", "expanded", "alias")
 # What distfuse says that it cannot compile. Any other refusal is a failure.
-DECLINED = ("writes to windows of `unfold`",)
+DECLINED = ("writes to windows of `unfold`", "memory with a history of its own")
 _PATIENT = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 
 

@@ -148,3 +148,16 @@ def test_diagonals_and_windows_of_a_leaf_that_has_gaps_and_starts_late(kernels):
         return x.diagonal(-1, 2, 0).sin(), x.unfold(1, 3, 2).cos()
 
     assert_as_eager(function, *(lambda n=n: (data(n, 8, 10)[1:, :, ::2].requires_grad_(),) for n in (5, 7)))
+
+
+def test_a_tracked_write_to_a_detached_argument_leaves_its_history_alone(kernels):
+    assert_as_eager(lambda x, w: (x.detach().copy_(w * 1) * 2, x * 3), lambda: (leaf(4) * 1, leaf(4)))
+
+
+def test_an_arguments_memory_with_a_history_of_its_own_is_left_to_eager(kernels):
+    def function(x, w):
+        return x.detach().copy_(w * 2)[1:], x[:-1]
+
+    with pytest.warns(distfuse.FallbackWarning, match="history of its own"):
+        got, want = (observe(f, lambda: (leaf(4), leaf(4)), 0) for f in (distfuse.jit(function), function))
+    torch.testing.assert_close(got, want)
