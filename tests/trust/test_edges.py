@@ -161,3 +161,16 @@ def test_an_arguments_memory_with_a_history_of_its_own_is_left_to_eager(kernels)
     with pytest.warns(distfuse.FallbackWarning, match="history of its own"):
         got, want = (observe(f, lambda: (leaf(4), leaf(4)), 0) for f in (distfuse.jit(function), function))
     torch.testing.assert_close(got, want)
+
+
+def test_a_thin_product_whose_operands_repeat_along_the_inner_dimension(kernels):
+    def function(row, large, small):
+        x = row.expand(4, 72)
+        return x.T @ x + 1, large @ small.expand(72, 4)
+
+    def arguments():
+        row, small = torch.arange(72.0, device=DEVICE) % 3, torch.tensor([1, 2, torch.inf, 0], device=DEVICE)
+        return row.bfloat16(), torch.ones(40, 72, device=DEVICE).bfloat16(), small.bfloat16()
+
+    explanation = assert_as_eager(function, arguments)
+    assert sum(fusion.source.count("P.dot(") for fusion in explanation.fusions) == 2

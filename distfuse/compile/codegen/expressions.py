@@ -168,6 +168,13 @@ class Emitter:
             term = self.let(f"tl.where({mask}, {term.code}, 0.0)", axes=AXES)
         return replace(self.rounded(term, dtype), padded=True)
 
+    def factor(self, value: Value, index: Index, summed: str, guard: Term | None = None) -> Term:
+        """A product's operand from memory, zero past the end of the axis `summed`, also if it repeats along that."""
+        term = self.element(value, index, guard)
+        if summed in self.masks and summed not in term.axes:
+            term = self.let(f"tl.where({self.masks[summed]}, {term.code}, 0.0)", term, axes=[summed])
+        return self.rounded(term, value.dtype)
+
     def in_own_dtype(self, term: Term, dtype: torch.dtype) -> str:
         return self.rounded(term, dtype).raw or term.code
 
@@ -305,7 +312,7 @@ class Emitter:
         # A guard may mix both axes, while each operand runs along one. Its own range is what keeps it safe.
         guard_a, guard_b = (self._all(self._within(p, n) if guard else []) for p, n in zip(index, value.shape))
         (k_a, padded), (k_b, _) = self.inner_index(size, 1 - axes[0]), self.inner_index(size, 1 - axes[1])
-        operands = self.element(a, (i, k_a), guard_a), self.element(b, (k_b, j), guard_b)
+        operands = self.factor(a, (i, k_a), str(k_a), guard_a), self.factor(b, (k_b, j), str(k_b), guard_b)
         (rows, cols), (left, right) = self.fusion.tiling.block, (operands[axis] for axis in axes)
         factors = f"tl.broadcast_to({left.raw}, [{rows}, {padded}]), tl.broadcast_to({right.raw}, [{padded}, {cols}])"
         return self.let(f"P.dot({factors}, tl.zeros([{rows}, {cols}], tl.float32))", axes=AXES)

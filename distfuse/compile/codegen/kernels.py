@@ -220,7 +220,7 @@ def _factors(emitter: Emitter, member: Mapped, tile: Term) -> tuple[str, list[in
     large = f"tl.broadcast_to({emitter.padded(tile, member.operand.dtype).raw}, {list(block)})"
     inner, padded = emitter.inner_index(_thin_size(value), 1 - axis)
     along = member.inner[1 - tiled]
-    small = emitter.element(value.args[1 - tiled], (inner, along) if tiled else (along, inner)).raw
+    small = emitter.factor(value.args[1 - tiled], (inner, along) if tiled else (along, inner), AXES[axis]).raw
     if axis == 1:
         return f"{large}, tl.trans(tl.broadcast_to({small}, [{padded}, {block[1]}]))", [block[0], padded]
     return f"tl.trans({large}), tl.broadcast_to({small}, [{block[0]}, {padded}])", [block[1], padded]
