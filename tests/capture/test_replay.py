@@ -1,6 +1,7 @@
 """CUDA graphs replay by themselves, and change no result."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -204,6 +205,25 @@ def test_a_step_goes_on_when_its_recording_does_not_fit(replays, monkeypatch):
     for _ in range(6):
         assert distance(*(train_step(model, tokens())[1] for model in models)) < 1e-4
     assert len(attempts) == 3 and not replays  # Once for each block.
+
+
+def test_no_garbage_is_collected_while_a_graph_is_recorded(monkeypatch):
+    collecting, original = [], replay._capture
+    monkeypatch.setattr(replay, "_capture", lambda *args: collecting.append(gc.isenabled()) or original(*args))
+    monkeypatch.setattr(replay, "FEWEST_STEPS", 1)
+    compiled = distfuse.jit(lambda x: x.sin(), strict=True)
+    for _ in range(3):
+        compiled(data(4))
+    assert collecting == [False] and gc.isenabled()
+
+
+@pytest.mark.parametrize(("rows", "replayed"), [(80, True), (80_000, False)])
+def test_a_small_plan_does_not_copy_a_large_argument_to_replay(rows, replayed, replays, monkeypatch):
+    monkeypatch.setattr(replay, "FEWEST_STEPS", 1)
+    compiled, table = distfuse.jit(lambda x: x[:4].sin(), strict=True), data(rows, 80)
+    for _ in range(3):
+        compiled(table)
+    assert bool(replays) == replayed
 
 
 def test_recording_can_be_turned_off(replays, monkeypatch):

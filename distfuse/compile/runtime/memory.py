@@ -92,6 +92,8 @@ def pack(*weights: Tensor) -> Tensor:
                 stacklevel=1,
             )
             return whole
+        if whole.is_cuda and torch.cuda.is_current_stream_capturing():  # No kernel runs now, so `whole` is not filled.
+            return whole
         start = 0
         for weight in weights:
             # A storage object for each weight, over the same memory: savers then see no sharing, and copy no more.
@@ -99,7 +101,7 @@ def pack(*weights: Tensor) -> Tensor:
             storage.distfuse_pack = whole
             weight.data = whole.new_empty(0).set_(storage, 0, weight.shape, weight.stride())
             start += weight.nbytes
-    if whole.is_cuda and whole.nbytes >= 2**25 and not torch.cuda.is_current_stream_capturing():
+    if whole.is_cuda and whole.nbytes >= 2**25:
         torch.cuda.empty_cache()  # The freed pieces are too small for the next pack, and would add up to a second copy.
     return whole
 

@@ -6,11 +6,13 @@ tensor from its last run is alive. Results therefore stay valid for as long as a
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,7 +79,8 @@ class Recording:
         own = dict(zip(copied, self.copies))
         inputs = [own.get(n, x) for n, x in enumerate(inputs)]
         self.addresses = list(map(Tensor.data_ptr, inputs))
-        self._launch, self.outputs = _capture(executable, inputs, sizes)
+        with _without_garbage_collection():
+            self._launch, self.outputs = _capture(executable, inputs, sizes)
         # Whoever needs outputs that were not handed out as tensors of their own holds an alias of this.
         self.lease = torch.empty(1)
         self._storages = list(dict.fromkeys(map(storage_identity, (self.lease, *self.copies, *self.outputs))))
@@ -158,8 +161,8 @@ class Replayer:
             known = self._callers[caller] = _Caller(state)
         known.runs += 1
         recording = next(filter(Recording.is_idle, known.recordings.get(key, ())), None)
-        if recording is None and self._should_record(known, sizes):
-            copied = [n for n, address in zip(self._data, key) if not address]
+        copied = [n for n, address in zip(self._data, key) if not address] if recording is None else []
+        if recording is None and self._should_record(known, sizes, (inputs[n] for n in copied)):
             try:
                 with without_autocast(), on_device(self.executable.device):
                     recording = Recording(self.executable, inputs, sizes, copied)
@@ -169,11 +172,11 @@ class Replayer:
         known.last, known.last_forms = recording, (sizes, layouts)
         return recording
 
-    def _should_record(self, known: _Caller, sizes: Sequence[int]) -> bool:
+    def _should_record(self, known: _Caller, sizes: Sequence[int], copied: Iterator[Tensor]) -> bool:
         if known.runs <= RUNS_BEFORE_RECORDING or sum(map(len, known.recordings.values())) >= MOST_RECORDINGS:
             return False
-        schedule = self.executable.plan.schedule
-        small = _allocated_bytes(self.executable.plan, tuple(sizes)) <= MOST_BYTES_PER_STEP * len(schedule.steps)
+        plan, copies = self.executable.plan, sum(whole_span(x).nbytes for x in copied)
+        small = max(_allocated_bytes(plan, tuple(sizes)), copies) <= MOST_BYTES_PER_STEP * len(plan.schedule.steps)
         small = small and _has_memory_to_spare(self.executable.device)
         if not small:
             known.runs = _NOT_AGAIN
@@ -199,12 +202,27 @@ def _has_memory_to_spare(device: torch.device) -> bool:
     return 4 * free > total
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """It might find a dropped model, and CUDA ends a capture with an error if another graph is destroyed in it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _capture(
     executable: Executable, inputs: list[Tensor], sizes: Sequence[int]
 ) -> tuple[Callable[[], None], list[Tensor]]:
     """Without `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time."""
     graph = torch.cuda.CUDAGraph()
     stream, lasting = _recording_stream(executable.device)
+    # What runs before the capture begins writes to memory that replays use: cuBLAS's workspace, the generator's offset.
+    current = torch.cuda.current_stream(executable.device)
+    stream.wait_stream(current)
     with torch.cuda.stream(stream):
         # Every recording keeps the address of cuBLAS's workspace, so it must not lie in the memory of one of them.
         with torch.cuda.use_mem_pool(lasting):
@@ -215,6 +233,7 @@ def _capture(
             outputs = executable.run(inputs, sizes)
         finally:
             graph.capture_end()
+            current.wait_stream(stream)
     return graph.replay, outputs
 
 
