@@ -105,7 +105,21 @@ class _UnsetFlag:
 
 def number_of(block: nn.Module) -> int | None:
     """The block's place in a cache, if it has just one."""
-    numbers = {vars(part).get(_NUMBER) for part in block.modules()} - {None}
+    return _number_at(block, _numbered(block))
+
+
+def _numbered(block: nn.Module) -> list[str]:
+    return [path for path, part in block.named_modules() if vars(part).get(_NUMBER) is not None]
+
+
+def _number_at(block: nn.Module, paths: list[str]) -> int | None:
+    """Raises KeyError if one of these parts is gone, or has no number."""
+    numbers = set()
+    for path in paths:
+        part: Any = block
+        for name in path.split(".") if path else ():
+            part = part._modules[name]
+        numbers.add(getattr(part, "__dict__", {})[_NUMBER])
     return numbers.pop() if len(numbers) == 1 else None
 
 
@@ -113,16 +127,26 @@ class WithoutCache:
     """Calls a block's `compiled` forward with a stand-in for its cache, and decodes with its `eager` one."""
 
     def __init__(
-        self, compiled: Callable[..., Any], eager: Callable[..., Any], number: int | None, record: Record
+        self, compiled: Callable[..., Any], eager: Callable[..., Any], block: nn.Module, record: Record
     ) -> None:
-        self.compiled, self.eager, self.number, self.record = compiled, eager, number, record
+        self.compiled, self.eager, self.record = compiled, eager, record
+        self._numbered = _numbered(block)
+
+    def _number(self, block: nn.Module) -> int | None:
+        """Read at each call: blocks get new numbers when some are dropped or repeated, and copies share this object."""
+        try:
+            return _number_at(block, self._numbered)
+        except KeyError:
+            self._numbered = _numbered(block)
+            return number_of(block)
 
     def __call__(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         library = sys.modules.get("transformers.cache_utils")
         cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, library.Cache)), None) if library else None
         if cache is None:
             return self.compiled(block, *args, **kwargs)
-        stand_in, parts = (None, []) if self.number is None else _stand_in(cache, self.number, library)
+        number = self._number(block)
+        stand_in, parts = (None, []) if number is None else _stand_in(cache, number, library)
         if stand_in is None:
             if torch.is_grad_enabled():
                 return self.compiled(block, *args, **kwargs)

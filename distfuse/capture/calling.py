@@ -23,6 +23,7 @@ from distfuse.internals.torch_api import (
     alias,
     apply_function,
     carries_tangents,
+    is_batched,
     on_device,
     reinterpret,
     release_saved_tensors,
@@ -284,4 +285,12 @@ class _Node(torch.autograd.Function):
             )
         saved = list(ctx.saved_tensors)
         release_saved_tensors(ctx)
-        return None, None, *ctx.graph.run_backward(saved, incoming, ctx.pending)
+        try:
+            return None, None, *ctx.graph.run_backward(saved, incoming, ctx.pending)
+        except RuntimeError as error:
+            if not any(map(is_batched, incoming)):
+                raise
+            raise RuntimeError(
+                "distfuse cannot take a batch of gradients (is_grads_batched=True, vectorize=True, vmap): "
+                "ask for them one by one"
+            ) from error

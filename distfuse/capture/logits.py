@@ -7,6 +7,7 @@ graph. Any other use computes them, and from then on they are an ordinary tensor
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +16,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from distfuse.capture.record import Record
 from distfuse.capture.region import Region
 from distfuse.internals.distributed_api import managed_by_fsdp
 from distfuse.internals.torch_api import (
+    is_transformed,
     tree_map,
     version_of,
     without_autocast,
@@ -62,6 +65,23 @@ def _project_and_score(
     return F.cross_entropy(logits, labels, **options)
 
 
+@functools.cache
+def _optimizer_steps() -> list[int]:
+    """Holds a count of all optimizers' steps from now on. A fused one changes no version of what it writes to."""
+    steps = [0]
+
+    def count(*_details: Any) -> None:
+        if not torch.compiler.is_compiling():
+            steps[0] += 1
+
+    register_optimizer_step_post_hook(count)
+    return steps
+
+
+def _must_be_computed() -> bool:
+    return torch.is_inference_mode_enabled() or is_transformed()
+
+
 class LazyHead:
     """The forward of a linear output layer."""
 
@@ -78,7 +98,7 @@ class LazyHead:
             or not (input.dtype == dtype or torch.is_autocast_enabled(device))
         ):
             return F.linear(input, weight, bias)  # Raises torch's own error, if any.
-        if torch.is_inference_mode_enabled() or type(weight) is not nn.Parameter or input.dtype == torch.float64:
+        if _must_be_computed() or type(weight) is not nn.Parameter or input.dtype == torch.float64:
             return self.project(input, weight, bias, torch.float64 if input.dtype == torch.float64 else dtype)
         if input.shape[-2] == 1 and not torch.is_grad_enabled():  # Generating, so the logits will be read.
             return self.project(input, weight, bias, dtype)
@@ -97,7 +117,7 @@ class OpaqueHead:
         logits = self.compiled(module, *args, **kwargs)
         if type(logits) is not Tensor or logits.dim() < 2 or not logits.is_floating_point():
             return logits
-        if torch.is_inference_mode_enabled() or (logits.shape[-2] == 1 and not torch.is_grad_enabled()):
+        if _must_be_computed() or (logits.shape[-2] == 1 and not torch.is_grad_enabled()):
             return logits
         return _Defer.apply(logits, None, None, _Head(self, logits, None, None, logits.dtype))
 
@@ -121,7 +141,15 @@ class _Head:
             return x.detach().to(self.dtype, copy=True) if x.requires_grad or self.may_be_freed else x.detach()
 
         self.snapshot = [self.hidden.detach(), *(None if x is None else lasting(x) for x in (self.weight, self.bias))]
-        self.versions = self._versions()
+        self.versions, self._parameters = self._versions(), self._parameters_now()
+
+    def is_unchanged(self) -> bool:
+        """Whether a loss may read the head itself, as it must for the gradient, in place of the snapshot."""
+        return self.versions == self._versions() and self._parameters == self._parameters_now()
+
+    def _parameters_now(self) -> list[tuple[int, ...]]:
+        parameters = [x for x in (self.weight, self.bias) if x is not None]
+        return [(version_of(x), x.data_ptr(), _optimizer_steps()[0] if x.requires_grad else 0) for x in parameters]
 
     def _versions(self) -> list[int]:
         return [version_of(x) for x in self.snapshot if x is not None]
@@ -261,7 +289,7 @@ def _fused_loss(input: Any, target: Tensor, **options: Any) -> Tensor | None:
         not head.fusable
         or note.detached
         or (head.weight is not None and head.weight.requires_grad and not torch.is_grad_enabled())
-        or head.versions != head._versions()
+        or not head.is_unchanged()
     ):
         return None
     hidden, steps = head.hidden, note.steps

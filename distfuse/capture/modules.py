@@ -20,6 +20,7 @@ from distfuse.capture.record import RECORD, Record
 from distfuse.capture.region import Region
 from distfuse.capture.shortcuts import Shortcuts
 from distfuse.capture.walks import forget_walks, remember_walks
+from distfuse.internals.torch_api import is_transformed
 
 
 class CompiledForward:
@@ -83,7 +84,7 @@ def compile_module(model: nn.Module, record: Record) -> None:
         if head:
             compiled = OpaqueHead(compiled, record)
         elif block or number_of(module) is not None or checkpoints_itself(eager):
-            compiled = WithoutCache(compiled, eager, number_of(module), record)
+            compiled = WithoutCache(compiled, eager, module, record)
             compiled = Collecting(compiled, any(part._forward_hooks for part in module.modules()))
             compiled = InsideCheckpoint(compiled, eager) if checkpoints_itself(eager) else compiled
         vars(module)["forward"] = CompiledForward(module, eager, compiled, regions[key] if block else None)
@@ -174,7 +175,7 @@ def _lacks_a_gradient(hidden: Any) -> bool:
 
 def _as_in_later_blocks(hidden: Tensor, block: nn.Module) -> Tensor:
     """Ask for a gradient that nobody reads: one more product in backward is cheaper than a graph for one block."""
-    if not any(parameter.requires_grad for parameter in block.parameters()):
+    if is_transformed() or not any(parameter.requires_grad for parameter in block.parameters()):
         return hidden
     return _Unread.apply(hidden, torch.empty(0, requires_grad=True))
 

@@ -8,6 +8,7 @@ nothing of its own has changed since. Any doubt sends a block through its guards
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
 import weakref
@@ -153,16 +154,21 @@ class Shortcuts:
         if places and (result := self.take(block, args, kwargs)) is not None:
             return result
         run, given = self._local.run, _Given.of(args, kwargs)
-        if run and not run.continues_with(args[0]):
+        slot = vars(block).get(SLOT) or vars(block).setdefault(SLOT, _Slot())
+        # A first block that comes again may be the model's next call, on its last result: anything may have changed.
+        if run and (slot.route in run.leads or not run.continues_with(args[0])):
             run.end()
         run = self._local.run = run if run and run.leads else _Run()
-        slot = vars(block).get(SLOT) or vars(block).setdefault(SLOT, _Slot())
         if slot.route and not slot.route.snapshot.holds():
             slot.route = None
         result, call = self.region.observed(block, *args, **kwargs)
         outcome = [result, *(x for place in places for x in left_in(place))]
         taken = _positions(outcome, call.results) if call and type(result) is Tensor and len(places) < 2 else None
-        if call and taken and _learn(slot, run, given, call, lambda lead: _route(block, args[0], call, taken, lead)):
+        if (
+            call
+            and taken
+            and _learn(slot, run, given, call, functools.partial(_route, block, args[0], given, call, taken))
+        ):
             run.go_on_from(result)
         else:
             run.end()
@@ -194,9 +200,12 @@ def _flat(things: Any) -> list[Any]:
     return [x for thing in things for x in (_flat(thing) if type(thing) is tuple else [thing])]
 
 
-def _route(block: nn.Module, hidden: Tensor, call: Call, taken: list[int], lead: _Lead | None) -> _Route | None:
+def _route(
+    block: nn.Module, hidden: Tensor, given: _Given, call: Call, taken: list[int], lead: _Lead | None
+) -> _Route | None:
     snapshot = Snapshot(block)
-    mine = set(map(id, snapshot.tensors))
+    # What the block holds and is also given, such as a default mask, may be another tensor the next time.
+    mine = set(map(id, snapshot.tensors)) - set(map(id, _flat([hidden, *given.others])))
     own = [x if id(x) in mine else None for x in call.arguments]
     hidden_at = [position for position, x in enumerate(call.arguments) if x is hidden]
     if snapshot.hooked or len(hidden_at) != 1:

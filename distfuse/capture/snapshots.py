@@ -20,7 +20,7 @@ _UNREAD = {SLOT, RECORD, *vars(nn.Module())} - {*CALL_HOOKS, "_parameters", "_bu
 
 
 class Snapshot:
-    """A block's own state. `shared` has the objects that it cannot see into, which must be the first block's too."""
+    """A block's own state. `shared` must be the first block's too: it sees no deeper than their attributes."""
 
     def __init__(self, block: nn.Module) -> None:
         self.hooked = False
@@ -47,7 +47,7 @@ class Snapshot:
             self.hooked |= any(own[name] for name in CALL_HOOKS)
             self._modules.append(thing)
             self._dicts.append(own)
-            if isinstance(thing, nn.ModuleDict | nn.ModuleList | nn.ParameterDict):  # Never called.
+            if type(thing) in (nn.ModuleDict, nn.ModuleList, nn.ParameterDict):  # Never called.
                 return [own["_modules"], own["_parameters"], own.get("_keys")]
             return [
                 x for name, x in own.items() if name not in _UNREAD and not (name == "forward" and hasattr(x, "eager"))
@@ -67,6 +67,9 @@ class Snapshot:
             return [thing.func, thing.args, thing.keywords]
         else:
             self.shared.append(thing)
+            # The model's loop may set these between blocks.
+            if type(attributes := getattr(thing, "__dict__", None)) is dict:
+                self._dicts.append(attributes)
         return []
 
     def holds(self) -> bool:

@@ -33,13 +33,15 @@ class _Tree:
         self.known: dict[object, Any] = {}
         self._own = list(map(vars, self.modules))
         self._members = self._members_now()
-        self._ordered = [each for each in self._members if type(each) is not dict]  # Reordering is no write.
-        self._structure_now = versions_reader(self._members, self.modules)
+        watched = [each for each in self._members if isinstance(each, dict)]
+        self._all_watched = len(watched) == len(self._members)  # TorchScript keeps its members elsewhere.
+        self._ordered = [each for each in watched if type(each) is not dict]  # Reordering is no write.
+        self._structure_now = versions_reader(watched, self.modules)
         self._attributes_now = versions_reader(self._own)
         self._structure, self._attributes = self._structure_and_order(), self._attributes_now()
         # Places and not the parameters, which would then outlive a move to the meta device.
         places: dict[int, tuple[dict[str, Any], str]] = {}
-        for held in self._members[1::2]:
+        for held in self._members[1::2] if self._all_watched else ():
             for name in (name for name, parameter in held.items() if parameter is not None):
                 places.setdefault(id(held[name]), (held, name))
         self._places = list(places.values())
@@ -77,7 +79,7 @@ class _Tree:
             inherited = all(getattr(kind, name) is getattr(nn.Module, name) for kind in kinds for name in names)
             return inherited and all(isinstance(method, Remembering) for method in replaced)
 
-        return self.recall(names, find)
+        return self._all_watched and self.recall(names, find)
 
 
 class Remembering:

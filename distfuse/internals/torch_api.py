@@ -25,6 +25,8 @@ zero_all = torch._foreach_zero_
 copy_all = torch._foreach_copy_
 # A snapshot of grad mode, autocast and the like, whose `check()` says whether they are still the same.
 global_state = torch._C._dynamo.guards.GlobalStateGuard
+# Whether this code runs under `torch.func.grad`, `vmap` or the like.
+is_transformed = torch._C._are_functorch_transforms_active
 # The dictionaries of a module that hold the hooks around its call.
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # Those that hold the hooks around every module's call.
@@ -75,9 +77,15 @@ def carries_tangents(things: Any) -> bool:
 
 def apply_function(function: type[torch.autograd.Function], *args: Any) -> Any:
     """`function.apply`, without its search of the arguments for what `torch.func` has left behind."""
-    if torch._C._are_functorch_transforms_active():
+    if is_transformed():
         return function.apply(*args)
     return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+
+
+def is_batched(thing: Any) -> bool:
+    """Whether it is a tensor that stands for many, under either of torch's two vmaps."""
+    tests = torch._C._functorch.is_batchedtensor, torch._C._functorch.is_legacy_batchedtensor
+    return isinstance(thing, torch.Tensor) and any(test(thing) for test in tests)
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
@@ -105,7 +113,7 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Counts the writes in place."""
+    """Counts the writes in place, except those through `.data` and those of fused optimizers and collectives."""
     return 0 if tensor.is_inference() else tensor._version
 
 

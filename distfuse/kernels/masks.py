@@ -87,7 +87,8 @@ class Mask:
     @functools.cached_property
     def _forms(self) -> _Forms:
         tensor, base = self.tensor, view_base(self.tensor)
-        if tensor.is_inference():  # It has no version, so a change would go unnoticed.
+        # A change would go unnoticed: the first has no version, and a fused optimizer does not count its writes.
+        if tensor.is_inference() or (base.requires_grad and base.is_leaf):
             return _Forms(weakref.ref(base))
         stream = capture = None
         if tensor.is_cuda:

@@ -90,6 +90,26 @@ def test_they_are_those_from_before_an_optimizer_step(models):
     torch.testing.assert_close(*map(logits, models), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda head: torch.optim.AdamW(head.parameters(), 0.1, fused=True).step(),
+        lambda head: head.weight.detach().mul_(2),
+        lambda head: setattr(head.weight, "data", head.weight.data * 2),
+    ],
+    ids=["a fused step", "a write", "new memory"],
+)
+def test_a_loss_on_them_is_that_from_before_the_head_changed(update, models):
+    def loss(model):
+        model, batch = copy.deepcopy(model), tokens()
+        output = model(**batch)
+        output.loss.backward()
+        update(model.lm_head)
+        return shifted(output.logits, batch["labels"]).detach()
+
+    torch.testing.assert_close(*map(loss, models), rtol=1e-4, atol=1e-4)
+
+
 def test_reading_after_a_frozen_head_was_overwritten_is_an_error():
     model = distfuse.jit(llama(layers=2))
     logits = model(**tokens()).logits

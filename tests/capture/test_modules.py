@@ -136,6 +136,29 @@ def test_later_blocks_skip_their_guards_until_something_of_theirs_changes(monkey
     assert guarded_in_a_step() == [0, 3]
 
 
+@torch.no_grad()
+def test_blocks_that_get_new_numbers_fill_their_new_places_in_a_cache():
+    def keys(model):
+        blocks = model.model.layers
+        blocks[0], blocks[1] = blocks[1], blocks[0]
+        for number, block in enumerate(blocks):
+            block.self_attn.layer_idx = number
+        cache = model.model(tokens()["input_ids"], use_cache=True).past_key_values
+        return [layer.keys for layer in cache.layers]
+
+    torch.testing.assert_close(*map(keys, pair(layers=2, lora=False)), rtol=1e-4, atol=1e-4)
+
+
+def test_torch_func_runs_a_compiled_model_eagerly_and_says_so():
+    def gradients(model):
+        trained = {name: x.detach() for name, x in model.named_parameters() if x.requires_grad}
+        return torch.func.grad(lambda values: torch.func.functional_call(model, values, (), tokens()).loss)(trained)
+
+    with pytest.warns(distfuse.FallbackWarning, match=r"torch\.func"):
+        got = gradients(distfuse.jit(llama(layers=2)))
+    torch.testing.assert_close(got, gradients(llama(layers=2)), rtol=1e-4, atol=1e-4)
+
+
 def test_weights_that_share_an_input_lie_side_by_side_and_still_look_apart():
     eager, compiled = pair(layers=2)
     train_step(compiled, tokens())

@@ -168,6 +168,12 @@ def test_a_second_derivative_is_refused_by_name():
         torch.autograd.grad(distfuse.jit(torch.sin)(x).sum(), x, create_graph=True)
 
 
+def test_a_batch_of_gradients_is_refused_by_name():
+    x = leaf(4)
+    with pytest.raises(RuntimeError, match="one by one"):
+        torch.autograd.grad(distfuse.jit(lambda x: x.sin())(x), x, data(2, 4), is_grads_batched=True)
+
+
 def test_a_graph_break_is_listed_and_both_sides_compile(executor):
     def function(x):
         y = x.sin()

@@ -85,3 +85,13 @@ def test_a_replaced_parameter_is_not_kept_alive():
     model.to("meta")
     gc.collect()
     assert weight() is None
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
+def test_a_scripted_part_is_walked_as_usual():
+    models = llama(), distfuse.jit(llama())
+    for model in models:
+        layers(model)[1].more = torch.jit.script(nn.Linear(2, 2))
+        answers(model)
+        layers(model)[1].more.eval()
+    assert answers(models[0]) == answers(models[1])

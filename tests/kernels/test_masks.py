@@ -63,6 +63,14 @@ def test_a_mask_without_a_version_is_never_stale():
         assert listed(mask) == [[(0, 1)]]
 
 
+def test_a_learned_mask_is_summarised_anew_after_a_fused_step():
+    mask = torch.zeros(1, 1, 32, 32, device=DEVICE, requires_grad=True)
+    before = Mask(mask, 32, 32, False).bias(torch.float32).padded[..., :32, :32]
+    mask.sum().backward()
+    torch.optim.SGD([mask], 1.0, fused=True).step()
+    assert torch.equal(Mask(mask, 32, 32, False).bias(torch.float32).padded[..., :32, :32], before - 1)
+
+
 def test_a_summary_dies_with_its_mask():
     mask = ones(32).float()
     summary = weakref.ref(Mask(mask, 32, 32, False).tiles(32, 32, transposed=False))
