@@ -6,7 +6,7 @@ Whatever is no tensor of the graph lives here: sizes, None, aliases, and writes 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -176,8 +176,9 @@ def _results(
             known = lowerer.known[output] if isinstance(output, fx.Node) else output
             return float(output.meta["val"]) if isinstance(known, Value) else known
         example = output.meta["val"]
-        if number in joint.aliases:
-            return Viewed(joint.aliases[number], geometry(example), example.dtype)
+        if alias := joint.aliases.get(number):
+            place = geometry(example if alias.example is None else alias.example)
+            return Viewed(replace(alias, example=None), place, example.dtype)
         # Without gradients to route, tracing does not report which outputs share memory. Their storages tell.
         root = roots.get(number, output)
         whole = geometry(root.meta["val"])

@@ -13,6 +13,7 @@ import torch._dynamo
 from torch import Tensor, fx
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, exc, trace_rules
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -187,12 +188,16 @@ def as_non_leaf(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Alias:
-    """An output that autograd knows as a view of an argument, or else of an earlier entry of `Joint.outputs`."""
+    """An output that autograd knows as a view of an argument, or else of an earlier entry of `Joint.outputs`.
+
+    `example` is that view of the argument itself. The graph's is one of its new value, which may have other strides.
+    """
 
     base: int
     of_argument: bool
     requires_grad: bool
     replay: Callable[[Tensor], Tensor] | None
+    example: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -286,7 +291,7 @@ def trace_joint(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTe
     }
     bases = len(mutated) + len(facts.output_info)
     infos = dict(enumerate(facts.output_info, len(mutated)))
-    aliases = {n: alias for n, info in infos.items() if (alias := _alias(info, len(mutated), bases))}
+    aliases = {n: alias for n, info in infos.items() if (alias := _alias(info, len(mutated), bases, fakes))}
     if any(alias.of_argument and n - len(mutated) in seen[0].separate for n, alias in aliases.items()):
         return (
             "it returns an argument's memory with a history of its own, after a write to `detach()`: clone that first"
@@ -321,7 +326,7 @@ def _unthread_effects(graph: fx.Graph, tokens: int, results: list[Any]) -> None:
         graph.erase_node(token)
 
 
-def _alias(info: Any, first_output: int, first_base: int) -> Alias | None:
+def _alias(info: Any, first_output: int, first_base: int, fakes: Sequence[Any]) -> Alias | None:
     start = {
         OutputType.alias_of_input: 0,
         OutputType.is_input: 0,
@@ -341,7 +346,11 @@ def _alias(info: Any, first_output: int, first_base: int) -> Alias | None:
         else None
     )
     of_argument = info.output_type in (OutputType.alias_of_input, OutputType.is_input)
-    return Alias(start + info.base_idx, of_argument, info.requires_grad, replay)
+    example = None
+    if of_argument and views and not replayable:
+        with fakes[info.base_idx].fake_mode, torch.no_grad(), enable_python_dispatcher():
+            example = torch._C._functionalization.apply_view_meta_sequence(fakes[info.base_idx], views)
+    return Alias(start + info.base_idx, of_argument, info.requires_grad, replay, example)
 
 
 def came_from_torch_compile(compiled: Any) -> bool:

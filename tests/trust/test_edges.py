@@ -174,3 +174,12 @@ def test_a_thin_product_whose_operands_repeat_along_the_inner_dimension(kernels)
 
     explanation = assert_as_eager(function, arguments)
     assert sum(fusion.source.count("P.dot(") for fusion in explanation.fusions) == 2
+
+
+@pytest.mark.parametrize("write", [lambda x: x.mul_(2), lambda x: x.index_put_((x > 0,), x.sum())])
+def test_views_of_an_overwritten_argument_follow_its_own_strides(write, kernels):
+    def function(x):
+        write(x)
+        return x.expand(3, *x.shape), x[1:, : x.shape[1] - 2], x.T[x.shape[1] - 1]
+
+    assert_as_eager(function, *(lambda n=n: (data(6, n, 2)[1:, :, 1],) for n in (5, 7, 9)))
