@@ -31,6 +31,7 @@ from distfuse.internals.torch_api import (
     view_base,
     without_autocast,
 )
+from distfuse.kernels.masks import enter_layer
 
 
 @dataclass(slots=True)
@@ -86,6 +87,8 @@ class CompiledGraph:
         roles = [value.attrs["role"] for value in program.forward.schedule.graph.inputs]
         self._first_parameter = next((n for n, role in enumerate(roles) if role != "data"), None)
         self._callers: set[int] = set()
+        values = program.forward.schedule.graph.values
+        self._reads_masks = any(value.op == "attention" and value.attrs["slots"][-1] for value in values)
         self._sizes, self._tensors = _picker(convention.sizes), _picker(convention.tensors)
         self._needing_gradients = _picker(convention.needing_gradients)
         self._saved_inputs = _picker(program.saved_inputs)
@@ -118,6 +121,8 @@ class CompiledGraph:
         """The node's results, and what backward needs."""
         pending, inputs = Pending(self._sizes(args)), [*self._tensors(args), *self.convention.constants]
         saved = [*self._saved_inputs(inputs)]
+        if self._reads_masks:
+            enter_layer(self._caller(inputs))
         if not self._forward.settled:
             self._forward.settle(inputs, pending.sizes)
         replayer, replayed = self._forward.replayer, None

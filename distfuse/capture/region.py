@@ -12,7 +12,7 @@ from typing import Any
 from distfuse.capture.backend import Backend, Call, describe_frame
 from distfuse.capture.record import Record
 from distfuse.internals import tracing_api
-from distfuse.internals.torch_api import GLOBAL_HOOKS
+from distfuse.internals.torch_api import GLOBAL_HOOKS, is_transformed
 from distfuse.internals.tracing_api import set_eval_frame
 
 MOST_GRAPHS = 32
@@ -37,6 +37,9 @@ class Region:
         function = self._function
         if any(GLOBAL_HOOKS):  # Dynamo has no guard on them.
             self.record.give_up(self.name, "a hook for all modules is registered: remove it, or hook single modules")
+            return function(*args, **kwargs)
+        if is_transformed():  # Dynamo would give up on the function for good.
+            self.record.give_up(self.name, "it is called under torch.func: transform an uncompiled copy")
             return function(*args, **kwargs)
         before = set_eval_frame(self._callback)
         try:

@@ -23,6 +23,7 @@ from distfuse.definition.lowering import Lowered, lower
 from distfuse.definition.record import Definition
 from distfuse.definition.sizes import Misfit
 from distfuse.internals.torch_api import current_gpu, reinterpret, without_autocast
+from distfuse.kernels.masks import forget_masks
 from distfuse.mesh.annotations.exchange import join_meshes
 
 MOST_DEFINITIONS = 512
@@ -41,6 +42,7 @@ class Unrecorded:
     plan: Runnable
 
     def run(self, inputs: list[Any], sizes: Sequence[int]) -> list[Any]:
+        forget_masks()  # Nothing tells one step's calls from the next one's.
         with torch.no_grad(), without_autocast():
             return self.plan.run(inputs, sizes)
 

@@ -48,6 +48,19 @@ class _Forms:
 
 
 _cache: weakref.WeakKeyDictionary[object, dict[tuple[object, ...], _Forms]] = weakref.WeakKeyDictionary()
+_layers: set[object] = set()
+
+
+def forget_masks() -> None:
+    _cache.clear()
+    _layers.clear()
+
+
+def enter_layer(layer: object) -> None:
+    """Forms last until a layer comes again: the next batch may have come by a write that no version counts."""
+    if layer in _layers:
+        forget_masks()
+    _layers.add(layer)
 
 
 @dataclass(frozen=True)

@@ -154,9 +154,12 @@ def test_torch_func_runs_a_compiled_model_eagerly_and_says_so():
         trained = {name: x.detach() for name, x in model.named_parameters() if x.requires_grad}
         return torch.func.grad(lambda values: torch.func.functional_call(model, values, (), tokens()).loss)(trained)
 
+    compiled = distfuse.jit(llama(layers=2))
     with pytest.warns(distfuse.FallbackWarning, match=r"torch\.func"):
-        got = gradients(distfuse.jit(llama(layers=2)))
+        got = gradients(compiled)
     torch.testing.assert_close(got, gradients(llama(layers=2)), rtol=1e-4, atol=1e-4)
+    train_step(compiled, tokens())
+    assert "LlamaDecoderLayer" in {fusion.region for fusion in distfuse.explain(compiled).fusions}
 
 
 def test_weights_that_share_an_input_lie_side_by_side_and_still_look_apart():
