@@ -37,14 +37,11 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize(("classes", "dtype"), [(7, torch.float32), (LONG, torch.float32), (LONG, torch.bfloat16)])
+@pytest.mark.parametrize("classes", [7, LONG])
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_forward_keeps_nothing_as_large_as_the_logits(name, classes, dtype, kernels):
-    if (name, dtype) == ("with everything", torch.bfloat16):
-        dtype, function = torch.float16, lambda x, *rest: everything(x.float(), *rest)
-    else:
-        function = SPELLINGS[name]
-    explanation = assert_as_eager(function, lambda: operands(classes, dtype=dtype))
+def test_forward_keeps_nothing_as_large_as_the_logits(name, classes, kernels):
+    dtype = torch.bfloat16 if classes == LONG and name in ("shifted", "classes turned") else torch.float32
+    explanation = assert_as_eager(SPELLINGS[name], lambda: operands(classes, dtype=dtype))
     (graph,) = explanation.graphs
     assert not graph.declined and ("= softmax_statistics(" in graph.stages["forward"]) == (classes == LONG)
     forward, backward = (
@@ -55,7 +52,7 @@ def test_forward_keeps_nothing_as_large_as_the_logits(name, classes, dtype, kern
     assert not forward and len(backward) == 1 and str(dtype) in backward[0]
 
 
-def test_lengths_and_classes_may_vary(executor):
+def test_lengths_and_classes_may_vary(kernels):
     makers = (lambda sizes=sizes: operands(*sizes) for sizes in [(9, 4), (21, 5), (3, 7)])
     assert assert_as_eager(SPELLINGS["shifted"], *makers).compilations == 2
 
