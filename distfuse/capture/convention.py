@@ -16,7 +16,7 @@ from distfuse.compile import ops
 from distfuse.compile.errors import Unsupported
 from distfuse.compile.extents import Extent, Polynomial, Shape, symbol
 from distfuse.compile.ir import Graph, Origin, TensorType, Value, located
-from distfuse.compile.layout import own_strides, same_layout
+from distfuse.compile.layout import own_strides, repeats, same_layout
 from distfuse.compile.lowering.fx import Lowerer, storage_root
 from distfuse.internals.tracing_api import Alias, Joint
 
@@ -177,6 +177,10 @@ def _results(
             return float(output.meta["val"]) if isinstance(known, Value) else known
         example = output.meta["val"]
         if alias := joint.aliases.get(number):
+            if alias.example is not None and alias.requires_grad:
+                base = geometry(arguments[alias.base].meta["val"])
+                if repeats(base.shape, base.strides):  # A view by strides would spread its gradient over the repeats.
+                    raise Unsupported("it returns a view, with sizes that vary, of an argument that is expanded")
             place = geometry(example if alias.example is None else alias.example)
             return Viewed(replace(alias, example=None), place, example.dtype)
         # Without gradients to route, tracing does not report which outputs share memory. Their storages tell.

@@ -163,6 +163,16 @@ def test_an_arguments_memory_with_a_history_of_its_own_is_left_to_eager(kernels)
     torch.testing.assert_close(got, want)
 
 
+def test_a_view_of_an_expanded_argument_gives_each_row_its_own_gradient(kernels):
+    def function(x):
+        return x + x, x.unflatten(-1, (2, -1))
+
+    makers = [lambda n=n: (data(8).expand(n, 8).requires_grad_(),) for n in (4, 5)]
+    with pytest.warns(distfuse.FallbackWarning, match="is expanded"):
+        got, want = ([observe(f, make, 0) for make in makers] for f in (distfuse.jit(function), function))
+    torch.testing.assert_close(got, want)
+
+
 def test_a_thin_product_whose_operands_repeat_along_the_inner_dimension(kernels):
     def function(row, large, small):
         x = row.expand(4, 72)
