@@ -1,7 +1,11 @@
 """Tests marked `mpi` run on every rank of `mpirun -np 2 pytest --only-mpi`. Plain pytest runs all the others."""
 
+import gc
+
 import pytest
 import torch
+
+gc.set_threshold(50_000)  # Tracing makes so many objects that collecting at the usual rate takes a tenth of the time.
 
 
 @pytest.fixture(scope="session", autouse=True)

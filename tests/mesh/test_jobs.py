@@ -126,7 +126,9 @@ def test_the_other_ranks_end_without_the_launchers_help(start, case, code, messa
 
 def test_sharded_models_match_one_process_on_four_ranks(start):
     tests = [sys.executable, "-m", "pytest", "--only-mpi", "-q", "-x", "-p", "no:cacheprovider", "tests/mesh"]
-    status, output = finish(start([*mpirun(4), *tests]), seconds=900)
+    # Those with two axes, or whose splits are uneven in another way. The run on two ranks has all the others.
+    chosen = ["clipped", "families", "whole_model", "checkpointing", "meta_model", "estimate", "any_loss", "recompile"]
+    status, output = finish(start([*mpirun(4), *tests, "-k", " or ".join(chosen)]), seconds=900)
     assert status == 0, output
     assert len(re.findall(r"\d+ passed", output)) == 4
     assert "skipped" not in output
