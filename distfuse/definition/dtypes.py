@@ -1,5 +1,6 @@
 """nvFuser's names for dtypes."""
 
+import contextlib
 import enum
 
 import torch
@@ -46,7 +47,8 @@ def as_dtype(dtype: object) -> torch.dtype | None:
     if dtype is None:
         return None
     if isinstance(dtype, torch.dtype):
-        dtype = torch_dtype_to_nvfuser_dtype(dtype)
+        with contextlib.suppress(ValueError):
+            dtype = DataType(dtype)
     if not isinstance(dtype, DataType):
         raise TypeError("a DataType")
     if dtype is DataType.Float4_e2m1fn_x2:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,7 +16,7 @@ from distfuse.definition import inspecting
 from distfuse.definition.arguments import checked, flattened, indexed
 from distfuse.definition.descriptors import compute_tensor_descriptor, memory_order
 from distfuse.definition.dtypes import PYTHON_DTYPES, DataType, as_dtype, python_type
-from distfuse.definition.handles import Scalar, Tensor, Vector, as_ints, as_number, as_tensor, handle, own
+from distfuse.definition.handles import Scalar, Tensor, Vector, as_ints, as_number, as_tensor, handle, own, wrong_kind
 from distfuse.definition.meshes import Sharding, refuse_scheduling
 from distfuse.definition.namespace import Ops, Sched
 from distfuse.definition.record import Definition, Output, Recording
@@ -25,6 +26,7 @@ from distfuse.definition.table import need
 from distfuse.definition.variants import Compiled, Variant, compiled_for, current
 
 Device = torch.device | str | int | None
+_TENSOR_SIGNATURES = "(shape, contiguity, dtype, is_cpu, stride_order) or (sizes, strides, dtype, static_sizes, is_cpu)"
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,7 @@ def _argument(where: str, convert: Callable[..., Any], *args: Any) -> Any:
     try:
         return convert(*args)
     except TypeError as error:
-        came = type(args[-1]) if isinstance(args[-1], torch.Tensor) else repr(args[-1])
-        raise TypeError(f"{where} must be {error}, not {came}") from None
+        raise wrong_kind(where, error, args[-1]) from None
 
 
 class FusionDefinition:
@@ -109,9 +110,17 @@ class FusionDefinition:
         """Takes (shape, contiguity, dtype, is_cpu, stride_order), or (sizes, strides, dtype, static_sizes, is_cpu)."""
         second = args[1] if len(args) > 1 else None
         strided = isinstance(second, list | tuple) and any(type(x) is int for x in second)
-        if strided or "sizes" in keywords or "strides" in keywords:
-            return self._define_strided(*args, **keywords)
-        return self._define_shaped(*args, **keywords)
+        define: Any = (
+            self._define_strided if strided or "sizes" in keywords or "strides" in keywords else self._define_shaped
+        )
+        try:
+            return define(*args, **keywords)
+        except TypeError:
+            try:  # Only now: binding takes longer than defining.
+                inspect.signature(define).bind(*args, **keywords)
+            except TypeError as error:
+                raise TypeError(f"define_tensor: {error}. It takes {_TENSOR_SIGNATURES}") from None
+            raise
 
     def _define_shaped(
         self,
@@ -128,7 +137,9 @@ class FusionDefinition:
         if shape and min(shape) < -1:
             raise Misfit(f"define_tensor: shape must hold sizes, or -1 for any, not {list(shape)}")
         rank = len(shape)
-        order = memory_order(stride_order, rank) if stride_order else range(rank)
+        order: Sequence[int] = range(rank)
+        if stride_order:
+            order = memory_order(_argument("define_tensor: stride_order", as_ints, recording, stride_order), rank)
         if isinstance(contiguity, bool):
             contiguity = [None if shape[dim] == 1 else contiguity for dim in order]
         elif not isinstance(contiguity, list | tuple):
@@ -168,10 +179,11 @@ class FusionDefinition:
             value = _argument("define_scalar: value", as_number, value)
             if element is None:
                 element = PYTHON_DTYPES[type(value)]
-            elif type(value) is complex and not element.is_complex:
-                raise Misfit(f"define_scalar: {value} is no {dtype!r}")
             else:
-                value = python_type(element)(value)
+                try:
+                    value = python_type(element)(value)
+                except (TypeError, ValueError, OverflowError):
+                    raise Misfit(f"define_scalar: {value} is no {dtype!r}") from None
         element = element or torch.float64
         (ref,) = self._recording.add("define_scalar", (value, element), (None, element))
         if value is None:
@@ -247,10 +259,12 @@ class FusionDefinition:
         plain, place = checked(compiled.definition, flattened(inputs), None if device is None else _device(device))
         try:
             with current(place):
-                self._variant = compiled.variant_for(plain, place)
+                return compiled.variant_for(plain, place), plain
         except CompileError as error:
             raise CompileError(f"{error}\n\nThis script reproduces it:\n\n{self.repro_script_for(plain)}") from error
-        return self._variant, plain
+
+    def _variant_for(self, inputs: Any) -> Variant:
+        return self._prepare(inputs, None)[0]
 
     def execute(
         self,
@@ -277,10 +291,9 @@ class FusionDefinition:
         if print_repro:
             print(self.repro_script_for(inputs))
         variant, plain = self._prepare(inputs, device)
+        self._variant = variant
         if capture_debug_output:
-            stages = {**variant.program.stages, "checks": variant.source, "launcher": variant.program.forward.launcher}
-            sections = {**stages, "kernels": self.last_cuda_code()}
-            self._debug_output = "\n".join(f"# {name}\n{text}\n" for name, text in sections.items())
+            self._debug_output = inspecting.debug_output(variant)
         with current(variant.forward.device):
             if profile:
                 outputs, self._profile = inspecting.profiled(variant, plain, self._last)
@@ -293,6 +306,8 @@ class FusionDefinition:
         """Executes, and raises AssertionError if the outputs differ from those given, or else from an unfused run's."""
         variant, plain = self._prepare(inputs, options.get("device"))
         if reference_outputs is not None:
+            if not isinstance(reference_outputs, list | tuple) or not all(map(torch.is_tensor, reference_outputs)):
+                raise TypeError("validate: reference_outputs must be a list with a tensor for each output")
             inspecting.compare(variant, outputs := self.execute(plain, **options), reference_outputs)
             return outputs
         with current(variant.forward.device):
@@ -320,19 +335,26 @@ class FusionDefinition:
 
     def last_cuda_code(self, *_options: Any, **_keywords: Any) -> str:
         """The Triton source of the kernels that the last call ran."""
-        return "\n\n".join(kernel.source for kernel in self._last_variant().program.forward.kernels.values())
+        return inspecting.kernel_source(self._last_variant())
 
     def cuda_code_for(self, inputs: Sequence[Any], *_options: Any, **_keywords: Any) -> str:
-        before = self._variant
-        self._prepare(inputs, None)
-        code, self._variant = self.last_cuda_code(), before
-        return code
+        return inspecting.kernel_source(self._variant_for(inputs))
+
+    def fusion_ir(self) -> str:
+        """The IR needs the inputs' sizes, so this is the definition that it is lowered from."""
+        return function_text(self._frozen())
+
+    def last_scheduled_fusion_ir(self, *_options: Any, **_keywords: Any) -> str:
+        return self._last_variant().program.stages["forward"]
+
+    def scheduled_fusion_ir_for(self, inputs: Sequence[Any], *_options: Any, **_keywords: Any) -> str:
+        return self._variant_for(inputs).program.stages["forward"]
 
     def get_output_shardings(self) -> list[Sharding]:
         return list(self._last_variant().lowered.shardings)
 
     def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
-        return script(self._frozen(), inputs)
+        return script(self._frozen(), None if inputs is None else flattened(inputs))
 
     def last_repro_script(self) -> str:
         """With inputs of the last call's shapes, strides and scalars. Their tensors are not kept."""

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from distfuse.definition import rules  # noqa: F401  Importing it fills the table.
 from distfuse.definition.dtypes import DataType, as_dtype
 from distfuse.definition.meshes import DeviceMesh, ParallelType, loops_of, refuse_scheduling
@@ -19,7 +21,8 @@ class Val:
     __slots__ = ("_recording", "_ref", "_truth")
 
     def __init__(self, recording: Recording, ref: Ref) -> None:
-        self._recording, self._ref, self._truth = recording, ref, True
+        self._recording, self._ref = recording, ref
+        self._truth: bool | None = True  # What `if value:` finds, or None where that would be a guess.
 
     def dtype(self) -> DataType:
         return DataType(self._ref.dtype)
@@ -47,6 +50,11 @@ class Val:
         return self._compared("ne", other, False)
 
     def __bool__(self) -> bool:
+        if self._truth is None:
+            raise TypeError(
+                f"{self._ref} is known only when the fusion runs, so Python's if, and, or, min and max cannot use it: "
+                "use fd.ops.where, &, |, fd.ops.minimum and fd.ops.maximum"
+            )
         return self._truth
 
     def __hash__(self) -> int:
@@ -61,14 +69,25 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     return lambda *operands: record(operands[0]._recording, name, operands[::-1] if reflected else operands, {})
 
 
+def _inequality(name: str) -> Callable[[Val, Any], Val]:
+    def compare(a: Val, b: Any) -> Val:
+        result = record(a._recording, name, (a, b), {})
+        result._truth = None
+        return result
+
+    return compare
+
+
 _BINARY = {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "mod": "fmod"}
 _BINARY |= {"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"}
 _BINARY |= {name: name for name in ("add", "sub", "mul", "truediv", "pow", "matmul")}
 for _symbol, _name in _BINARY.items():
     setattr(Val, f"__{_symbol}__", _operator(_name))
     setattr(Val, f"__r{_symbol}__", _operator(_name, reflected=True))
-for _symbol in ("neg", "abs", "invert", "lt", "le", "gt", "ge"):
-    setattr(Val, f"__{_symbol}__", _operator("bitwise_not" if _symbol == "invert" else _symbol))
+for _symbol, _name in {"neg": "neg", "abs": "abs", "invert": "bitwise_not"}.items():
+    setattr(Val, f"__{_symbol}__", _operator(_name))
+for _name in ("lt", "le", "gt", "ge"):
+    setattr(Val, f"__{_name}__", _inequality(_name))
 
 
 class Scalar(Val):
@@ -150,6 +169,11 @@ def handle(recording: Recording, ref: Ref) -> Any:
 # Each converter gives an argument as a step holds it, or raises a TypeError that says what it expected.
 
 
+def wrong_kind(where: str, expected: TypeError, value: Any) -> TypeError:
+    came = type(value) if isinstance(value, torch.Tensor) else f"{value!r:.200}"
+    return TypeError(f"{where} must be {expected}, not {came}")
+
+
 def own(recording: Recording, value: Val) -> Ref:
     if value._recording is not recording:
         raise Misfit(f"{value!r} belongs to another FusionDefinition: define it in this one")
@@ -163,9 +187,13 @@ def as_tensor(recording: Recording, value: Any) -> Ref:
 
 
 def as_number(value: Any) -> Any:
-    if type(value) in (bool, int, float, complex):
+    if type(value) in (bool, float, complex):
         return value
-    for kind, python in ((numbers.Integral, int), (numbers.Real, float), (numbers.Complex, complex)):
+    if type(value) is int or isinstance(value, numbers.Integral):
+        if not -(2**63) <= int(value) < 2**63:
+            raise TypeError("a float, or an integer that fits in 64 bits")
+        return int(value)
+    for kind, python in ((numbers.Real, float), (numbers.Complex, complex)):
         if isinstance(value, kind):
             return python(value)  # type: ignore[arg-type, call-overload]
     raise TypeError("a number")
@@ -193,6 +221,16 @@ def as_int(_recording: Recording, value: Any) -> int:
     return value if type(value) is bool else int(value)
 
 
+def _flag(_recording: Recording, value: Any) -> bool:
+    if not isinstance(value, int | numbers.Integral):
+        raise TypeError("a bool")
+    return bool(value)
+
+
+def _dims(recording: Recording, dims: Any) -> tuple[int, ...] | None:
+    return None if dims is None else as_ints(recording, [dims] if isinstance(dims, int | numbers.Integral) else dims)
+
+
 def _several(convert: Callable[[Recording, Any], Any], what: str) -> Callable[[Recording, Any], tuple[Any, ...]]:
     def convert_all(recording: Recording, values: Any) -> tuple[Any, ...]:
         try:
@@ -213,9 +251,9 @@ _CONVERTERS: dict[str, Callable[[Recording, Any], Any]] = {
     "Vector": _several(as_scalar, "integers or scalars of this fusion"),
     "Sequence[Value]": _several(as_tensor, "tensors of this fusion"),
     "Ints": as_ints,
-    "Dims": lambda recording, x: None if x is None else as_ints(recording, [x] if isinstance(x, int) else x),
+    "Dims": _dims,
     "int": as_int,
-    "bool": lambda recording, flag: bool(as_int(recording, flag)),
+    "bool": _flag,
     "torch.dtype": lambda _, dtype: as_dtype(dtype),
 }
 _TAKING_TENSORS = (as_tensor, _operand)
@@ -265,8 +303,7 @@ def record(recording: Recording, name: str, args: Sequence[Any], keywords: dict[
         try:
             converted.append(None if optional and value is None else convert(recording, value))
         except TypeError as error:
-            came = repr(value) if isinstance(value, Val | numbers.Number | list | tuple | None) else type(value)
-            raise TypeError(f"fd.ops.{name}: {parameter} must be {error}, not {came}") from None
+            raise wrong_kind(f"fd.ops.{name}: {parameter}", error, value) from None
         except Misfit as error:
             raise Misfit(f"fd.ops.{name}: {parameter}: {error}") from None
     try:

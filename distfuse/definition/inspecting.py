@@ -1,4 +1,4 @@
-"""Ways to run a variant that tell more: timed kernel by kernel, or beside an unfused run."""
+"""Looking inside a variant: its code, its time kernel by kernel, and its results beside an unfused run's."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class KernelProfile:
 
 @dataclass(frozen=True)
 class Profile:
-    """`time_ms` is the whole call's, with library calls and the host's time, until the device has finished."""
+    """`time_ms` is the whole call's, with the host's time, until the device has finished."""
 
     time_ms: float
     kernel_profiles: list[KernelProfile]
@@ -45,6 +45,15 @@ class Profile:
         return sum(kernel.time_ms for kernel in self.kernel_profiles)
 
 
+def kernel_source(variant: Variant) -> str:
+    return "\n\n".join(kernel.source for kernel in variant.program.forward.kernels.values())
+
+
+def debug_output(variant: Variant) -> str:
+    code = {"checks": variant.source, "launcher": variant.program.forward.launcher, "kernels": kernel_source(variant)}
+    return "\n".join(f"# {name}\n{text}\n" for name, text in {**variant.program.stages, **code}.items())
+
+
 def profiled(variant: Variant, inputs: Sequence[Any], last: list[Any]) -> tuple[list[Tensor], Profile]:
     recorder = Recorder()
     recorder.start()
@@ -55,7 +64,7 @@ def profiled(variant: Variant, inputs: Sequence[Any], last: list[Any]) -> tuple[
     found = recorder.result()
     for note in found.notes:
         warnings.warn(f"distfuse: {note}", stacklevel=3)
-    rows = [row for row in found.rows if row.subject.kind == "fusion"]
+    rows = [row for row in found.rows if row.subject.kind in ("fusion", "library")]
     kernels = [KernelProfile(row.subject.name, found.time_us(row) / 1e3) for row in rows]
     return outputs, Profile(found.step_ends[-1] / 1e3, kernels)
 

@@ -11,7 +11,7 @@ import triton
 from torch import Tensor
 
 from distfuse.definition.dtypes import DataType
-from distfuse.definition.handles import as_number
+from distfuse.definition.handles import as_number, wrong_kind
 from distfuse.definition.record import Definition, Ref, Step
 from distfuse.definition.table import REQUIRED, ROWS
 
@@ -65,7 +65,10 @@ def function_text(definition: Definition) -> str:
 def _example(x: Any, device: torch.device | None) -> str:
     """Integers may be indices or offsets, so they keep their range, and a few keep their values."""
     if not isinstance(x, Tensor):
-        return literal([as_number(n) for n in x] if isinstance(x, list | tuple) else as_number(x))
+        try:
+            return literal(as_number(x))
+        except TypeError as error:
+            raise wrong_kind("an input that is no tensor", error, x) from None
     place = f"dtype={x.dtype}, device={str(device or x.device)!r}"
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) if x.numel() else 0
     readable = type(x) is Tensor and not x.is_meta and span

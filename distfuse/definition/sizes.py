@@ -6,6 +6,7 @@ that equal extents are equal by structure. A solution counts from the next round
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -126,6 +127,8 @@ class Sizes:
         return scalar.value
 
     def extent(self, scalar: Scalar) -> Extent:
+        if isinstance(scalar.value, complex) or not math.isfinite(scalar.value):
+            raise Misfit(f"a size or an index must be an integer, but one is {scalar.value}")
         if scalar.constant:
             return int(scalar.value)
         if scalar.formula:

@@ -167,6 +167,15 @@ def test_an_input_on_another_device_is_named():
         (lambda ops, x: ops.select(x, 2, 0), ValueError, r"\[-2, 2\), but is 2"),
         (lambda ops, x: ops.topk(x, 4), ValueError, "at most 3, but is 4"),
         (lambda ops, x: ops.broadcast_in_dim(x, [2, 5], [0, 1]), ValueError, "3 and 5"),
+        (lambda ops, x: ops.sub(x > 0, x < 0), ValueError, "sub: the operands must not all be bools: cast"),
+        (lambda ops, x: ops.floor(x * 1j), ValueError, "floor: the operands must be real"),
+        (lambda ops, x: ops.topk(x * 1j, 1), ValueError, "topk: complex numbers have no order"),
+        (lambda ops, x: x + 2**70, TypeError, "arg2 must be a float, or an integer that fits in 64 bits"),
+        (lambda ops, x: ops.reshape(x, [float("inf")]), ValueError, "must be an integer, but one is inf"),
+        (lambda ops, x: ops.cast(x, torch.uint16), TypeError, "dtype must be a DataType, not torch.uint16"),
+        (lambda ops, x: ops.sum(x, [0], DataType.Float), TypeError, "keepdim must be a bool, not DataType.Float"),
+        (lambda ops, x: x * min(x.size(0), 100), TypeError, "known only when the fusion runs"),
+        (lambda ops, x: (x > 0) and (x < 1), TypeError, "known only when the fusion runs"),
         (lambda ops, x: ops.scaled_mm(x, x), NotImplementedError, "leaves out the narrow-precision"),
         (lambda ops, x: x.axis(0).parallelize(ParallelType.block_x), NotImplementedError, "hand scheduling"),
     ],
@@ -230,6 +239,14 @@ def test_profile_and_debug_output_name_the_kernel(device):
     (kernel,) = fd.profile().kernel_profiles
     assert 0 < kernel.time_ms <= fd.profile().time_ms
     assert f"def {kernel.name}(" in fd.cuda_code_for(inputs) in fd.debug_output()
+    assert fd.scheduled_fusion_ir_for(inputs) == fd.last_scheduled_fusion_ir() in fd.debug_output()
+    assert "fd.ops.mul" in fd.fusion_ir()
+
+
+def test_a_profile_lists_library_calls_too(define):
+    fd = define(lambda ops, x: ops.linear(x, x) + 1, [X])
+    fd.execute([X], profile=True)
+    assert [kernel.name for kernel in fd.profile().kernel_profiles] == ["matmul", "fused_add"]
 
 
 def test_an_argument_of_the_wrong_kind_is_named():
@@ -240,6 +257,14 @@ def test_an_argument_of_the_wrong_kind_is_named():
             fd.ops.at(fd.define_tensor([3]), 0)
         with pytest.raises(TypeError, match="contiguity must be a bool or a list of them, not None"):
             fd.define_tensor([3], None)
+        with pytest.raises(TypeError, match=r"define_tensor: missing .* 'strides'. It takes \(shape, "):
+            fd.define_tensor(sizes=[3])
+        with pytest.raises(ValueError, match=r"nan is no DataType\.Int"):
+            fd.define_scalar(float("nan"), DataType.Int)
+    with pytest.raises(TypeError, match="a list with a tensor for each output"):
+        Scaled().validate([X, ROW], 3 * X)
+    with pytest.raises(TypeError, match="an input that is no tensor must be a number, not None"):
+        Scaled().execute([X, None], print_repro=True)
 
 
 def test_the_tutorial_runs(device):

@@ -73,6 +73,31 @@ def test_ops_of_three_or_four_operands(check):
     )
 
 
+def test_bools_and_eight_bit_floats_are_ordered_as_their_values(check):
+    flags, small = torch.tensor([False, True, False]), torch.tensor([1.0, -3.0, 2.0]).to(torch.float8_e4m3fn)
+    check(
+        lambda ops, b, x: [
+            ops.abs(b),
+            *ops.topk(b, 1),
+            ops.argsort(x, 0),
+            ops.cast(ops.clamp(x, 0, 1), DataType.Float),
+        ],
+        lambda b, x: [b, b[1:2], torch.tensor([1]), x.float().argsort(), x.float().clamp(0, 1)],
+        flags,
+        small,
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [(torch.bfloat16, 1.0, 2.0), (torch.float16, -1.5, 3.7), (torch.float32, 2.0**20, 2.0**20 + 1)],
+)
+def test_uniform_numbers_reach_every_end_but_the_upper_bound(define, device, dtype, low, high):
+    (drawn,) = define(lambda ops: ops.uniform(low, high, [2**16], DataType(dtype)), []).execute([], device=device)
+    least, bound = torch.tensor([low, high], dtype=dtype)
+    assert (drawn.min(), drawn.max()) == (least, torch.nextafter(bound, least))
+
+
 def test_python_operators(check):
     def both(x, n):
         return [2 - x * x / 3 + -x, abs(x) ** 2 % 1.5, (x > 0) & ~(x >= 1) | (n == 2) ^ (n != 3), n << 1, n >> 1, x @ x]

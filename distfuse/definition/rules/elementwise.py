@@ -24,6 +24,13 @@ from distfuse.definition.table import Context, Operand, need, row
 Described = tuple[tuple[int | None, torch.dtype], ...]
 Promotion = Callable[[torch.dtype, bool], torch.dtype]
 
+# Neither torch nor a kernel can compute these, so they are refused when they are recorded.
+_NOT_ON_BOOLS = {"neg", "sub", "sub_alpha", "div", "ceilDiv", "mod", "fmod", "remainder", "pow", "gcd"}
+_NOT_ON_BOOLS |= {"bitwise_left_shift", "bitwise_right_shift", "logical_right_shift"}
+_NOT_ON_COMPLEX = {"lt", "le", "gt", "ge", "maximum", "minimum", "clamp", "relu", "threshold", "nextafter", "signbit"}
+_NOT_ON_COMPLEX |= {"ceil", "floor", "round", "trunc", "frac", "fmod", "remainder", "isposinf", "isneginf"}
+_NOT_ON_COMPLEX |= {"erf", "erfc", "erfinv", "erfcinv", "lgamma", "atan2", "complex"}
+
 
 @functools.cache
 def _common(operands: Described) -> torch.dtype:
@@ -75,11 +82,15 @@ def _described(operands: Sequence[Operand]) -> Described:
     return tuple((x.rank if isinstance(x, Value) else None, x.dtype) for x in operands)
 
 
-def _typed(promotion: Promotion, skipped: int = 0) -> Callable[..., Typed]:
+def _typed(name: str, promotion: Promotion, skipped: int = 0) -> Callable[..., Typed]:
     @functools.cache
     def result(*described: Typed) -> Typed:
         rank = max((rank for rank, _ in described if rank is not None), default=None)
-        return rank, promotion(_common(described[skipped:]), rank is None)
+        dtype = _common(described[skipped:])
+        on_bools = dtype == torch.bool and rank is not None
+        need(not (on_bools and name in _NOT_ON_BOOLS), "the operands must not all be bools: cast one to DataType.Int")
+        need(not (dtype.is_complex and name in _NOT_ON_COMPLEX), "the operands must be real: use fd.ops.real or abs")
+        return rank, promotion(dtype, rank is None)
 
     return lambda *operands: result(
         *[(x.rank, x.dtype) if type(x) is Ref else (None, dtype_of(x)) for x in operands if x is not None]
@@ -108,7 +119,7 @@ def _define(name: str, arity: int, promotion: Promotion, build: Callable[..., Va
         return lower(at, arg1, arg2, arg3, arg4)
 
     signatures: list[Callable[..., Value]] = [unary, binary, ternary, quaternary]
-    row(_typed(promotion), name, on_host)(signatures[arity - 1])
+    row(_typed(name, promotion), name, on_host)(signatures[arity - 1])
 
 
 def _ir(name: str) -> Callable[..., Value]:
@@ -137,6 +148,10 @@ def _of_floats(build: Callable[[Value], Value], otherwise: bool) -> Callable[[Va
 
 def _test(name: str, build: Callable[[Value], Value], otherwise: bool) -> None:
     _define(name, 1, _truth, _if_complex(_torch_call(name, lambda _: torch.bool), _of_floats(build, otherwise)))
+
+
+def _magnitude(x: Value) -> Value:
+    return x if x.dtype == torch.bool else apply("abs", x)
 
 
 def _divide(a: Value, b: Value) -> Value:
@@ -182,7 +197,7 @@ for _name, _arity in (("and", 2), ("or", 2), ("xor", 2), ("not", 1)):
     _define(f"bitwise_{_name}", _arity, _integral, _ir(_name))
 
 _ROWS: dict[str, tuple[Any, ...]] = {
-    "abs": (1, _real, _if_complex(_torch_call("abs", torch.dtype.to_real), _ir("abs")), abs),
+    "abs": (1, _real, _if_complex(_torch_call("abs", torch.dtype.to_real), _magnitude), abs),
     "real": (1, _real, _if_complex(_torch_call("real", torch.dtype.to_real), lambda x: x), lambda x: x.real),
     "imag": (
         1,
@@ -232,21 +247,22 @@ _test("isposinf", lambda x: apply("eq", x, math.inf), False)
 _test("isneginf", lambda x: apply("eq", x, -math.inf), False)
 
 
-@row(_typed(lambda dtype, scalars: _floating(dtype, scalars).to_complex()), on_host=complex)
+@row(_typed("complex", lambda dtype, scalars: _floating(dtype, scalars).to_complex()), on_host=complex)
 def complex_(at: Context, arg1: Operand, arg2: Operand) -> Value:
     return _torch_call("complex", torch.dtype.to_complex)(*at.together([arg1, arg2], [at.dtype.to_real()] * 2))
 
 
-@row(_typed(_kept, skipped=1), on_host=lambda condition, a, b: a if condition else b)
+@row(_typed("where", _kept, skipped=1), on_host=lambda condition, a, b: a if condition else b)
 def where_(at: Context, arg1: Operand, arg2: Operand, arg3: Operand) -> Value:
     return ops.pointwise("where", *at.together([arg1, arg2, arg3], [torch.bool, at.dtype, at.dtype]))
 
 
-@row(_typed(_kept))
+@row(_typed("clamp", _kept))
 def clamp(at: Context, arg: Operand, min_val: Operand | None = None, max_val: Operand | None = None) -> Value:
-    x = at.value(arg, at.dtype)
+    dtype = widened(at.dtype)
+    x = at.value(arg, dtype)
     for name, bound in (("maximum", min_val), ("minimum", max_val)):
-        x = x if bound is None else _ir(name)(*at.together([x, bound], [at.dtype] * 2))
+        x = x if bound is None else _ir(name)(*at.together([x, bound], [dtype] * 2))
     return x
 
 

@@ -107,7 +107,9 @@ def index_put_accumulate(at: Context, acc: Value, index: Value, value: Value) ->
     return scattered(acc, at.expanded_right(value, shape, "value"), indices, accumulate=True)
 
 
-def _embedding_type(ids: Ref, weight: Ref, *_: Any) -> Typed:
+def _embedding_type(ids: Ref, weight: Ref, _padding_idx: Any, max_norm: Any, *_: Any) -> Typed:
+    floats = weight.dtype.is_floating_point and weight.dtype.itemsize > 1
+    need(floats or max_norm is None, f"with max_norm, weight must hold floats of 16 bits or more, not {weight.dtype}")
     need(weight.rank == 2, f"weight must be a matrix, not of rank {weight.rank}")
     return ids.rank + 1, _indexed(weight, ids, 0)[1]
 

@@ -89,8 +89,12 @@ def uniform(
     rng_seed: Scalar | None = None,
     rng_offset: Scalar | None = None,
 ) -> Value:
-    low, high = (at.value(bound, widened(at.dtype)) for bound in (minval, maxval))
-    return add(mul(_unit(at.shape(shape), _seed(at, rng_seed, rng_offset), at.dtype), sub(high, low)), low)
+    """In [minval, maxval). As in torch, a number that is rounded up to `maxval` becomes `minval`."""
+    wide = widened(at.dtype)
+    low, high = (at.value(bound, wide) for bound in (minval, maxval))
+    drawn = add(mul(_unit(at.shape(shape), _seed(at, rng_seed, rng_offset), wide), sub(high, low)), low)
+    drawn, low, high = (to(to(x, at.dtype), wide) for x in (drawn, low, high))
+    return tensors.where(apply("eq", drawn, high), low, drawn)
 
 
 @row(_shaped_type)

@@ -31,12 +31,22 @@ def _summed(dtype: torch.dtype) -> torch.dtype:
     return dtype if category(dtype) > 1 else torch.int64
 
 
+def _ordered(dtype: torch.dtype) -> torch.dtype:
+    need(not dtype.is_complex, "complex numbers have no order: use fd.ops.real or abs")
+    return dtype
+
+
+def _sortable(x: Value) -> Value:
+    """torch sorts neither 8-bit floats nor, in `topk`, bools."""
+    return x if x.dtype.itemsize > 1 else to(x, torch.float32)
+
+
 def _define_reduction(how: str) -> None:
     extreme = how in ("max", "min")
 
     def typed(arg: Ref, dims: Dims, keepdim: bool, dtype: torch.dtype | None) -> Typed:
-        need(not (extreme and arg.dtype.is_complex), "complex numbers have no order")
-        return _left(arg, dims, keepdim), dtype or (arg.dtype if extreme else _summed(arg.dtype))
+        usual = _ordered(arg.dtype) if extreme else _summed(arg.dtype)
+        return _left(arg, dims, keepdim), dtype or usual
 
     @row(typed, how)
     def lower(
@@ -114,23 +124,29 @@ def _define_scan(name: str, result: Callable[[torch.dtype], torch.dtype], indice
 for _name in ("cumsum", "cumprod"):
     _define_scan(_name, _summed, indices=False)
 for _name in ("cummax", "cummin"):
-    _define_scan(_name, lambda dtype: dtype, indices=True)
+    _define_scan(_name, _ordered, indices=True)
 
 
-@row(lambda arg, dim, *_: _along(arg, dim, torch.int64))
+def _sorted_type(arg: Ref, dim: int) -> list[Typed]:
+    return [_along(arg, dim, _ordered(arg.dtype)), (arg.rank, torch.int64)]
+
+
+@row(lambda arg, dim, *_: _sorted_type(arg, dim)[1])
 def argsort(at: Context, arg: Value, dim: int, descending: bool = False, stable: bool = False) -> Value:
     keywords = ("stable", stable), ("dim", axis(dim, arg.rank)), ("descending", descending)
-    return tensors.call("aten.sort.stable", [arg], [arg.type, TensorType(arg.shape, torch.int64)], keywords)[1]
+    x = _sortable(arg)
+    return tensors.call("aten.sort.stable", [x], [x.type, TensorType(x.shape, torch.int64)], keywords)[1]
 
 
-@row(lambda arg, _k, dim, *_: [_along(arg, dim, arg.dtype), (arg.rank, torch.int64)])
+@row(lambda arg, _k, dim, *_: _sorted_type(arg, dim))
 def topk(at: Context, arg: Value, k: Scalar, dim: int = -1, largest: bool = True, sorted: bool = False) -> list[Value]:
     dim, (count,) = axis(dim, arg.rank), at.shape([k])
     length = arg.shape[dim] if arg.rank else 1
     need(at.sizes.at_least(length, count), f"k must be at most {hint(length)}, but is {hint(count)}")
     shape = (*arg.shape[:dim], count, *arg.shape[dim + 1 :])[: arg.rank]
-    results = [TensorType(shape, arg.dtype), TensorType(shape, torch.int64)]
-    return tensors.call("aten.topk.default", [arg, count, dim, largest, sorted], results)
+    x = _sortable(arg)
+    results = [TensorType(shape, x.dtype), TensorType(shape, torch.int64)]
+    return tensors.call("aten.topk.default", [x, count, dim, largest, sorted], results)
 
 
 class Updating(list[Value]):
