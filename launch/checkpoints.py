@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from transformers import TrainerCallback
 VERSION = 1
 SETTINGS = "settings.json"
 KEPT = 2
+# What a finished run writes; and a model's config.json, beside which transformers would load the adapter unasked.
+RESERVED = ("README.md", "result.json", "adapter_*", "tokenizer*", "chat_template*", "config.json")
 
 
 def staging(output: Path) -> Path:
@@ -26,13 +29,32 @@ def published(output: Path) -> list[Path]:
     return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")))
 
 
+def _require_writable(output: Path) -> None:
+    nearest = next(path for path in (output, *output.absolute().parents) if os.path.exists(path))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write into {nearest} ({error.strerror}). Name a writable folder as --output."
+        ) from None
+
+
+def _require_unused(output: Path) -> None:
+    """For a run without a checkpoint, which may still have been killed in the middle of its first one."""
+    if (output / "adapter_config.json").exists():
+        raise InputError(f"{output} already holds an adapter. Choose another --output, or remove that folder.")
+    taken = [path for pattern in RESERVED for path in output.glob(pattern)]
+    taken += [path for path in staging(output).glob("*") if not re.fullmatch(r"checkpoint-\d+", path.name)]
+    taken += [path for path in (staging(output), output / "checkpoints") if path.is_file()]
+    if taken:
+        raise InputError(f"{taken[0]} is in the way of this run's files. Name a new or an empty folder as --output.")
+
+
 def resume_point(output: Path, settings: dict[str, Any]) -> Path | None:
-    """The last whole checkpoint. Refuses a folder that holds the work of another run, rather than overwrite it."""
-    if output.exists() and not output.is_dir():
-        raise InputError(f"--output {output} is a file. Name a folder.")
+    """The last whole checkpoint. Refuses a folder that holds other work, rather than overwrite it."""
+    _require_writable(output)
     if not (checkpoints := published(output)):
-        if (output / "adapter_config.json").exists():
-            raise InputError(f"{output} already holds an adapter. Choose another --output, or remove that folder.")
+        _require_unused(output)
         return None
     last = checkpoints[-1]
     try:

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from records import InputError, Text, read_records
+from safetensors import SafetensorError
 from tokenizing import Row, collate, in_training_order, split, tokenize
 
 import distfuse
@@ -71,6 +72,8 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     if not 0 < options.learning_rate < math.inf:
         parser.error("--learning-rate must be a positive number")
+    if options.seed >= 2**32:
+        parser.error("--seed must be below 2**32")
     return options
 
 
@@ -96,12 +99,16 @@ def choose_dtype(name: str, device: torch.device) -> str:
 def load(auto_class: Any, name: str, **options: Any) -> Any:
     try:
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+    except SafetensorError as error:
+        raise InputError(f"The weights of {name} are damaged ({error}). Download or copy them again.") from None
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load {name}. Give a causal language model's name or folder. {error}") from None
 
 
 def load_tokenizer(options: argparse.Namespace) -> Any:
     tokenizer = load(transformers.AutoTokenizer, options.model)
+    if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # Without files, transformers makes an empty one.
+        raise InputError(f"{options.model} has no tokenizer. Save the model's tokenizer into that folder.")
     if options.chat_template:
         try:
             tokenizer.chat_template = options.chat_template.read_text(encoding="utf-8-sig")
@@ -218,7 +225,10 @@ def finetune(options: argparse.Namespace, world: Any) -> None:
     after = held_out_loss(model, held_out, per_pass, DTYPES[options.dtype], world, tp)
     say(f"Held-out loss after: {after:.4f}")
     if not math.isfinite(after):
-        raise InputError("Training diverged, so no adapter was saved. Lower --learning-rate, or use --dtype fp32.")
+        raise InputError(
+            "Training diverged, so no adapter was saved. Start again in a new --output, with a lower --learning-rate "
+            "or --dtype fp32."
+        )
 
     result = {"version": 1, **settings, "compile": options.compile, "loss_before": before, "loss_after": after}
     if options.compile == "distfuse":

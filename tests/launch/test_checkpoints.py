@@ -37,3 +37,24 @@ def test_an_adapter_from_elsewhere_is_not_overwritten(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(InputError, match="already holds an adapter"):
         checkpoints.resume_point(tmp_path, SETTINGS)
+
+
+@pytest.mark.parametrize("name", ["README.md", "result.json", "config.json", "unfinished/novel.txt", "checkpoints"])
+def test_a_folder_is_refused_if_the_run_would_spoil_a_file_in_it(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match=f"{name} is in the way"):
+        checkpoints.resume_point(tmp_path, SETTINGS)
+
+
+def test_a_log_and_a_first_checkpoint_that_was_cut_off_are_in_nobodys_way(tmp_path):
+    (tmp_path / "log.txt").touch()
+    (checkpoints.staging(tmp_path) / "checkpoint-100").mkdir(parents=True)
+    assert checkpoints.resume_point(tmp_path, SETTINGS) is None
+
+
+@pytest.mark.parametrize("name", ["file", "file/below/it"])
+def test_an_output_that_cannot_be_written_is_refused_before_training(tmp_path, name):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="Name a writable folder"):
+        checkpoints.resume_point(tmp_path / name, SETTINGS)

@@ -1,3 +1,4 @@
+import argparse
 import json
 import os
 import shutil
@@ -109,3 +110,16 @@ def test_a_batch_that_does_not_divide_is_refused_with_one_that_does():
     assert rows_per_pass(12, accumulate=2, ranks=3) == 2
     with pytest.raises(InputError, match="such as 12"):
         rows_per_pass(8, accumulate=2, ranks=3)
+
+
+def test_a_folder_without_a_tokenizer_or_with_cut_off_weights_is_named(tmp_path):
+    from finetune import InputError, load, load_tokenizer
+
+    transformers.Qwen2Config(vocab_size=8, hidden_size=64, intermediate_size=8, num_hidden_layers=1).save_pretrained(
+        tmp_path
+    )
+    (tmp_path / "model.safetensors").write_bytes(b"cut off")
+    with pytest.raises(InputError, match="tokenizer"):
+        load_tokenizer(argparse.Namespace(model=tmp_path, chat_template=None))
+    with pytest.raises(InputError, match="are damaged"):
+        load(transformers.AutoModelForCausalLM, tmp_path)
