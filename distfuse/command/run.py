@@ -1,6 +1,7 @@
 """Run an unmodified Trainer or Accelerator script, with the ranks started and the model compiled."""
 
 import argparse
+import importlib.util
 import os
 import runpy
 import sys
@@ -50,15 +51,24 @@ def _run(options: argparse.Namespace) -> None:
     sys.argv = list(line)
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if options.module else str(Path(line[0]).resolve().parent)
+    if options.module and not _is_importable(line[0]):
+        raise Refusal(f"There is no module {line[0]}. After -m, give a name that Python can import, as for python -m.")
     try:
         if options.module:
             runpy.run_module(line[0], run_name="__main__", alter_sys=True)
         else:
-            runpy.run_path(line[0], run_name="__main__")
+            # As under Python, `__file__` must stay right when the script changes its directory.
+            runpy.run_path(os.path.abspath(line[0]), run_name="__main__")
     except SystemExit as end:
         if end.code:
             raise
     findings.report()
+
+
+def _is_importable(module: str) -> bool:
+    """Judged by the top package alone, since looking further would run its code."""
+    package = module.partition(".")[0]
+    return bool(package) and importlib.util.find_spec(package) is not None
 
 
 def _start(settings: Settings) -> int:

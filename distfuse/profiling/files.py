@@ -102,6 +102,10 @@ def write(directory: Path, profile: RankProfile) -> None:
 
 
 def read(directory: Path) -> Run:
+    if not directory.is_dir():
+        raise ProfileError(
+            f"{directory} is no directory. Name the one that DISTFUSE_PROFILE or distfuse.profile wrote."
+        )
     paths = [path for path in directory.glob("rank-*.json") if re.fullmatch(r"rank-(0|[1-9]\d*)", path.stem)]
     if not paths:
         raise ProfileError(f"{directory} holds no rank-N.json. Record there with DISTFUSE_PROFILE or distfuse.profile.")

@@ -68,6 +68,7 @@ _OF_THE_LAUNCHER = {"machine_rank", "main_process_port", "rdzv_backend", "same_n
 # These only qualify something that is refused above, or that accelerate's own FSDP2 has no use for.
 _WITHOUT_EFFECT = ("dynamo_", "parallelism_config_cp_", "parallelism_config_sp_", "tpu_use_sudo", "main_training_")
 _OF_FSDP1 = {"sync_module_states", "use_orig_params", "backward_prefetch", "forward_prefetch", "min_num_params"}
+_OF_FSDP1 |= {"backward_prefetch_policy"}  # Its name in older configs.
 _SECTIONS = {"fsdp_config": "fsdp_", "dynamo_config": "dynamo_", "parallelism_config": "parallelism_config_"}
 
 

@@ -17,20 +17,27 @@ ROOT = Path(__file__).parents[2]
 
 def run(folder, script, *options):
     (folder / "train.py").write_text(script)
-    command = [sys.executable, "-m", "distfuse", "run", *options, folder / "train.py", "--config", "a b", "-h"]
+    command = [sys.executable, "-m", "distfuse", "run", *options, "train.py", "--config", "a b", "-h"]
     env = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
-    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=300)
 
 
 def test_a_script_gets_its_arguments_and_neighbours_and_a_warning_if_it_has_no_model(tmp_path):
     (tmp_path / "neighbour.py").touch()
-    done = run(tmp_path, "import sys, neighbour; print(__name__, sys.argv[1:], 'transformers' in sys.modules)")
-    assert (done.returncode, done.stdout) == (0, "__main__ ['--config', 'a b', '-h'] False\n")
+    done = run(
+        tmp_path, "import sys, neighbour; print(__name__, __file__, sys.argv[1:], 'transformers' in sys.modules)"
+    )
+    assert (done.returncode, done.stdout) == (0, f"__main__ {tmp_path}/train.py ['--config', 'a b', '-h'] False\n")
     assert "warning: nothing was compiled" in done.stderr
 
 
 def test_a_script_keeps_its_exit_status(tmp_path):
     assert run(tmp_path, "raise SystemExit(7)").returncode == 7
+
+
+def test_a_module_that_does_not_exist_is_refused(tmp_path):
+    done = run(tmp_path, "", "-m", "absent")
+    assert done.returncode == 2 and "There is no module absent" in done.stderr
 
 
 def test_precision_and_accumulation_reach_the_script_unless_it_disagrees(tmp_path):

@@ -71,7 +71,8 @@ def test_bad_paths_are_errors_that_lose_nothing(tmp_path, capsys):
     run = write(tmp_path / "run", job(1))
     before = (run / "rank-0.json").read_text()
     cases = {
-        "holds no rank-N.json": [tmp_path / "absent"],
+        "holds no rank-N.json": [tmp_path],
+        "is no directory": [run / "rank-0.json"],
         "choose another name": [run, "--trace", run / "rank-0.json"],
         "No such file": [run, "--html", tmp_path / "absent" / "page.html"],
     }

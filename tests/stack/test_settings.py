@@ -41,6 +41,11 @@ def test_what_accelerate_writes_by_default_is_honoured(tmp_path):
     assert read_file(tmp_path / "config.json").variables["ACCELERATE_MIXED_PRECISION"] == "bf16"
 
 
+def test_the_prefetching_of_fsdp1_has_no_effect_under_either_name(read):
+    for name in ("fsdp_backward_prefetch", "fsdp_backward_prefetch_policy"):
+        assert read(f"{FSDP2}  {name}: BACKWARD_PRE") == read(FSDP2)
+
+
 def test_a_count_of_minus_one_is_left_to_the_launcher(read):
     assert read("distributed_type: MULTI_GPU\nnum_processes: -1\n").processes is None
 
