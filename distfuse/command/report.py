@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -21,6 +22,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     try:
         _report(options)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough. Python would flush once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (files.ProfileError, OSError) as error:
         print(f"distfuse: error: {error}", file=sys.stderr)
         return 1
@@ -45,7 +48,7 @@ def _report(options: argparse.Namespace) -> None:
         html.write_text(page.render_page(found, run, together), "utf-8")
     if trace:
         perfetto.write_trace(trace, run, together)
-    print(json.dumps(found) if options.json else text.render(found, options.rows))
+    print(json.dumps(found) if options.json else text.render(found, options.rows), flush=True)
     for path in filter(None, (html, trace)):
         print(f"distfuse: wrote {path}", file=sys.stderr)
 

@@ -20,6 +20,8 @@ Event = Mapping[str, Any]
 ON_HOST, LAUNCHES = ("cpu_op", "user_annotation"), ("cuda_runtime", "cuda_driver")
 ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 UNATTRIBUTED = Subject("unattributed", "unattributed", "device time of unknown origin")
+# The ops inside this span of Dynamo's are only traced, and must not pass for ops that ran outside distfuse.
+COMPILING_SPAN, COMPILING = "_compile.compile_inner (dynamo_timed)", Subject("compiling", "outside", "compiling")
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,8 @@ def _calls(
         elif what == "distfuse.step":
             number, step = map(int, rest.split()[:2])
             call = _Call(plans[number].steps[step], *when, plans[number].costs[step])
+        elif name == COMPILING_SPAN:
+            call = _Call(COMPILING, *when)
         elif what == "distfuse.collective":
             # The mark lies inside c10d's op, which starts when this rank arrives and launches the kernel.
             if not (outer.call and outer.call.subject.name.startswith("c10d::")):

@@ -153,7 +153,9 @@ def obey_environment() -> None:
     # A small model's backward is captured as a CUDA graph in its sixth step.
     setting = os.environ.get("DISTFUSE_PROFILE_STEPS", "8,3")
     if not (counts := re.fullmatch(r"([1-9]\d*),([1-9]\d*)", setting)):
-        raise ValueError(f"DISTFUSE_PROFILE_STEPS is {setting!r}: give the steps to skip and to record, as in 8,3")
+        raise ValueError(
+            f"DISTFUSE_PROFILE_STEPS is {setting!r}: give the steps to skip and to record, each at least 1, as in 8,3"
+        )
     schedule = _Schedule(os.path.abspath(directory), int(counts[1]), int(counts[2]))
     register_optimizer_step_post_hook(schedule.after_step)
     atexit.register(schedule.at_exit)

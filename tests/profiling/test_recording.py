@@ -90,6 +90,7 @@ def test_recompiles_are_reported_and_bytes_follow_each_calls_sizes(tmp_path, cap
     assert rank["compiled_while_recording"] == 2 and rank["compile_seconds"]["trace"] > 0
     (again,) = [x for x in rank["recompiles"] if x["region"] == function.__qualname__]
     assert "size mismatch" in again["why"] and "Compiling fell into the recording" in summary["findings"][0]
+    assert rows_of(summary, name="compiling") and not rows_of(summary, name="aten::exp")
 
 
 def test_an_error_in_the_block_leaves_a_profile_and_nothing_of_the_recorder(tmp_path):
