@@ -55,7 +55,8 @@ class Explanation:
         return [fusion for graph in self.graphs for fusion in graph.fusions]
 
     def __repr__(self) -> str:
-        return f"{self.compilations} graphs, {len(self.fusions)} fusions, {len(self.fallbacks)} fallbacks"
+        counts = {"graph": self.compilations, "fusion": len(self.fusions), "fallback": len(self.fallbacks)}
+        return ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
 
     def __str__(self) -> str:
         lines = [repr(self)]
@@ -104,7 +105,7 @@ def _describe(compilation: Compilation) -> GraphInfo:
     executables = {"forward": graph.forward, "backward": graph.backward} if graph else {}
     present = {direction: executable.plan for direction, executable in executables.items() if executable}
     fusions = [
-        fusion for direction, plan in present.items() for fusion in fusions_of(plan, compilation.region, direction)
+        fusion for direction, plan in present.items() for fusion in _fusions_of(plan, compilation.region, direction)
     ]
     stages = {
         **(program.stages if program else {}),
@@ -120,7 +121,7 @@ def _describe(compilation: Compilation) -> GraphInfo:
     )
 
 
-def fusions_of(plan: Plan, region: str, direction: str) -> Iterator[FusionInfo]:
+def _fusions_of(plan: Plan, region: str, direction: str) -> Iterator[FusionInfo]:
     for launch, kernel in plan.kernels.items():
         values = [value for fusion in launch for value in fusion.values if kind_of(value) is not Kind.VIEW]
         names = [value.attrs.get("how", value.op) for value in values if value.op not in ("store", "constant")]

@@ -47,7 +47,7 @@ def _run(options: argparse.Namespace) -> None:
     if options.config:
         settings = read_file(options.config)
     rank = _start(settings)
-    findings = adopt_models(settings, options.strict, speaks=rank == 0)
+    adopted = adopt_models(settings, options.strict, speaks=rank == 0)
     sys.argv = list(line)
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if options.module else str(Path(line[0]).resolve().parent)
@@ -62,7 +62,7 @@ def _run(options: argparse.Namespace) -> None:
     except SystemExit as end:
         if end.code:
             raise
-    findings.report()
+    adopted.report()
 
 
 def _is_importable(module: str) -> bool:

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import distfuse
+from distfuse.capture.record import RECORD
 from distfuse.sharding.apply import axes_of
 from distfuse.stack.patching import when_imported, wrap
 from distfuse.stack.settings import Refusal, Settings
@@ -23,7 +24,7 @@ from distfuse.stack.sharded import Method, share_batches, teach_trainer_and_acce
 
 
 @dataclass
-class Findings:
+class Adopted:
     """What was compiled, for the one line that says so. It keeps no model alive: Trainer discards some."""
 
     speaks: bool
@@ -31,8 +32,6 @@ class Findings:
     records: list[tuple[str, SimpleNamespace]] = field(default_factory=list)
 
     def add(self, model: nn.Module) -> None:
-        from distfuse.capture.modules import RECORD
-
         mesh = "".join(f" {axis}={size}" for axis, size in (axes_of(model) or {}).items())
         record = next(filter(None, (getattr(module, RECORD, None) for module in model.modules())), None)
         self.models.add(model)
@@ -69,18 +68,18 @@ def _is_compiled(model: nn.Module) -> bool:
     return True
 
 
-def adopt_models(settings: Settings, strict: bool, speaks: bool) -> Findings:
+def adopt_models(settings: Settings, strict: bool, speaks: bool) -> Adopted:
     """Call before the script starts, and after `init` if there are several ranks."""
-    findings = Findings(speaks)
+    adopted = Adopted(speaks)
     mesh = distfuse.device_mesh(**settings.mesh) if settings.mesh else None
 
     def shard(model: Any, optimizers: Iterable[Any]) -> None:
-        if mesh is not None and isinstance(model, nn.Module) and model not in findings.models:
+        if mesh is not None and isinstance(model, nn.Module) and model not in adopted.models:
             _shard(model, mesh, settings, [optimizer for optimizer in optimizers if isinstance(optimizer, Optimizer)])
 
     def compile_once(model: Any) -> None:
-        if isinstance(model, nn.Module) and model not in findings.models:
-            findings.add(model if _is_compiled(model) else distfuse.jit(model, strict=strict))
+        if isinstance(model, nn.Module) and model not in adopted.models:
+            adopted.add(model if _is_compiled(model) else distfuse.jit(model, strict=strict))
 
     def accelerator_init(original: Method, accelerator: Any, *args: Any, **kwargs: Any) -> None:
         _agree("gradient_accumulation_steps", settings.accumulation, kwargs.get("gradient_accumulation_steps", 1), 1)
@@ -143,8 +142,8 @@ def adopt_models(settings: Settings, strict: bool, speaks: bool) -> Findings:
     when_imported("transformers.trainer", patch_trainer)
     if settings.load_once and distfuse.init().size > 1:
         when_imported("transformers.modeling_utils", lambda m: wrap(m.PreTrainedModel, "from_pretrained", _load_once))
-    register_optimizer_step_post_hook(lambda *_: findings.report() if findings.records else None)
-    return findings
+    register_optimizer_step_post_hook(lambda *_: adopted.report() if adopted.records else None)
+    return adopted
 
 
 def _agree(name: str, configured: object, scripted: object, unset: object) -> None:

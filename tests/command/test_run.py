@@ -10,7 +10,7 @@ import torch
 
 import distfuse
 from distfuse.command import main
-from distfuse.stack.unmodified import Findings
+from distfuse.stack.unmodified import Adopted
 
 ROOT = Path(__file__).parents[2]
 
@@ -75,11 +75,11 @@ def test_a_config_that_does_not_fit_the_job_is_refused_before_the_script(
 
 
 def test_the_report_keeps_no_discarded_model_alive(capsys):
-    findings, model = Findings(speaks=True), distfuse.jit(torch.nn.Linear(2, 2))
-    findings.add(model)
+    adopted, model = Adopted(speaks=True), distfuse.jit(torch.nn.Linear(2, 2))
+    adopted.add(model)
     weight = weakref.ref(model.weight)
     del model
     gc.collect()
-    findings.report()
+    adopted.report()
     assert weight() is None
     assert "warning: nothing was compiled, as no layer of Linear" in capsys.readouterr().err
