@@ -267,7 +267,9 @@ def launch_settings(logits: torch.Tensor, reads_twice: bool, weighted: bool) -> 
     warps = block * size // (32 * 32)
     if weighted:  # A block of weights needs room too.
         return {"warps": warps, "BLOCK": 32 * warps * RUN.value, "STAGES": 1}
-    return {"warps": warps, "BLOCK": block, "STAGES": min(4, -(-logits.shape[-1] // block))}
+    blocks = -(-logits.shape[-1] // block)
+    # Triton has one block under way for each stage but the last.
+    return {"warps": warps, "BLOCK": block, "STAGES": 1 + min(3, blocks) if blocks > 1 else 1}
 
 
 def cross_entropy(

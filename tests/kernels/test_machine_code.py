@@ -37,6 +37,12 @@ def test_the_loss_moves_logits_128_bits_at_a_time_without_spills(binaries, class
     assert binary.shared <= 99 * 1024 and binary.registers * 32 * binary.warps > 2**15
 
 
+@pytest.mark.parametrize(("classes", "blocks_under_way"), [(16384, 0), (32000, 2), (49152, 3), (262144, 3)])
+def test_a_row_of_few_blocks_is_asked_for_at_once(classes, blocks_under_way):
+    settings = cross_entropy.launch_settings(torch.empty(0, classes, dtype=torch.bfloat16), True, False)
+    assert settings["STAGES"] - 1 == blocks_under_way
+
+
 def test_rows_in_any_alignment_are_read_128_bits_at_a_time(binaries):
     cross_entropy.softmax_statistics(torch.empty(2, 3, 50257, dtype=torch.bfloat16)[:, 1:], None, 1.0, 0.0, False)
     (binary,) = binaries
