@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch.distributed as dist
 
@@ -24,6 +24,13 @@ Launcher = Literal["torchrun", "mpirun", "srun", "python"]
 LOOPBACK = "127.0.0.1"
 # Set beside the variables that init() exports, so that a child process does not take them for its own launcher's.
 EXPORTED = "DISTFUSE_EXPORTED_PORT"
+# A rank's process, and its launcher's variables. Another process that inherits those is no rank, and must not join.
+TAKEN = "DISTFUSE_TAKEN_SEAT"
+_OF_A_SEAT = (
+    *("PMIX_NAMESPACE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_PORT"),
+    *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID"),
+)
+_POINT_AT_LIBRARY = "set MPI4PY_LIBMPI to the libmpi.so that belongs to this mpirun"
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,9 @@ class Seat:
 def find_launcher(env: Mapping[str, str]) -> Launcher:
     """The innermost one: torchrun may run under mpirun, and either under srun."""
     inherited = EXPORTED in env and env[EXPORTED] == env.get("MASTER_PORT")
+    process, _, seat = env.get(TAKEN, "").partition(" ")
+    if inherited and seat == describe_seat(env) and process != str(os.getpid()):
+        return "python"
     has_torch_variables = "RANK" in env and "WORLD_SIZE" in env and not inherited
     if has_torch_variables and "TORCHELASTIC_RUN_ID" in env:
         return "torchrun"
@@ -50,6 +60,10 @@ def find_launcher(env: Mapping[str, str]) -> Launcher:
     if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env:
         return "srun"
     return "mpirun" if "PMI_SIZE" in env else "python"
+
+
+def describe_seat(env: Mapping[str, str]) -> str:
+    return ",".join(env.get(name, "") for name in _OF_A_SEAT)
 
 
 def take_seat(timeout: float) -> Seat:
@@ -106,30 +120,28 @@ def _under_srun(timeout: float) -> Seat:
 
 def _under_mpirun(timeout: float) -> Seat:
     env = os.environ
-    size = int(env.get("OMPI_COMM_WORLD_SIZE") or env["PMI_SIZE"])
-    if size == 1:
+    # With -pmi-port, MPICH tells only how many ranks this host has.
+    exact = env.get("OMPI_COMM_WORLD_SIZE") or env.get("PMI_SIZE")
+    started = int(exact or env["MPI_LOCALNRANKS"])
+    if exact and started == 1:
         return _alone(timeout)
-    try:
-        import mpi4py
-    except ImportError as error:
-        raise RuntimeError("Starting under mpirun needs mpi4py: pip install mpi4py, or use torchrun.") from error
     ours = "mpi4py.MPI" not in sys.modules
-    if ours:
-        mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
-    from mpi4py import MPI
-
+    MPI = _import_mpi(ours)
     library = ctypes.CDLL(MPI.__file__)
-    with _deadline(timeout, size):
+    with _deadline(timeout, started):
         if not MPI.Is_initialized():
             # Through ctypes, which lets go of the GIL while this waits for the other ranks.
             library.MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int()))
+            if sys.modules["mpi4py"].rc.errors == "exception":  # As its own start-up would. MPI's default is to abort.
+                MPI.COMM_SELF.Set_errhandler(MPI.ERRORS_RETURN)
+                MPI.COMM_WORLD.Set_errhandler(MPI.ERRORS_RETURN)
         world = MPI.COMM_WORLD
-        if world.size != size:
+        if world.size != started if exact else world.size < started:
             raise RuntimeError(
-                f"mpirun started {size} ranks, but mpi4py sees {world.size}: it has loaded another MPI "
-                f"({MPI.get_vendor()[0]}) than this mpirun's. Use that MPI's mpirun, or uninstall it."
+                f"mpirun started {started} ranks, but mpi4py sees {world.size}: it has loaded another MPI "
+                f"({MPI.get_vendor()[0]}). Use that MPI's mpirun, or {_POINT_AT_LIBRARY}."
             )
-        rank, hosts = world.rank, world.allgather(socket.gethostname())
+        rank, size, hosts = world.rank, world.size, world.allgather(socket.gethostname())
         address = LOOPBACK if len(set(hosts)) == 1 else env.get("MASTER_ADDR") or hosts[0]
         server = _serve(address, 0, timeout) if rank == 0 else None
         address, port = world.bcast(server and (address, server.port))
@@ -140,6 +152,27 @@ def _under_mpirun(timeout: float) -> Seat:
         MPI.Finalize()
     store = server or _connect(address, port, timeout)
     return Seat(rank, size, hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank]), address, port, store)
+
+
+def _import_mpi(first: bool) -> Any:
+    """mpi4py's MPI module. If this is its `first` import, that does not start MPI."""
+    try:
+        import mpi4py
+    except ImportError as error:
+        raise RuntimeError("Starting under mpirun needs mpi4py: pip install mpi4py, or use torchrun.") from error
+    if first:
+        mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(
+            f"mpi4py cannot load an MPI. Add its folder to LD_LIBRARY_PATH, or {_POINT_AT_LIBRARY}."
+        ) from error
+    if MPI.Is_finalized():
+        raise RuntimeError(
+            "The ranks meet through MPI, which is finalized. Call distfuse.init() before MPI.Finalize()."
+        )
+    return MPI
 
 
 @contextlib.contextmanager

@@ -139,10 +139,10 @@ def _meet(store: dist.Store, seat: Seat, device: torch.device, timeout: float) -
 
 def _export(seat: Seat, device: torch.device) -> None:
     """Without these, accelerate and Trainer silently train one copy per rank."""
-    from distfuse.mesh.launchers import EXPORTED, find_launcher
+    from distfuse.mesh.launchers import EXPORTED, TAKEN, describe_seat, find_launcher
 
     if find_launcher(os.environ) != "torchrun":
-        os.environ[EXPORTED] = str(seat.port)
+        os.environ.update({EXPORTED: str(seat.port), TAKEN: f"{os.getpid()} {describe_seat(os.environ)}"})
     os.environ.update(
         RANK=str(seat.rank),
         WORLD_SIZE=str(seat.size),

@@ -1,12 +1,20 @@
+import os
+import sys
+import types
+
 import pytest
 
 import distfuse
 from distfuse.mesh.axes import fit
-from distfuse.mesh.launchers import EXPORTED, find_launcher, first_host, tasks_per_node
+from distfuse.mesh.launchers import EXPORTED, TAKEN, describe_seat, find_launcher, first_host, take_seat, tasks_per_node
 
 TORCH = dict(RANK="0", WORLD_SIZE="2", MASTER_PORT="5")
 SRUN = dict(SLURM_STEP_NUM_TASKS="2", SLURM_PROCID="0")
 OPEN_MPI = dict(OMPI_COMM_WORLD_SIZE="2")
+
+
+def child_of_a_rank(launched):
+    return launched | TORCH | {EXPORTED: "5", TAKEN: f"0 {describe_seat(launched)}"}
 
 
 @pytest.mark.parametrize(
@@ -14,7 +22,10 @@ OPEN_MPI = dict(OMPI_COMM_WORLD_SIZE="2")
     [
         ({}, "python"),
         (dict(SLURM_PROCID="0", SLURM_NTASKS="8"), "python"),  # A batch script, not a step.
-        (TORCH | {EXPORTED: "5"}, "python"),  # The child of a rank.
+        (child_of_a_rank(OPEN_MPI), "python"),
+        (child_of_a_rank(SRUN), "python"),
+        (child_of_a_rank(SRUN) | OPEN_MPI, "mpirun"),
+        (child_of_a_rank(SRUN) | dict(SLURM_STEP_ID="1"), "srun"),
         (SRUN | dict(PMI_SIZE="2"), "srun"),
         (SRUN | OPEN_MPI, "mpirun"),
         (SRUN | dict(PMI_SIZE="2", MPI_LOCALNRANKS="2"), "mpirun"),
@@ -25,6 +36,45 @@ OPEN_MPI = dict(OMPI_COMM_WORLD_SIZE="2")
 )
 def test_the_innermost_launcher_decides(env, launcher):
     assert find_launcher(env) == launcher
+
+
+@pytest.mark.mpi
+def test_a_rank_keeps_its_launcher_and_its_children_are_alone(monkeypatch):
+    assert find_launcher(os.environ) == "mpirun"
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: 0)
+        assert find_launcher(os.environ) == "python"
+
+
+@pytest.mark.mpi
+def test_a_failed_call_of_mpi4py_raises():
+    from mpi4py import MPI
+
+    if not MPI.Is_finalized():  # As it is under MPICH.
+        with pytest.raises(MPI.Exception):
+            MPI.COMM_WORLD.send(None, dest=MPI.COMM_WORLD.size)
+
+
+def no_library(_name):
+    raise RuntimeError("cannot load MPI library")
+
+
+@pytest.mark.parametrize("launched", [OPEN_MPI, dict(MPI_LOCALNRANKS="1", PMI_PORT="host:1")])
+@pytest.mark.parametrize(
+    ("contents", "cure"),
+    [
+        ({"__getattr__": no_library}, "set MPI4PY_LIBMPI"),
+        ({"MPI": types.SimpleNamespace(Is_finalized=lambda: True)}, r"before MPI\.Finalize"),
+    ],
+)
+def test_an_mpi_that_cannot_be_used_is_refused_with_the_cure(launched, contents, cure, monkeypatch):
+    mpi4py = types.ModuleType("mpi4py")
+    vars(mpi4py).update(contents, rc=types.SimpleNamespace(), __spec__=None)
+    monkeypatch.setitem(sys.modules, "mpi4py", mpi4py)
+    for name, value in launched.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(RuntimeError, match=cure):
+        take_seat(1)
 
 
 def test_slurms_lists_are_read():
