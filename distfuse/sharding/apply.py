@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from distfuse.internals import distributed_api as api
+from distfuse.internals.torch_api import storage_identity
 from distfuse.mesh import axes, replicas
 from distfuse.mesh.collectives import Team
 
@@ -68,6 +70,7 @@ def lay_out(
     from distfuse.sharding import plan as plans
 
     sizes = _check_arguments(model, mesh)
+    _check_memory(model)
     groups = {axis: mesh.get_group(axis) for axis in sizes}
     device = torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else torch.device("cpu")
     plan = plans.resolve(model, patterns, sizes["tp"]) if "tp" in sizes else plans.Plan([], {})
@@ -145,6 +148,8 @@ def lay_out(
         _guard_parameters(model, stacks, must_stay_frozen=set())
         if "dp" in sizes:
             average = _average_gradients(model, groups["dp"])
+    if team:
+        _refuse_unwrapping(stacks, plans.without_peft(model))
     if team and inspect_values:
         _refuse_split_dropout(stacks, plans.split_dropouts(plan))
         _keep_in_step(stacks, plans.has_dropout(model), groups["tp"], device)
@@ -172,6 +177,20 @@ def _check_arguments(model: nn.Module, mesh: DeviceMesh) -> dict[str, int]:
     return sizes
 
 
+def _check_memory(model: nn.Module) -> None:
+    """Each parameter gets memory of its own, so two that train the same memory would silently come apart."""
+    first: dict[tuple[int, int], str] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter.numel():
+            other = first.setdefault((storage_identity(parameter), int(parameter.storage_offset())), name)
+            if other != name:
+                raise ValueError(
+                    f"{other} and {name} are two parameters in the same memory, which shard cannot keep tied. Make "
+                    "them one parameter. With PEFT's ensure_weight_tying, put the embedding in modules_to_save, not "
+                    "in target_modules."
+                )
+
+
 def _summary(model: nn.Module, styles: list[tuple[str, str]], sizes: Mapping[str, int]) -> str:
     parameters = [(name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in model.named_parameters()]
     digest = hashlib.sha256(repr((parameters, sorted(styles))).encode()).hexdigest()[:8]
@@ -195,11 +214,15 @@ def _structure(model: nn.Module) -> tuple[dict[str, nn.Module], list[nn.Module],
     blocks: dict[str, nn.Module] = {}
     stacks: list[nn.Module] = []
     others: list[tuple[nn.Module, list[Slot]]] = []
+    visited: set[nn.Module] = set()
 
     def is_list(module: nn.Module) -> bool:
         return isinstance(module, nn.ModuleList) and all(type(b).forward is not nn.Module.forward for b in module)
 
     def visit(prefix: str, module: nn.Module, caller: nn.Module) -> None:
+        if module in visited:  # PEFT's prompt learning gives the embedding a second name.
+            return
+        visited.add(module)
         # Containers such as ModuleDict and ParameterList are never called, so hooks on them would never run.
         is_called = type(module).forward is not nn.Module.forward
         caller = module if is_called else caller
@@ -257,6 +280,28 @@ def _guard_parameters(model: nn.Module, stacks: list[nn.Module], must_stay_froze
 
     for stack in stacks:
         stack.register_forward_pre_hook(torch.compiler.disable(check))
+
+
+def _refuse_unwrapping(stacks: list[nn.Module], model: nn.Module) -> None:
+    """A wrapper holds the collectives of the layer inside it. Without it, each rank would go on with its own part."""
+    wrappers = [
+        (f"{prefix}.{name}".lstrip("."), slots, name, weakref.ref(child))
+        for prefix, module in model.named_modules()
+        for slots in [api.child_slots(module)]
+        for name, child in slots.items()
+        if hasattr(child, "tp_share") and api.child_slots(child)
+    ]
+
+    def check(module: nn.Module, args: Any) -> None:
+        for path, slots, name, wrapper in wrappers:
+            if slots.get(name) is not wrapper():
+                raise RuntimeError(
+                    f"{path} was replaced after distfuse.shard had split it, as by merge_and_unload(). Such a model "
+                    "can be saved, but not run: to run merged adapters, call merge_adapter()."
+                )
+
+    for stack in stacks if wrappers else ():
+        stack.register_forward_pre_hook(torch.compiler.disable(check), prepend=True)
 
 
 def _average_gradients(model: nn.Module, group: Any) -> replicas.GradientAverage:

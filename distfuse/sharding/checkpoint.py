@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
 import re
 import types
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ def open_weights(model: nn.Module, weights: str | os.PathLike[str] | None) -> Re
         return lambda slot, index: getattr(*slot)[index]
     if not any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("weights= fills parameters on the meta device, and there are none. Build the model there.")
+    if any(parameter.is_meta for parameter in _prompt_encoders(model).parameters()):
+        raise ValueError("weights= cannot start a learned prompt. Call get_peft_model outside torch.device('meta').")
     from safetensors import safe_open
 
     stored: dict[str, tuple[Path, list[int]]] = {}
@@ -95,6 +98,8 @@ def _find(base: Any, names: list[str], tensor: Tensor, stored: dict[str, tuple[P
 
 def _start_adapters(model: Any) -> None:
     """PEFT puts new adapters on the meta device beside their layers. They are small: each rank starts them whole."""
+    from distfuse.sharding.plan import variant_of
+
     for name, layer in model.named_modules():
         for adapter in getattr(layer, "r", ()) if hasattr(layer, "reset_lora_parameters") else ():
             factors = [
@@ -106,9 +111,9 @@ def _start_adapters(model: Any) -> None:
             if not factors:
                 continue
             config = model.peft_config[adapter]
-            if config.use_dora or config.init_lora_weights not in (True, "gaussian"):
+            if variant_of(layer, adapter) not in ("", "ALora") or config.init_lora_weights not in (True, "gaussian"):
                 raise ValueError(
-                    f"The adapter of {name} starts from the layer's weights or at random, which weights= cannot do. "
+                    f"The adapter of {name} starts in a way of its own, which weights= cannot follow. "
                     "Use plain LoRA with init_lora_weights=True or 'gaussian', or load the model on the CPU."
                 )
             for owner, leaf in factors:
@@ -161,7 +166,8 @@ def _save(model: Any, folder: str | os.PathLike[str], options: dict[str, Any]) -
 
     first = init().rank == 0
     with api.labelled("distfuse.save, which every rank must call"):
-        state = whole_state(model, keep=first, only_saved=True)
+        embeddings = options.get("save_embedding_layers", "auto")
+        state = whole_state(model, keep=first, only_saved=True, embeddings=embeddings)
         failure: list[Any] = [None]
         try:
             if first:
@@ -176,16 +182,19 @@ def _save(model: Any, folder: str | os.PathLike[str], options: dict[str, Any]) -
         raise failure[0]
 
 
-def whole_state(model: nn.Module, keep: bool, only_saved: bool = False) -> dict[str, Tensor]:
+def whole_state(
+    model: nn.Module, keep: bool, only_saved: bool = False, embeddings: bool | str = "auto"
+) -> dict[str, Tensor]:
     """The state dict of one process, on the CPU of the ranks that `keep` it. Every rank must call it.
 
     With `only_saved`, what `save_pretrained` leaves out is not gathered, and stands on the meta device.
+    `embeddings` is PEFT's `save_embedding_layers`.
     """
     from distfuse.mesh.placement import whole
 
     _reshard(model)
     state = model.state_dict(keep_vars=True)
-    wanted = [_saved_names(model, state) if only_saved and dist.get_rank() == 0 else list(state)]
+    wanted = [_saved_names(model, state, embeddings) if only_saved and dist.get_rank() == 0 else list(state)]
     dist.broadcast_object_list(wanted)
     gathered = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in state.items()}
     copies: dict[int, Tensor] = {}  # Tied parameters stay one tensor.
@@ -204,9 +213,13 @@ def _reshard(model: Any) -> None:
 
 def save_and_load_whole(model: nn.Module) -> None:
     """Makes `save_pretrained` write, and `load_state_dict` take, the tensors of one process."""
-    model.register_load_state_dict_pre_hook(_take_parts)
-    if hasattr(model, "save_pretrained"):
-        vars(model)["save_pretrained"] = types.MethodType(_save_pretrained, model)
+    from distfuse.sharding.plan import without_peft
+
+    for loaded in (model, *_prompt_encoders(model).modules()):  # PEFT loads a prompt straight into its embedding.
+        loaded.register_load_state_dict_pre_hook(_take_parts)
+    for saved in (model, without_peft(model)):  # The second is what `merge_and_unload` returns.
+        if hasattr(saved, "save_pretrained"):
+            vars(saved)["save_pretrained"] = types.MethodType(_save_pretrained, saved)
 
 
 def _take_parts(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -222,7 +235,30 @@ def _save_pretrained(model: Any, save_directory: str | os.PathLike[str], **optio
     if options.get("state_dict") is None:
         _save(model, save_directory, options)
     elif options["state_dict"]:  # It is empty on the ranks that do not write.
-        type(model).save_pretrained(model, save_directory, **options)
+        with _prompt_encoders_holding(model, lambda name, _: options["state_dict"][name]):
+            type(model).save_pretrained(model, save_directory, **options)
+
+
+def _prompt_encoders(model: nn.Module) -> nn.Module:
+    """Those of PEFT's prompt learning, which lie outside the base model."""
+    return api.child_slots(model).get("prompt_encoder", nn.Module())
+
+
+@contextlib.contextmanager
+def _prompt_encoders_holding(model: nn.Module, value: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
+    """PEFT saves a prompt by running its encoder, whatever state it is given, and here on one rank alone."""
+    held = [
+        (f"{prefix}.{leaf}", api.parameter_slots(module), leaf, parameter)
+        for prefix, module in _prompt_encoders(model).named_modules(prefix="prompt_encoder")
+        for leaf, parameter in module.named_parameters(recurse=False)
+    ]
+    try:
+        for name, slots, leaf, parameter in held:
+            slots[leaf] = nn.Parameter(value(name, parameter).to(parameter.device), requires_grad=False)
+        yield
+    finally:
+        for _, slots, leaf, parameter in held:
+            slots[leaf] = parameter
 
 
 def whole_optimizer_state(optimizer: torch.optim.Optimizer, keep: bool) -> dict[str, Any]:
@@ -251,12 +287,16 @@ def take_optimizer_parts(optimizer: torch.optim.Optimizer, state: dict[str, Any]
     return state | {"state": state["state"] | parts}
 
 
-def _saved_names(model: Any, state: dict[str, Tensor]) -> list[str]:
+def _saved_names(model: Any, state: dict[str, Tensor], embeddings: Any) -> list[str]:
     if not hasattr(model, "peft_config"):
         return list(state)
     from peft import get_peft_model_state_dict
 
     stand_ins = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
-    chosen = [get_peft_model_state_dict(model, dict(stand_ins), adapter) for adapter in model.peft_config]
+    with _prompt_encoders_holding(model, lambda _, like: torch.zeros(like.shape, dtype=like.dtype)):
+        chosen = [
+            get_peft_model_state_dict(model, dict(stand_ins), adapter, save_embedding_layers=embeddings)
+            for adapter in model.peft_config
+        ]
     ids = {id(tensor) for tensors in chosen for tensor in tensors.values()}
     return [name for name, t in stand_ins.items() if id(t) in ids or set(name.split(".")) & set(model.peft_config)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -35,6 +36,8 @@ _BY_INPUT = {
     "lora_B.bias": SUMMED,
 }
 _BY_TOKEN = {"weight": Layout(0), "lora_embedding_A": Layout(1), "lora_embedding_B": PARTIAL}
+# PEFT's variants of LoRA whose factors act as plain ones do. Others use the same names for something else.
+_SPLIT_VARIANTS = ("Dora", "ALora", "MiCA")
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,12 @@ def innermost(module: Any) -> Any:
     return module
 
 
+def variant_of(layer: nn.Module, adapter: str) -> str:
+    """What PEFT calls this adapter's variant of LoRA, as "Dora". Empty for the plain kind."""
+    variant = getattr(layer, "lora_variant", {}).get(adapter)
+    return "" if variant is None else re.sub(r"(Linear|Embedding)?Variant$", "", type(variant).__name__)
+
+
 def head_of(model: nn.Module) -> nn.Module | None:
     base = without_peft(model)
     return base.get_output_embeddings() if hasattr(base, "get_output_embeddings") else None
@@ -100,6 +109,7 @@ def resolve(model: nn.Module, patterns: Mapping[str, str] | None, size: int) -> 
             extent = getattr(parent, "qk_rope_head_dim", 0) or base.config.qk_rope_head_dim
         plan.layers.append(Layer(name, module, parent, style, extent))
     _check_heads(plan, size)
+    _check_prefixes(model, plan)
     for layer in plan.layers:
         splits = isinstance(STYLES[layer.style].layouts, Mapping)
         if splits and Team("", size - 1, size).span(layer.extent)[1] == 0:
@@ -216,6 +226,9 @@ def _lay_out(name: str, module: nn.Module, style: str, size: int, layouts: dict[
         fits = isinstance(core, nn.Embedding if table is _BY_TOKEN else nn.Linear)
         if not (fits or (table is not _BY_TOKEN and _is_transposed(core))) or type(core.weight) is not nn.Parameter:
             raise ValueError(f"{name} is a {type(core).__name__}, which the style {style!r} cannot split. {cure}")
+        for adapter in getattr(module, "lora_variant", ()):
+            if (variant := variant_of(module, adapter)) not in _SPLIT_VARIANTS:
+                raise ValueError(f"The style {style!r} cannot split the {variant} adapter of {name}. {cure}")
     for path, parameter in module.named_parameters(remove_duplicate=False):
         owner, _, leaf = path.rpartition(".")
         layout = table.get(_role(path)) if isinstance(table, Mapping) else table
@@ -250,6 +263,16 @@ def _check_heads(plan: Plan, size: int) -> None:
         raise ValueError(
             f"tp={size} does not divide the attention heads ({', '.join(f'{k}={v}' for k, v in counts.items())}). "
             f"tp can be {', '.join(map(str, divisors(math.gcd(*counts.values()))))}; give the rest to dp or fsdp."
+        )
+
+
+def _check_prefixes(model: nn.Module, plan: Plan) -> None:
+    kinds = {config.peft_type for config in getattr(model, "peft_config", {}).values()}
+    splits_heads = any(layer.style == "colwise" and _is_attention(layer.parent) for layer in plan.layers)
+    if splits_heads and kinds & {"PREFIX_TUNING", "CARTRIDGE"}:
+        raise ValueError(
+            "Prefix tuning makes keys and values for all heads, which tp splits. "
+            "Leave attention out of plan=, or use the dp and fsdp axes."
         )
 
 

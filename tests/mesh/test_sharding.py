@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -64,6 +64,10 @@ def base_model(family="llama", **settings):
 
 def with_lora(base, **lora):
     return peft.get_peft_model(base, peft.LoraConfig(**dict(r=2, target_modules="all-linear") | lora))
+
+
+def with_prompt(kind=peft.PromptTuningConfig):
+    return peft.get_peft_model(base_model(), kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
 
 
 def lora_model(family="llama", lora=None, **settings):
@@ -479,6 +483,47 @@ def test_what_cannot_work_is_refused_with_the_cure(world):
         distfuse.shard(model, mesh)
     with pytest.raises(ValueError, match="got different inputs"):
         model(**batch(world.rank))
+
+
+def test_adapters_that_would_train_differently_are_refused(tmp_path):
+    mesh = mesh_of(dict(tp=-1))
+    tied = dict(target_modules=["embed_tokens"], ensure_weight_tying=True)
+    with pytest.raises(ValueError, match=r"lora_embedding_B.* two parameters in the same memory"):
+        distfuse.shard(with_lora(base_model(tie_word_embeddings=True), **tied), mesh_of(dict(dp=-1)))
+    with pytest.raises(ValueError, match="cannot split the Velora adapter"):
+        distfuse.shard(with_lora(base_model(), velora_config=dict(num_groups=2)), mesh)
+    with pytest.raises(ValueError, match="Prefix tuning"):
+        distfuse.shard(with_prompt(peft.PrefixTuningConfig), mesh)
+    save_file({}, tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        varied, prompted = with_lora(base_model(), velora_config=dict(num_groups=2)), with_prompt()
+    with pytest.raises(ValueError, match="starts in a way of its own"):
+        distfuse.shard(varied, mesh_of(dict(fsdp=-1)), weights=tmp_path)
+    with pytest.raises(ValueError, match="cannot start a learned prompt"):
+        distfuse.shard(prompted, mesh, weights=tmp_path)
+
+
+def test_a_learned_prompt_trains_saves_and_loads(folder, world):
+    model = with_prompt().to(world.device)
+    want = model.prompt_encoder.default.embedding.weight.detach().clone()
+    assert_same_gradients(model, mesh_of(WIDEST))
+    model = distfuse.shard(with_prompt(), mesh_of(dict(fsdp=-1)))
+    distfuse.save(model, folder)
+    nn.init.zeros_(model.prompt_encoder.default.embedding.weight)
+    model.load_adapter(folder, "default")
+    assert_close(whole(model.prompt_encoder.default.embedding.weight), want)
+
+
+def test_embeddings_and_a_merged_model_are_saved_whole_and_the_latter_does_not_run(folder):
+    alone, model = lora_model(), distfuse.shard(lora_model(), mesh_of(WIDEST))
+    model.save_pretrained(folder, save_embedding_layers=True)
+    want = peft.get_peft_model_state_dict(alone.cpu(), save_embedding_layers=True)
+    assert_close(load_file(folder / "adapter_model.safetensors"), want)
+    merged = model.merge_and_unload()
+    merged.save_pretrained(folder / "merged")
+    assert_close(load_file(folder / "merged/model.safetensors"), dict(alone.merge_and_unload().state_dict()))
+    with pytest.raises(RuntimeError, match=r"q_proj was replaced .* call merge_adapter"):
+        merged(**batch(0))
 
 
 def test_an_adapter_added_after_sharding_is_refused():
