@@ -83,7 +83,8 @@ def explain(compiled: Any) -> Explanation:
     """Report on something that `distfuse.jit` returned, as of now."""
     record = _record_of(compiled)
     graphs = tuple(map(_describe, record.compilations))
-    return Explanation(graphs, list(record.fallbacks), list(record.graph_breaks), list(record.outside))
+    fallbacks = [*record.fallbacks, *record.uncompiled_since()]
+    return Explanation(graphs, fallbacks, list(record.graph_breaks), list(record.outside))
 
 
 def _record_of(compiled: Any) -> Record:

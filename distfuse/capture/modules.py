@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -71,6 +72,7 @@ def _call_own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def compile_module(model: nn.Module, record: Record) -> None:
     for module in model.modules():
         _restore(module)
+    _drop_hub_kernels(model)
     owns_weights = not any(map(_is_sharded, model.modules()))
     regions: dict[object, Shortcuts] = {}
 
@@ -102,8 +104,10 @@ def compile_module(model: nn.Module, record: Record) -> None:
                 install(module, block, module in heads)
         if owns_weights:  # FSDP swaps its parameters at every step.
             remember_walks(model, _holds_blocks)
-    for module in model.modules():
+    for path, module in model.named_modules():
         vars(module)[RECORD] = record
+        if isinstance(forward := vars(module).get("forward"), CompiledForward):
+            record.forwards[module] = path or type(module).__name__, weakref.ref(forward)
     if "peft.tuners.lora.layer" in sys.modules:
         from distfuse.capture.adapters import make_traceable
 
@@ -116,6 +120,13 @@ def _restore(module: nn.Module) -> None:
         del vars(module)["forward"]
         if _OWN_FORWARD in vars(module):
             vars(module)["forward"] = vars(module).pop(_OWN_FORWARD)
+
+
+def _drop_hub_kernels(model: nn.Module) -> None:
+    """transformers sets each layer's `forward` for them at every change between `train()` and `eval()`, over ours."""
+    for module in model.modules():
+        if hasattr(type(module), "reset_kernels") and module.use_kernels:
+            module.reset_kernels()  # type: ignore[operator]
 
 
 def _is_sharded(module: nn.Module) -> bool:

@@ -54,6 +54,10 @@ class Record:
     fallbacks: dict[Fallback, None] = field(default_factory=dict)
     graph_breaks: dict[str, None] = field(default_factory=dict)
     outside: dict[str, None] = field(default_factory=dict)
+    # Each compiled module's name, and the `forward` that it was given.
+    forwards: weakref.WeakKeyDictionary[Any, tuple[str, weakref.ref[Any]]] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
 
     def __post_init__(self) -> None:
         RECORDS.add(self)
@@ -66,6 +70,11 @@ class Record:
         if not any(known.name == region for known in self.fallbacks):
             warnings.warn(f"distfuse: {fallback}. See distfuse.explain.", FallbackWarning, stacklevel=2)
         self.fallbacks[fallback] = None
+
+    def uncompiled_since(self) -> list[Fallback]:
+        """Whoever wraps a `forward` keeps it alive, and whoever replaces it does not."""
+        reason = "runs eagerly, as its forward was replaced after jit: call jit again"
+        return [Fallback(name, reason) for name, forward in self.forwards.values() if forward() is None]
 
     def __deepcopy__(self, _memo: dict[int, Any]) -> Record:
         return self

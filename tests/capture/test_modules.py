@@ -1,11 +1,14 @@
 """A transformers model with adapters is compiled in place, whole, and trains as it does eagerly."""
 
 import copy
+import functools
 import inspect
 import io
+import types
 
 import pytest
 import torch
+import transformers
 
 import distfuse
 from distfuse.capture.region import Region
@@ -190,6 +193,24 @@ def test_the_module_keeps_its_identity_signatures_and_pickles():
     torch.save(model, stream)
     stream.seek(0)
     torch.testing.assert_close(train_step(torch.load(stream, weights_only=False), tokens())[0], loss)
+
+
+def test_a_loaded_model_stays_compiled_between_training_and_evaluation(tmp_path):
+    llama(layers=2, lora=False).save_pretrained(tmp_path)
+    model = distfuse.jit(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE), strict=True)
+    train_step(model.train().eval().train(), tokens())
+    explanation = distfuse.explain(model)
+    assert "LlamaRMSNorm" in [graph.region for graph in explanation.graphs]
+    assert not explanation.fallbacks
+
+
+def test_a_forward_that_is_replaced_after_jit_is_reported_and_one_that_is_wrapped_is_not():
+    model = distfuse.jit(llama(layers=2, lora=False))
+    first, second = model.model.layers
+    first.forward = functools.partial(first.forward)
+    second.forward = types.MethodType(type(second).forward, second)
+    assert [fallback.name for fallback in distfuse.explain(model).fallbacks] == ["model.layers.1"]
+    assert not distfuse.explain(distfuse.jit(model)).fallbacks
 
 
 def test_a_module_without_blocks_is_one_region(executor):
