@@ -38,7 +38,7 @@ DECOMPOSED = (
     *("_native_batch_norm_legit_no_training", "_batch_norm_with_update_functional", "_batch_norm_no_update"),
     *("native_batch_norm", "cudnn_batch_norm", "batch_norm_backward", "_fused_rms_norm", "_fused_rms_norm_backward"),
     *("elu", "leaky_relu", "hardtanh", "isinf", "addmv", "logaddexp", "round"),
-    *("linalg_vector_norm", "std", "std_mean", "hypot", "fmax", "fmin", "nll_loss_forward", "nll_loss_backward"),
+    *("linalg_vector_norm", "std", "std_mean", "fmax", "fmin", "nll_loss_forward", "nll_loss_backward"),
 )
 
 Function = Callable[..., Sequence[Any]]

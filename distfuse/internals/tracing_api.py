@@ -28,7 +28,6 @@ from distfuse.internals.masks_api import MaskedWrites
 
 __all__ = ["set_eval_frame"]
 
-RestartCapture = exc.RestartAnalysis
 DYNAMO_SETTINGS = {
     # We count each region's graphs ourselves.
     "recompile_limit": 2**30,
