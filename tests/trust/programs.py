@@ -82,10 +82,12 @@ LINEARS = (
 SHAPES = ("n, m", "m, n", "n, 1", "m,", "n, 6, m", "n, n", "6, m", "n, m", "2, n, m")
 WIDE_SHAPES = ("n, 72", "2, n, 72", "n, 72", "72,")
 SIZES = ((5, 6), (7, 3), (2, 37), (33, 8), (1, 4), (19, 2), (4, 70))
+# Many tiles along one axis or both, rows too long to hold, and reductions that are split.
+LONG_SIZES = ((300, 33), (3, 17000), (2, 9001), (1030, 5), (65, 130), (5, 6))
 # How an argument lies in memory. An alias is a view of the argument before it.
 LAYOUTS = ("dense", "dense", "dense", "transposed", "strided", "offset", "expanded", "alias")
 # What distfuse says that it cannot compile. Any other refusal is a failure.
-DECLINED = ("writes to windows of `unfold`", "memory with a history of its own")
+DECLINED = ("writes to windows of `unfold`", "memory with a history of its own", "of an argument that is expanded")
 _PATIENT = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 
 
@@ -138,22 +140,28 @@ class Program:
         return _text(head, lines) if lines else None
 
     def _runs(self, source, written):
+        shortened = [(min(n, 70), min(m, 70)) for n, m in self.sizes]
         try:
-            for sizes in self.sizes:
-                torch.manual_seed(0)
+            for number, sizes in dict.fromkeys([*enumerate(shortened), *enumerate(self.sizes)]):
                 # What a write does is not defined where elements share their memory.
                 if written and _repeats(
                     _defined(source.replace("return", f"return {written} #"))(*self.arguments(*sizes))
                 ):
                     return False
+                torch.manual_seed(number)  # As `check` does: whether an index is in range depends on the data.
                 results = _defined(source)(*self.arguments(*sizes))
-                if any(x.numel() > 20_000 or x.dim() > 5 for x in results):
+                if any(x.numel() > self._most_elements(*sizes) or x.dim() > 5 for x in results):
                     return False
                 if roots := [x.sum() for x in results if x.requires_grad]:
                     torch.autograd.backward(roots)
         except (RuntimeError, IndexError, ValueError, ZeroDivisionError, TypeError):
             return False
         return True
+
+    def _most_elements(self, n, m):
+        """Long sizes are tried shortened first, where what grows with a length's square is still small."""
+        long = max(map(max, self.sizes)) > 70 and self.inputs[0][0] not in WIDE_SHAPES
+        return 14 * n * m if long else max(20_000, 300 * n)
 
 
 def _repeats(x):
@@ -179,14 +187,14 @@ def _defined(source):
     return names["function"]
 
 
-def _programs(kinds, shapes, dtypes, special):
+def _programs(kinds, shapes, dtypes, special, sizes=SIZES):
     template = st.sampled_from(kinds).flatmap(st.sampled_from)
     earlier, dim = st.sampled_from([0, 0, 0, 1, 1, 2, 3, 5]), st.sampled_from([0, -1, 1, -2])
     return st.builds(
         Program,
         st.lists(st.tuples(template, earlier, earlier, dim, dim, st.integers(1, 3)), min_size=6, max_size=14),
         st.lists(st.tuples(st.sampled_from(shapes), st.sampled_from(LAYOUTS)), min_size=2, max_size=3),
-        st.lists(st.sampled_from(SIZES), min_size=1, max_size=3, unique=True),
+        st.lists(st.sampled_from(sizes), min_size=1, max_size=3, unique=True),
         st.sampled_from(dtypes),
         st.sampled_from([True, True, False]),
         st.sampled_from(special),
@@ -200,7 +208,21 @@ FAMILIES = {
         [torch.float32, torch.float64],
         [False, False, False, True],
     ),
+    "long": _programs(
+        [VIEWS, ARITHMETIC, REDUCTIONS, REDUCTIONS, JOINS, INDEXING, WRITES],
+        ("n, m", "m, n", "n, 1", "m,", "2, n, m", "n, m"),
+        [torch.float64],
+        [False, False, False, True],
+        LONG_SIZES,
+    ),
+    "halves": _programs(
+        [VIEWS, ARITHMETIC, ARITHMETIC, REDUCTIONS, JOINS, INDEXING, WRITES],
+        SHAPES,
+        [torch.bfloat16, torch.float16],
+        [False, False, False, True],
+    ),
     "thin": _programs([LINEARS], WIDE_SHAPES, [torch.bfloat16], [False]),
+    "long-thin": _programs([LINEARS], WIDE_SHAPES, [torch.bfloat16], [False], ((150, 1), (259, 1), (128, 1), (5, 1))),
     "integers": _programs(
         [VIEWS, WHOLE_NUMBERS, WHOLE_NUMBERS, JOINS, INDEXING, WRITES],
         SHAPES,
