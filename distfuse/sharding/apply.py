@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -83,6 +84,10 @@ def lay_out(
     # From here on the model changes.
     blocks, stacks, others = _structure(model)
     if team:
+        if "peft.tuners.lora.layer" in sys.modules:
+            from distfuse.capture.adapters import make_traceable
+
+            make_traceable(model)  # A split layer's class is built on the one that it has now.
         plans.install(plan, team)
     placed: dict[nn.Parameter, nn.Parameter] = {}
     owners = _owners(model)

@@ -260,6 +260,11 @@ def test_jit_compiles_a_sharded_model_whole_and_one_rank_may_recompile(sizes, ch
     assert not explained.fallbacks
 
 
+def test_jit_follows_an_adapter_on_a_split_parameter():
+    model = lora_model(lora=dict(target_modules=[], target_parameters=["down_proj.weight"]))
+    assert_same_gradients(model, mesh_of(dict(tp=-1)), then=lambda model: distfuse.jit(model, strict=True))
+
+
 def test_jit_merges_the_split_weights_that_share_an_input():
     model = lora_model(head_dim=128)  # Narrower parts would pass for adapters.
     assert_same_gradients(model, mesh_of(dict(tp=-1)), then=distfuse.jit)
