@@ -73,6 +73,10 @@ def test_verify_accepts_cancellation_overflow_scatters_and_changing_sizes(verify
     assert_as_eager(function, *(lambda n=n: (data(n, 9), indices(5, 11)) for n in (300, 7)))
 
 
+def test_verify_accepts_a_backward_that_looks_for_the_maximum_again(verifying):
+    assert_as_eager(lambda x: x.sigmoid().amax(1), lambda: (leaf(64, 16),))
+
+
 def test_verify_accepts_a_training_step_with_adapters_and_dropout(verifying):
     model = distfuse.jit(llama(torch.bfloat16, layers=2, lora_dropout=0.1), strict=True)
     assert train_step(model, tokens())[1].isfinite().all()

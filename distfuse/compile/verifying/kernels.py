@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from distfuse.compile.ir import Value
+from distfuse.compile.ops import Kind, kind_of
 from distfuse.compile.pointwise import POINTWISE
 from distfuse.compile.runtime.reference import MEANINGS, reference_results
-from distfuse.compile.schedule.steps import Launch
+from distfuse.compile.schedule.steps import Fusion, Launch
 from distfuse.compile.verifying.comparing import TOLERANCE, fault, off
 
 MOST_FLIPPED = 1e-4  # The share of elements that a last bit may send the other way at a comparison.
@@ -23,6 +24,7 @@ def verifier(launch: Launch, name: str, symbols: Sequence[str], device: torch.de
     written = [value for fusion in launch for value in fusion.written]
     kept = {fusion: [TOLERANCE.get(value.dtype, 0) for value in fusion.values] for fusion in launch}
     tolerance = {value: max(kept[fusion]) for fusion in launch for value in fusion.written}
+    unchecked = {value for fusion in launch if _finds_a_stored_float(fusion) for value in fusion.written}
     flips = MOST_FLIPPED * any(map(_can_flip, values))
     plain, precise = (reference_results(launch, symbols, device, precise) for precise in (False, True))
 
@@ -32,7 +34,7 @@ def verifier(launch: Launch, name: str, symbols: Sequence[str], device: torch.de
 
         def compare(*tensors: Tensor) -> None:
             for value, got in zip(written, tensors):
-                if _races(value):
+                if _races(value) or value in unchecked:
                     continue
                 if "parts" in value.attrs:
                     got = MEANINGS["reduce"](got, value.attrs.get("how", "sum"), (0,))
@@ -49,6 +51,18 @@ def verifier(launch: Launch, name: str, symbols: Sequence[str], device: torch.de
 def _can_flip(value: Value) -> bool:
     jumps = POINTWISE[value.op].jumps if value.op in POINTWISE else not value.dtype.is_floating_point
     return jumps and any(arg.dtype.is_floating_point for arg in value.args)
+
+
+def _finds_a_stored_float(fusion: Fusion) -> bool:
+    """As the backward of a maximum does. Only the kernels' own arithmetic gives that float again to the last bit."""
+
+    def source(x: Value) -> str:
+        while x not in fusion.reads and (x.op == "cast" or kind_of(x) is Kind.VIEW):
+            x = x.args[0]
+        return "memory" if x in fusion.reads else "arithmetic" if x.op in POINTWISE else ""
+
+    tests = (x for x in fusion.values if x.op == "eq" and x.args[0].dtype.is_floating_point)
+    return any(set(map(source, test.args)) == {"memory", "arithmetic"} for test in tests)
 
 
 def _races(value: Value) -> bool:
