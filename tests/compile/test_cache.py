@@ -69,6 +69,7 @@ def test_another_release_finds_nothing(folder, name, monkeypatch):
 
 @pytest.mark.parametrize("change", [{"arch": 80}, {"processors": 114}, {"shared_memory": 99 * 1024}])
 def test_another_gpu_finds_nothing(folder, change, monkeypatch):
+    monkeypatch.setenv("DISTFUSE_EXECUTOR", "reference")  # This GPU cannot load another's kernels.
     was_cached()
     target_for = backend.target_for
     monkeypatch.setattr(backend, "target_for", lambda device: dataclasses.replace(target_for(device), **change))
