@@ -86,8 +86,13 @@ SIZES = ((5, 6), (7, 3), (2, 37), (33, 8), (1, 4), (19, 2), (4, 70))
 LONG_SIZES = ((300, 33), (3, 17000), (2, 9001), (1030, 5), (65, 130), (5, 6))
 # How an argument lies in memory. An alias is a view of the argument before it.
 LAYOUTS = ("dense", "dense", "dense", "transposed", "strided", "offset", "expanded", "alias")
-# What distfuse says that it cannot compile. Any other refusal is a failure.
-DECLINED = ("writes to windows of `unfold`", "memory with a history of its own", "of an argument that is expanded")
+# What distfuse, or torch's tracer, says that it cannot compile. Any other refusal is a failure.
+DECLINED = (
+    "writes to windows of `unfold`",
+    "memory with a history of its own",
+    "of an argument that is expanded",
+    "a tensor being mutated that has internal overlap",
+)
 _PATIENT = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 
 
