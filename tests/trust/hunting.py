@@ -133,17 +133,23 @@ class _Worker:
         return self.item is not None and self.take(self.case)
 
 
+def skip_timing_guards():
+    """Dynamo times each graph's guards for a log line, and first takes 35 ms to flush the CPU's caches."""
+    import torch._dynamo.guards
+
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+
+
 def prepare(cache):
     """For a process that compiles thousands of small graphs."""
-    import torch._dynamo.guards
+    import torch
 
     os.environ["DISTFUSE_CACHE_DIR"] = cache
     os.environ.setdefault("DISTFUSE_EXECUTOR", "triton" if torch.cuda.is_available() else "interpreter")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     faulthandler.enable()
-    # Dynamo times each graph's guards for a log line, and first takes 35 ms to flush the CPU's caches.
-    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+    skip_timing_guards()
     gc.freeze()
     gc.set_threshold(20_000)
 

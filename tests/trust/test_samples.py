@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.trust import indices, op_samples, programs, shardings
+from tests.trust import architectures, indices, op_samples, programs, shardings
 
 CASES = random.Random(0).sample([(name, dtype) for name in sorted(op_samples.OPS) for dtype in op_samples.DTYPES], 80)
 
@@ -20,7 +20,7 @@ def test_torchs_op_samples_agree_with_eager(dtype, kernels):
     assert "agreed, with kernels" in outcomes
 
 
-@pytest.mark.parametrize(("family", "count"), [("general", 12), ("thin", 4), ("integers", 4)])
+@pytest.mark.parametrize(("family", "count"), [("general", 12), ("thin", 4), ("integers", 4), ("halves", 4)])
 def test_random_programs_agree_with_eager_on_every_executor(family, count):
     items = list(programs.items_of((family, count, 0)))
     assert len(items) > count // 2
@@ -35,6 +35,10 @@ def test_random_chains_of_views_agree_with_torch_at_sizes_that_vary(kernels):
     for _, text, check in items:
         print(text)
         assert check() == "agreed"
+
+
+def test_a_family_that_no_other_test_names_trains_as_in_eager():
+    assert architectures.check("causal", "granite", lora=True) == "agreed, whole"
 
 
 @pytest.mark.mpi
