@@ -151,7 +151,9 @@ def bounds_checks(spans: list[tuple[int, int]]) -> list[Patch]:
 
     def atomic(op: object, pointers: Handle, value: Handle, mask: Handle, *rest: Any) -> Handle:
         check("writes", pointers, mask)
-        return _Stock.create_atomic_rmw(BUILDER, op, pointers, value, mask, *rest)
+        # The stock one ignores strides, and so reads past an operand that repeats a single element.
+        dense = (Handle(np.ascontiguousarray(x.data), x.dtype) for x in (pointers, value, mask))
+        return _Stock.create_atomic_rmw(BUILDER, op, *dense, *rest)
 
     return [
         (BUILDER, "create_masked_load", load),
