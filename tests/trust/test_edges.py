@@ -122,6 +122,22 @@ def test_integers_from_linspace_are_rounded_as_in_eager(kernels):
     torch.testing.assert_close(distfuse.jit(function, strict=True)(*arguments), function(*arguments))
 
 
+def test_one_number_is_added_at_every_index(kernels):
+    def function(x, ids, y):
+        return x.index_put((ids,), torch.cat(y.chunk(2)[::-1])[0], accumulate=True)
+
+    ids = torch.tensor([1, 3, 3, 0, 2], device=DEVICE)
+    assert_as_eager(function, *(lambda n=n: (data(4, 2), ids, data(n)) for n in (6, 4)))
+
+
+def test_a_slice_with_steps_has_a_gradient_at_a_length_where_it_is_empty(executor):
+    def function(x):
+        last = (x * 2)[1::2].split(1)[-1]
+        return last + 1, last[1::2] + 1
+
+    assert_as_eager(function, *(lambda n=n: (leaf(n),) for n in (8, 6, 7)))
+
+
 def test_a_scatter_into_an_expanded_argument_gives_each_element_its_own_memory(executor):
     def function(x, ids):
         return x.index_add(0, ids, x[:2] * 3) + 1

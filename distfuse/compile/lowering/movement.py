@@ -128,7 +128,7 @@ def _slice_scatter(
     # Each new element is repeated over its step, and picked where a step starts.
     repeated = [*new.shape[: dim + 1], step, *new.shape[dim + 1 :]]
     stretched = ops.broadcast(new, shape=repeated, dims=[d for d in range(x.rank + 1) if d != dim + 1])
-    length = (count - 1) * step + 1
+    length = maximum((count - 1) * step + 1, 0)  # A count that varies may be 0.
     stretched = narrow(tensors.view(stretched, [*new.shape[:dim], count * step, *new.shape[dim + 1 :]]), dim, 0, length)
     starts = apply("eq", apply("fmod", tensors.positions(stretched.shape, dim), step), 0)
     return _slice_scatter(out, x, tensors.where(starts, stretched, narrow(x, dim, start, length)), dim, start)
