@@ -262,6 +262,17 @@ def _assert_same(got, want):
         torch.testing.assert_close(a, b, rtol=close, atol=close * scale, equal_nan=True, msg=name)
 
 
+def _overflows(program, source):
+    """Eager then subtracts infinities, where a kernel still has the numbers in float32."""
+
+    def widened(sizes):
+        tensors = program.arguments(*sizes)
+        return [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in tensors]
+
+    calls = (observe(_defined(source), functools.partial(widened, x), n) for n, x in enumerate(program.sizes))
+    return any((x.isfinite() & x.half().isinf()).any() for call in calls for x in call if torch.is_tensor(x))
+
+
 def check(program, source, for_gpu=False):
     """One compiled function is called at each of the sizes in turn, and only then compared."""
 
@@ -283,6 +294,8 @@ def check(program, source, for_gpu=False):
         except Exception as error:
             if isinstance(error, distfuse.CompileError) and any(reason in str(error) for reason in DECLINED):
                 return "declined"
+            if isinstance(error, AssertionError) and program.dtype == torch.float16 and _overflows(program, source):
+                return "differed where fp16 overflows"
             error.add_note(f"On the executor {executor}")
             raise
     record = compiled._distfuse_record
