@@ -24,6 +24,7 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from distfuse.internals.expands_api import ExpandedWrites, Untraceable
 from distfuse.internals.masks_api import MaskedWrites
 
 __all__ = ["set_eval_frame"]
@@ -155,17 +156,13 @@ def _for_floats(rule: Callable[..., Any]) -> Callable[..., Any]:
     return decompose
 
 
-class _Untraceable(Exception):
-    """torch would trace it wrongly."""
-
-
 def _checked_inverse(rule: Callable[..., Any]) -> Callable[..., Any]:
     """torch undoes a write to `unfold`'s windows with its derivative, which zeroes the elements that none holds."""
 
     def decompose(grad: Tensor, shape: Sequence[int], dim: int, size: int, step: int) -> Any:
         in_backward = torch._C._current_graph_task_id() != -1
         if not in_backward and shape and (size != step or shape[dim] % size):
-            raise _Untraceable("it writes to windows of `unfold` that do not tile their tensor: write to slices")
+            raise Untraceable("it writes to windows of `unfold` that do not tile their tensor: write to slices")
         return rule(grad, shape, dim, size, step)
 
     return decompose
@@ -253,7 +250,7 @@ def trace_joint(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTe
 
     def flat(*args: Any) -> list[Any]:
         before = [getattr(arg, "grad_fn", None) for arg in args]
-        with fx.traceback.preserve_node_meta(), MaskedWrites():
+        with fx.traceback.preserve_node_meta(), ExpandedWrites(), MaskedWrites():
             results = list(function(*args))
         seen.append(_histories(args, before, results))
         return results
@@ -266,12 +263,12 @@ def trace_joint(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTe
             kept.add(check)
             stack.callback(kept.discard, check)
         roles = [PlainAOTInput(position) for position in range(len(fakes))]
-        state = aot_autograd.create_aot_state(stack, flat, list(fakes), roles, config, mode, mode.shape_env)  # type: ignore[arg-type]
-        if any(info.mutates_metadata or info.mutation_inductor_storage_resize for info in state.fw_metadata.input_info):
-            return "it changes an argument's shape, strides or storage in place"
         try:
+            state = aot_autograd.create_aot_state(stack, flat, list(fakes), roles, config, mode, mode.shape_env)  # type: ignore[arg-type]
+            if any(x.mutates_metadata or x.mutation_inductor_storage_resize for x in state.fw_metadata.input_info):
+                return "it changes an argument's shape, strides or storage in place"
             module = aot_autograd.aot_stage1_graph_capture(state, flat).graph_module
-        except _Untraceable as error:
+        except Untraceable as error:
             return str(error).partition("\n")[0]  # FX has appended the node that it was running.
     facts = state.fw_metadata
     if facts.num_backward_tokens:

@@ -89,6 +89,7 @@ LAYOUTS = ("dense", "dense", "dense", "transposed", "strided", "offset", "expand
 # What distfuse, or torch's tracer, says that it cannot compile. Any other refusal is a failure.
 DECLINED = (
     "writes to windows of `unfold`",
+    "writes through `expand`",
     "memory with a history of its own",
     "of an argument that is expanded",
     "a tensor being mutated that has internal overlap",

@@ -159,6 +159,37 @@ def test_a_write_to_windows_keeps_the_elements_between_them(size, step, kernels)
         torch.testing.assert_close(distfuse.jit(function)(x := data(9)), function(x))
 
 
+@pytest.mark.parametrize(
+    "expand", [lambda y: y.expand(1, -1), lambda y: y.expand_as(y), lambda y: torch.broadcast_to(y, (1, 1, len(y)))]
+)
+def test_a_write_through_an_expansion_that_repeats_nothing_keeps_every_digit(expand, kernels):
+    def function(x, new):
+        y = x * 1e30 * 1e9
+        expand(y).copy_(new)
+        return y, y.add_(y.sum().expand_as(y))
+
+    assert_as_eager(function, *(lambda n=n: (data(n), leaf(n)) for n in (5, 7)))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda y: y.expand(3, 4).fill_(1),
+        lambda y: y.expand(3, 4)[1].copy_(y.sign()),
+        lambda y: torch.sign(y, out=torch.broadcast_tensors(y, y[None])[0][0]),
+    ],
+)
+def test_a_write_through_any_other_expansion_is_left_to_eager(write, mode):
+    def function(x):
+        y = x * 1e9
+        write(y)
+        return y
+
+    with mode(), pytest.warns(distfuse.FallbackWarning, match="writes through `expand`"):
+        torch.testing.assert_close(distfuse.jit(function)(x := data(4)), function(x))
+
+
 def test_diagonals_and_windows_of_a_leaf_that_has_gaps_and_starts_late(kernels):
     def function(x):
         return x.diagonal(-1, 2, 0).sin(), x.unfold(1, 3, 2).cos()
