@@ -6,16 +6,21 @@ infinities, and counts a write to all repeats several times.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
+from distfuse.internals.torch_api import storage_identity
+
 _EXPANDS = (Tensor.expand, Tensor.expand_as, Tensor.broadcast_to, torch.broadcast_to)
+_WRITING = re.compile(r"(?!(and|or|not)_$).*[^_]_|setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift)")
+REFUSAL = "it writes through `expand` or a broadcast: write to the original tensor, or to a clone"
 
 
 class Untraceable(Exception):
@@ -34,10 +39,32 @@ class ExpandedWrites(TorchFunctionMode):
         before = list(map(_writes_to, targets))
         result = function(*args, **kwargs)
         if any(_writes_to(x) != count and _is_expanded(x) for x, count in zip(targets, before)):
-            raise Untraceable("it writes through `expand` or a broadcast: write to the original tensor, or to a clone")
+            raise Untraceable(REFUSAL)
         if function in _EXPANDS and args and statically_known_true(result.numel() == args[0].numel()):
             return args[0].view(result.shape) if statically_known_true(result.numel() > 0) else result
         return result
+
+
+def writes_through_expand_in_nested_graph(module: fx.GraphModule) -> bool:
+    """A custom function's backward is traced out of the mode's sight, so this reads Dynamo's nested graphs."""
+    nested = (part for part in module.modules() if part is not module and isinstance(part, fx.GraphModule))
+    expanded: set[fx.Node] = set()
+    for node in (node for part in nested for node in part.graph.nodes if node.op.startswith("call_")):
+        name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+        target = node.kwargs.get("out", node.args[0] if node.args else None)
+        writes = _WRITING.fullmatch(name) or "out" in node.kwargs or node.kwargs.get("inplace")
+        if writes and isinstance(target, fx.Node) and target in expanded:
+            return True
+        sources = set().union(*(_storages(x) for x in node.all_input_nodes if x in expanded))
+        if name.startswith(("expand", "broadcast_", "meshgrid")) or (sources and sources & _storages(node)):
+            expanded.add(node)
+    return False
+
+
+def _storages(node: fx.Node) -> set[int]:
+    example = node.meta.get("example_value")
+    tensors = example if isinstance(example, list | tuple) else [example]
+    return {storage_identity(x) for x in tensors if isinstance(x, Tensor) and x.layout == torch.strided}
 
 
 def _is_traced(thing: Any) -> bool:

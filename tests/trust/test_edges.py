@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import distfuse
 from tests.support import DEVICE, assert_as_eager, data, leaf, observe
@@ -188,6 +189,31 @@ def test_a_write_through_any_other_expansion_is_left_to_eager(write, mode):
 
     with mode(), pytest.warns(distfuse.FallbackWarning, match="writes through `expand`"):
         torch.testing.assert_close(distfuse.jit(function)(x := data(4)), function(x))
+
+
+def overwritten_through_expand(x):
+    y = x * 1e9
+    y.expand(3, 4)[1].copy_(x)
+    return y * y
+
+
+class WritesInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(_ctx, grad):
+        return overwritten_through_expand(grad)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: checkpoint(overwritten_through_expand, x, use_reentrant=False), lambda x: WritesInBackward.apply(x)],
+)
+def test_a_write_through_expand_in_a_nested_graph_is_left_to_eager(function):
+    with pytest.warns(distfuse.FallbackWarning, match="writes through `expand`"):
+        torch.testing.assert_close(*(observe(f, lambda: (leaf(4),), 0) for f in (distfuse.jit(function), function)))
 
 
 def test_diagonals_and_windows_of_a_leaf_that_has_gaps_and_starts_late(kernels):
