@@ -90,6 +90,7 @@ LAYOUTS = ("dense", "dense", "dense", "transposed", "strided", "offset", "expand
 DECLINED = (
     "writes to windows of `unfold`",
     "writes through `expand`",
+    "stage 'traced' failed: RuntimeError: as_strided_scatter",  # A write to arguments that overlap and have gaps.
     "Dynamo could not capture it: Dimension out of range",  # Eager rolls an empty tensor along any dimension.
     "memory with a history of its own",
     "of an argument that is expanded",

@@ -139,6 +139,13 @@ def test_a_slice_with_steps_has_a_gradient_at_a_length_where_it_is_empty(executo
     assert_as_eager(function, *(lambda n=n: (leaf(n),) for n in (8, 6, 7)))
 
 
+def test_a_vector_that_is_empty_at_these_sizes_joins_a_matrix(executor):
+    def function(x, y):
+        return torch.cat([x, y[1::2][1:]], -1) * 2
+
+    assert_as_eager(function, *(lambda n=n: (data(3, n), data(n)) for n in (2, 3)))
+
+
 def test_a_scatter_into_an_expanded_argument_gives_each_element_its_own_memory(executor):
     def function(x, ids):
         return x.index_add(0, ids, x[:2] * 3) + 1

@@ -104,7 +104,8 @@ def _repeat(_: TensorType, x: Value, repeats: Sequence[Extent]) -> Value:
 @lowers("cat")
 def _cat(out: TensorType, pieces: Sequence[Value], dim: int = 0) -> Value:
     # torch lets an empty vector join tensors of any rank.
-    return ops.cat(*(to(x, out.dtype) for x in pieces if x.shape != (0,)), dim=dim % len(out.shape))
+    rank = len(out.shape)
+    return ops.cat(*(to(x, out.dtype) for x in pieces if x.rank == rank and x.shape != (0,)), dim=dim % rank)
 
 
 @lowers("constant_pad_nd")
