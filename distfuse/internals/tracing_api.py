@@ -23,6 +23,7 @@ from torch._functorch._aot_autograd.schemas import AOTConfig, OutputType
 from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.overrides import TorchFunctionMode
 
 from distfuse.internals.expands_api import ExpandedWrites, Untraceable
 from distfuse.internals.masks_api import MaskedWrites
@@ -144,6 +145,7 @@ def decompositions(extra: tuple[str, ...], lowered: Callable[[str], Any]) -> dic
     table = _core_aten_decompositions_post_autograd() | get_decompositions(packets)
     table |= {op: _for_floats(table[op]) for op in table if op._schema.name in ("aten::linspace", "aten::logspace")}
     table[torch.ops.aten.unfold_backward.default] = _checked_inverse(table[torch.ops.aten.unfold_backward.default])
+    table[torch.ops.aten._unique.default] = _refuse_unique
     return {op: rule for op, rule in table.items() if not lowered(f"{op._schema.name}.{op._overloadname}")}
 
 
@@ -166,6 +168,30 @@ def _checked_inverse(rule: Callable[..., Any]) -> Callable[..., Any]:
         return rule(grad, shape, dim, size, step)
 
     return decompose
+
+
+def _refuse_unique(*_args: Any, **_options: Any) -> Any:
+    """torch 2.11 finds the size of this op's result by running it on zeros, and so always expects one element."""
+    raise Untraceable("it calls `_unique`, whose result has a size that depends on the data")
+
+
+class _LearnedFills(TorchFunctionMode):
+    """Spells `index_fill` with a mask if its value needs a gradient, for which torch's derivative calls `_unique`."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function not in (torch.index_fill, Tensor.index_fill, Tensor.index_fill_) or not torch.is_grad_enabled():
+            return function(*args, **kwargs)
+        given = dict(zip(("input", "dim", "index", "value"), args)) | kwargs
+        x, dim, value = given["input"], given["dim"], given["value"]
+        if not getattr(value, "requires_grad", False):
+            return function(*args, **kwargs)
+        shape = [size if d == dim % x.dim() else 1 for d, size in enumerate(x.shape)]
+        chosen = x.new_zeros(shape, dtype=torch.bool).index_fill(dim, given["index"], True)
+        new = torch.where(chosen, value.to(x), x)
+        return (x if function is Tensor.index_fill_ else torch.empty_like(x)).copy_(new)
 
 
 @contextlib.contextmanager
@@ -250,7 +276,7 @@ def trace_joint(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTe
 
     def flat(*args: Any) -> list[Any]:
         before = [getattr(arg, "grad_fn", None) for arg in args]
-        with fx.traceback.preserve_node_meta(), ExpandedWrites(), MaskedWrites():
+        with fx.traceback.preserve_node_meta(), ExpandedWrites(), MaskedWrites(), _LearnedFills():
             results = list(function(*args))
         seen.append(_histories(args, before, results))
         return results

@@ -73,6 +73,18 @@ PROGRAMS = {
     "indexing": (lambda x, i, j: x[i, :, j - 4].exp(), lambda n: (leaf(5, 3, 4), indices(5, n, 1), indices(4, 2))),
     "gather": (lambda x, i: x.gather(1, i).square(), lambda n: (leaf(n, 6), indices(6, n, 9))),
     "scatter": (lambda x, i, y: x.scatter_add(0, i, y) * 2, lambda n: (leaf(4, 6), indices(4, n, 6), leaf(n, 6))),
+    "fills": (
+        lambda x, i: (x.T.index_fill(0, i - 2, 3), x[:, ::2].index_fill(-1, i[0], 2), x[0, 0].index_fill(0, i * 0, 1)),
+        lambda n: (leaf(n, 6), indices(3, n)),
+    ),
+    "learned fills": (
+        lambda x, i, y: (
+            torch.index_fill(x.T, 0, i, value=y),
+            (x * 2).index_fill_(-1, i, y * 3),
+            y.index_fill(0, i * 0, y),
+        ),
+        lambda n: (leaf(n, 6), indices(3, n), leaf()),
+    ),
     "loss": (lambda x, y: F.cross_entropy(x, y, ignore_index=1), lambda n: (leaf(n + 9, 13), indices(13, n + 9))),
     "integers": (lambda x: ((x - 9) // 4, (x - 9) % 4, (x << 2) ^ 5, ~x), lambda n: (indices(20, n, 4),)),
     "sizes as values": (lambda x: x * x.shape[0] + torch.arange(len(x), device=x.device), lambda n: (leaf(n),)),
@@ -133,6 +145,21 @@ def test_nan_infinity_and_negative_zero_survive(kernels):
 def test_an_index_out_of_range_is_an_error(wrong, executor):
     with pytest.raises(IndexError, match="out of range"):
         distfuse.jit(lambda x, i: x.index_select(0, i) * 2, strict=True)(data(5, 3), torch.tensor([0, wrong]))
+
+
+def test_a_filled_value_gets_the_gradient_of_each_place_once(executor):
+    compiled = distfuse.jit(lambda x, i, value: x.index_fill(0, i, value), strict=True)
+    x, value, upstream = data(4), leaf(), torch.tensor([1.0, 10, 100, 1000], device=DEVICE)
+    for places, total in [([3, 1, 1], 1010), ([2, 2, 2], 100), ([0, 1, 2], 111), ([], 0)]:
+        filled = compiled(x, torch.tensor(places, dtype=torch.int64, device=DEVICE), value)
+        assert torch.autograd.grad(filled, value, upstream)[0] == total
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in IndexFillBackward")
+def test_a_derivative_whose_sizes_depend_on_the_data_is_declined(executor):
+    compiled = distfuse.jit(lambda x, i, value: torch.ops.aten.index_fill(x, 0, i, value), strict=True)
+    with pytest.raises(distfuse.CompileError, match="_unique"):
+        compiled(data(4), indices(4, 3), leaf())
 
 
 def test_dropout_keeps_its_share_and_backward_sees_the_same_mask(executor):

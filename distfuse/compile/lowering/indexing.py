@@ -85,6 +85,14 @@ def _index_put(_: TensorType, x: Value, indices: Sequence[Value | None], new: Va
     return tensors.where(view(mask, mask.shape + (1,) * (x.rank - mask.rank)), view(new, ()), x, x.dtype)
 
 
+@lowers("index_fill")
+def _index_fill(out: TensorType, x: Value, dim: int, index: Value, new: Operand) -> Value:
+    """torch 2.11's decomposition writes in place if `x` is not contiguous, which its own tracer refuses."""
+    x = view(x, x.shape or (1,))
+    indices = [*[None] * (dim % x.rank), view(index, [index.numel])]
+    return _index_put(out, x, indices, filled(TensorType((), out.dtype), new))
+
+
 @lowers("scatter.src", "scatter.value")
 def _scatter(out: TensorType, x: Value, dim: int, index: Value, new: Operand, accumulate: bool = False) -> Value:
     if index.numel == 0:
