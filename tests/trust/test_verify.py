@@ -28,7 +28,7 @@ from distfuse.compile.rewrites import linears, simplify, thin
 from distfuse.compile.runtime import executable
 from distfuse.compile.schedule import steps
 from distfuse.compile.verifying.evaluating import Evaluation
-from tests.support import DEVICE, assert_as_eager, data, indices, leaf, llama, tokens, train_step
+from tests.support import DEVICE, TOLERANCE, assert_as_eager, data, indices, leaf, llama, tokens, train_step
 
 BF16 = torch.bfloat16
 pytestmark = pytest.mark.filterwarnings("error:DISTFUSE_VERIFY")
@@ -66,9 +66,18 @@ def test_verify_sees_a_wrong_partial_sum(verifying, uncached, monkeypatch):
         distfuse.jit(lambda x: x.sum(0), strict=True)(data(3000, 9))
 
 
-def test_verify_accepts_cancellation_overflow_scatters_and_changing_sizes(verifying):
+def test_verify_accepts_a_variance_whose_terms_cancel(verifying):
+    """Eager is no judge of it: on a GPU it keeps a running mean in float32, which is rounded to 0.001 at each step."""
+    compiled = distfuse.jit(lambda x: (x + 1e4).var(0), strict=True)
+    torch.manual_seed(0)
+    for x in (data(300, 9), data(7, 9)):
+        want, close = (x + 1e4).double().var(0).float(), TOLERANCE[torch.float32]
+        torch.testing.assert_close(compiled(x), want, rtol=close, atol=close)
+
+
+def test_verify_accepts_overflow_scatters_and_changing_sizes(verifying):
     def function(x, ids):
-        return (x + 1e4).var(0), (x * 60).exp(), x.index_add(0, ids, x[ids]), x.sum(), x.argmax(1), x.log()
+        return (x * 60).exp(), x.index_add(0, ids, x[ids]), x.sum(), x.argmax(1), x.log()
 
     assert_as_eager(function, *(lambda n=n: (data(n, 9), indices(5, 11)) for n in (300, 7)))
 
