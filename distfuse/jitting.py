@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -29,10 +30,13 @@ def jit(target: Any = None, *, strict: bool = False) -> Any:
     # These import Dynamo, which takes a second or two.
     from distfuse.capture.modules import compile_module
     from distfuse.capture.region import Region
+    from distfuse.stack.early_loss import spare_trainer_its_wait
 
     record = Record(strict)
     if isinstance(target, torch.nn.Module):
         compile_module(target, record)
+        if "transformers" in sys.modules:
+            spare_trainer_its_wait()
         return target
     region = Region(target, getattr(target, "__qualname__", type(target).__name__), record)
 

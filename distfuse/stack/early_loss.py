@@ -1,0 +1,75 @@
+"""Lets Trainer test a step's loss without waiting for the backward pass.
+
+After backward, Trainer asks whether the loss is NaN or infinite. The GPU answers in turn, so Python would wait for all
+of backward, and the GPU then for Python to clip and step. A copy of the loss leaves for the host before backward.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distfuse.capture.record import RECORD
+from distfuse.internals.torch_api import tree_map, version_of
+from distfuse.stack.patching import temporarily, when_imported, wrap
+
+
+@functools.cache
+def spare_trainer_its_wait() -> None:
+    when_imported("transformers.trainer", lambda module: wrap(module.Trainer, "training_step", _training_step))
+
+
+class _Sent:
+    """A loss, and its copy on the way to the host."""
+
+    def __init__(self, loss: Tensor) -> None:
+        self._loss, self._version = loss.detach(), version_of(loss)
+        self._copy = self._loss.to("cpu", non_blocking=True, copy=True)
+        self._arrived = torch.cuda.current_stream(loss.device).record_event() if loss.is_cuda else None
+
+    def is_copy_of(self, loss: Tensor) -> bool:
+        same = loss.device == self._loss.device and loss.is_set_to(self._loss)
+        return same and version_of(self._loss) == self._version
+
+    def wait(self) -> Tensor:
+        if self._arrived:
+            self._arrived.synchronize()
+        return self._copy
+
+
+class _Loss(Tensor):
+    """Stands for `plain` in everything but those two tests."""
+
+    plain: Tensor
+    sent: _Sent
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.isnan, torch.isinf) and not kwargs and args[0].sent.is_copy_of(args[0].plain):
+            return function(args[0].sent.wait())
+        args, kwargs = tree_map(lambda x: x.plain if isinstance(x, _Loss) else x, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _training_step(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if RECORD not in vars(trainer.model) or not trainer.args.logging_nan_inf_filter:
+        return original(trainer, *args, **kwargs)
+    sent: list[_Sent] = []
+    backward = trainer.accelerator.backward
+
+    def send_then_backward(loss: Tensor, **options: Any) -> Any:
+        if type(loss) is Tensor and loss.device.type in ("cuda", "cpu"):
+            sent.append(_Sent(loss))
+        return backward(loss, **options)
+
+    with temporarily(trainer.accelerator, backward=send_then_backward):
+        plain = original(trainer, *args, **kwargs)
+    if not sent or type(plain) is not Tensor:
+        return plain
+    loss = plain.as_subclass(_Loss)
+    loss.plain, loss.sent = plain, sent[-1]
+    return loss
