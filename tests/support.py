@@ -1,8 +1,6 @@
 """Comparing compiled functions and small models with eager PyTorch."""
 
-import peft
 import torch
-import transformers
 from torch.utils._pytree import tree_leaves
 
 import distfuse
@@ -59,6 +57,9 @@ def assert_as_eager(function, *makers, fallbacks=()):
 
 def llama(dtype=torch.float32, layers=3, lora=True, device=DEVICE, sizes=None, **options):
     """Both adapter factors are random: with PEFT's zeros, half of the gradients are zero whatever is computed."""
+    import peft  # These take seconds, in each worker of a hunt that needs no model.
+    import transformers
+
     torch.manual_seed(0)
     small = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 96}
     small |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}

@@ -14,6 +14,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from collections import Counter
@@ -26,10 +27,12 @@ MOST_CPU_SECONDS = 300  # For one item. Waiting for a kernel that never ends tak
 
 def add_options(parser, jobs=True):
     if jobs:
-        parser.add_argument("--jobs", type=int, default=1, help="worker processes")
+        parser.add_argument("--jobs", type=int, default=1, help="worker processes; 0 runs in this one")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log", type=Path, help="append to this file, and skip what has passed in it")
+    parser.add_argument("--cache", type=Path, help="keep plans and kernels in this folder, for later runs")
+    parser.set_defaults(started=time.monotonic() - time.thread_time())  # Imports count towards `--seconds`.
 
 
 def outcomes_in(*logs):
@@ -66,35 +69,106 @@ def describe(error):
     return "\n".join([f"{type(error).__name__}: {reason}", *getattr(error, "__notes__", ())])
 
 
+@contextlib.contextmanager
+def cache_for(options):
+    with tempfile.TemporaryDirectory(prefix="distfuse-hunt-", ignore_cleanup_errors=True) as temporary:
+        yield str(options.cache or temporary)
+
+
 def hunt(cases, items_of, options, most=math.inf):
-    """Gives the counts of this run. `items_of(case)` yields (key, description, check), the same each time."""
-    tally, cases, deadline = Tally(options.log), iter(cases), time.monotonic() + options.seconds
-    with tempfile.TemporaryDirectory(prefix="distfuse-hunt-") as cache, contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(_Worker(items_of, cache, tally)) for _ in range(options.jobs)]
-        workers = [worker for worker in workers if worker.take(next(cases, None))]
-        while workers and sum(tally.counts.values()) < most and (left := deadline - time.monotonic()) > 0:
-            ready = wait([worker.pipe for worker in workers], min(left, 60))
-            workers = [w for w in workers if w.pipe not in ready or w.listen() or w.take(next(cases, None))]
-    print(dict(tally.counts))
+    """Gives the counts of this run. `items_of(case)` yields (key, description, check), the same each time.
+
+    Items that are under way when the time is up count for nothing, so a later run with the same log takes them again.
+    """
+    tally, deadline = Tally(options.log), options.started + options.seconds
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with cache_for(options) as cache:
+            if options.jobs:
+                _in_workers([_Worker(items_of, cache, tally) for _ in range(options.jobs)], cases, deadline, most)
+            else:
+                prepare(cache)
+                _in_this_process(cases, items_of, tally, deadline, most)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+        print(dict(tally.counts), flush=True)
     return tally.counts
 
 
+def _in_workers(workers, cases, deadline, most):
+    cases, counts = iter(cases), workers[0].tally.counts
+    try:
+        busy = [worker for worker in workers if worker.take(next(cases, None))]
+        while busy and counts.total() < most and (left := deadline - time.monotonic()) > 0:
+            ready = wait([worker.pipe for worker in busy], min(left, 60))
+            busy = [w for w in busy if w.pipe not in ready or w.listen() or w.take(next(cases, None))]
+    finally:
+        processes = [worker.process for worker in workers if worker.process]
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.join()
+
+
+class _TimeIsUp(BaseException):
+    """No `Exception`, which a check would take for its own failure."""
+
+
+def _in_this_process(cases, items_of, tally, deadline, most):
+    """Each item is printed before it runs, so that a crash or a sanitizer's report follows the one that caused it."""
+    import torch
+
+    def interrupt(*_):
+        raise _TimeIsUp
+
+    usual = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        if deadline < math.inf:
+            signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 0.001))
+        for case in cases:
+            for key, description, check in items_of(case):
+                if key in tally.done:
+                    continue
+                print(key, description, flush=True)
+                outcome, detail, usable = _run(check, description)
+                if time.monotonic() > deadline:  # The interruption may have been swallowed, or turned into an error.
+                    return
+                tally.add(key, outcome, detail)
+                if not usable or tally.counts.total() >= most:
+                    return
+            torch.compiler.reset()
+    except _TimeIsUp:
+        pass
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, usual)
+
+
+def _run(check, description):
+    """The outcome, its detail, and whether the GPU is still usable: after an illegal address, every call fails."""
+    import torch
+
+    signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
+    try:
+        try:
+            outcome, detail = check(), ""
+        except Exception as error:
+            outcome, detail = FAILED, f"{describe(error)}\n{description}"
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        return FAILED, f"the GPU failed: {describe(error)}\n{detail or description}", False
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+    return outcome, detail, True
+
+
 class _Worker:
-    """A process that is started again when it dies, after the item that it died in."""
+    """A process that is started again when it dies or loses the GPU, after the item in which that happened."""
 
     def __init__(self, items_of, cache, tally):
         self.arguments, self.tally = (items_of, cache), tally
         self.process = self.pipe = self.case = self.item = None
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        if self.process:
-            self.pipe.close()
-            self.process.join(10)
-            self.process.kill()
-            self.process.join()
 
     def take(self, case):
         self.case, self.item = case, None
@@ -103,8 +177,9 @@ class _Worker:
         if self.process is None:
             context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
             self.pipe, theirs = context.Pipe()
-            self.process = context.Process(target=_work, args=(theirs, *self.arguments), daemon=True)
-            self.process.start()
+            process = context.Process(target=_work, args=(theirs, *self.arguments), daemon=True)
+            process.start()
+            self.process = process
             theirs.close()
         self.pipe.send(case)
         return True
@@ -119,13 +194,24 @@ class _Worker:
             self.item = None if message[0] in self.tally.done else message
             self.pipe.send(self.item is not None)
         elif kind == "checked":
-            self.tally.add(self.item[0], *message)
+            outcome, detail, usable = message
+            self.tally.add(self.item[0], outcome, detail)
+            if not usable:
+                self._end()
+                return self.take(self.case)
             self.item = None
         return kind != "finished"
 
+    def _end(self):
+        process, self.process = self.process, None
+        process.kill()
+        process.join()
+        self.pipe.close()
+        return process.exitcode
+
     def _restart(self):
-        self.process.join()
-        code, self.process = self.process.exitcode, None
+        self.process.join(1)
+        code = self._end()
         cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
         cause = f"over {MOST_CPU_SECONDS} seconds of CPU time" if cause == "SIGPROF" else cause
         key, description = self.item or (f"case {self.case}", "")
@@ -155,6 +241,10 @@ def prepare(cache):
 
 
 def _work(pipe, items_of, cache):
+    import tqdm
+
+    tqdm.tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a worker that is killed would leak.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The hunt ends its workers.
     prepare(cache)
     with contextlib.suppress(EOFError, ConnectionError):  # The hunt is over.
         _serve(pipe, items_of)
@@ -166,17 +256,11 @@ def _serve(pipe, items_of):
     while True:
         for key, description, check in items_of(pipe.recv()):
             pipe.send(("asks", key, description))
-            if not pipe.recv():
-                continue
-            signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
-            try:
-                result = (check(),)
-            except Exception as error:
-                result = FAILED, f"{describe(error)}\n{description}"
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()  # After an illegal address every call fails: this ends the process.
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            pipe.send(("checked", *result))
+            if pipe.recv():
+                outcome, detail, usable = _run(check, description)
+                pipe.send(("checked", outcome, detail, usable))
+                if not usable:
+                    return
         torch.compiler.reset()
         pipe.send(("finished",))
 

@@ -96,9 +96,18 @@ def is_lowered(op, sample):
     return all(x in decomposed or lowering_for(re.sub(r"_\.", ".", name)) for x, name in names.items())
 
 
-def check(op, sample, symbolic=False, for_gpu=False):
+def _transposed(x):
+    """The same elements, with the dimensions in memory in the opposite order."""
+    if x.layout != torch.strided:
+        return x
+    order = tuple(reversed(range(x.dim())))
+    return x.permute(order).contiguous().permute(order)
+
+
+def check(op, sample, symbolic=False, for_gpu=False, transposed=False):
     """Says how the sample went, or raises."""
     function, tensors = as_function(op, sample)
+    tensors = list(map(_transposed, tensors)) if transposed else tensors
 
     def run_compiled(*given):
         for tensor in given if symbolic else ():
@@ -144,12 +153,16 @@ def samples_of(name, dtype, most, seed):
 
 
 def items_of(options, case):
-    op, group = OPS[case[0]], "symbolic-samples" if options.symbolic else "samples"
+    op, group = OPS[case[0]], "symbolic-" * options.symbolic + "transposed-" * options.transposed + "samples"
     for number, sample in samples_of(*case, options.samples, options.seed):
         if not options.lowered or is_lowered(op, sample):
             key = f"{group} {' '.join(case)} {number}"
             for_gpu = random.Random(f"{key} {options.seed}").random() < options.build
-            yield key, sample.summary(), functools.partial(check, op, sample, options.symbolic, for_gpu)
+            yield (
+                key,
+                sample.summary(),
+                functools.partial(check, op, sample, options.symbolic, for_gpu, options.transposed),
+            )
 
 
 def main():
@@ -162,6 +175,7 @@ def main():
     parser.add_argument("--lowered", action="store_true", help="only those that call no op which runs through torch")
     parser.add_argument("--shard", default="0/1", help="K/N runs every Nth op and dtype, from number K")
     parser.add_argument("--symbolic", action="store_true", help="compile for sizes that vary")
+    parser.add_argument("--transposed", action="store_true", help="reverse the order of dimensions in memory")
     parser.add_argument("--build", type=float, default=0, help="without a GPU, compile this share for sm_90 too")
     hunting.add_options(parser)
     options = parser.parse_args()

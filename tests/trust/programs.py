@@ -110,7 +110,8 @@ class Program:
     tracked: bool
     special: bool
 
-    def arguments(self, n, m):
+    def arguments(self, n, m, device=DEVICE, widened=False):
+        """The numbers are drawn on the CPU, so that every device gets the same."""
         floats = self.dtype.is_floating_point
 
         def tensor(shape, layout="dense", before=None):
@@ -120,9 +121,10 @@ class Program:
             room = room.get(layout, shape)
             # Small integers and quarters add and multiply without rounding, and tie often.
             x = torch.randint(-1, 2, room) if self.dtype == torch.bfloat16 else torch.randint(-8, 9, room)
-            x = (x / 4 if self.dtype in (torch.float32, torch.float64) else x).to(DEVICE, self.dtype)
+            x = (x / 4 if self.dtype in (torch.float32, torch.float64) else x).to(self.dtype)
             if self.special:
                 x.view(-1)[torch.randint(x.numel(), (2,))] = torch.tensor([torch.nan, -torch.inf]).to(x)
+            x = x.to(device, torch.float64 if widened else self.dtype)
             x = x.permute(*reversed(range(x.dim()))) if layout == "transposed" else x
             x = x[..., 0] if layout == "strided" else x[1] if layout == "offset" else x.expand(shape)
             return x.detach().requires_grad_(self.tracked and floats and not self.special)
@@ -130,38 +132,58 @@ class Program:
         tensors = [None]
         for shape, layout in self.inputs:
             tensors.append(tensor(eval(shape, {"n": n, "m": m}), layout, tensors[-1]))
-        return torch.randint(100, (5,), device=DEVICE), tensor((5, 72)), tensor((72, 5)), *tensors[1:]
+        return torch.randint(100, (5,)).to(device), tensor((5, 72)), tensor((72, 5)), *tensors[1:]
 
     def facts(self):
         return f"Program([], {self.inputs}, {self.sizes}, {self.dtype}, {self.tracked}, {self.special})"
 
     def source(self):
+        """Steps are tried on the CPU, which raises where a GPU asserts and is then lost to the process.
+
+        A GPU also lacks a few ops, such as products of integers. Only a program with one of those is built there again.
+        """
+        source = self._source(["cpu"])
+        if source and DEVICE != "cpu" and not self._runs(source, None, DEVICE):
+            return self._source(["cpu", DEVICE])
+        return source
+
+    def _source(self, devices):
         names, lines = [f"x{n}" for n in range(len(self.inputs))], []
         head = f"def function(ids, down, up, {', '.join(names)}):"
         for template, a, b, d, e, k in self.steps:
             for other in range(3 if "{b}" in template else 1):
                 chosen = {"a": names[-1 - a % len(names)], "b": names[-1 - (b + other) % len(names)]}
                 line = f"v{len(lines)} = {template.format(**chosen, d=d, e=e, k=k)}"
-                if self._runs(_text(head, [*lines, line]), chosen["a"] if template in WRITES else None):
+                text, written = _text(head, [*lines, line]), chosen["a"] if template in WRITES else None
+                if all(self._runs(text, written, device) for device in devices):
                     names, lines = [*names, f"v{len(lines)}"], [*lines, line]
                     break
         return _text(head, lines) if lines else None
 
-    def _runs(self, source, written):
+    def _runs(self, source, written, device):
+        def arguments(number, sizes):
+            # As `check` does: whether an index is in range depends on the data.
+            torch.default_generator.manual_seed(number)
+            return self.arguments(*sizes, device)
+
         shortened = [(min(n, 70), min(m, 70)) for n, m in self.sizes]
         try:
             for number, sizes in dict.fromkeys([*enumerate(shortened), *enumerate(self.sizes)]):
                 # What a write does is not defined where elements share their memory.
                 if written and _repeats(
-                    _defined(source.replace("return", f"return {written} #"))(*self.arguments(*sizes))
+                    _defined(source.replace("return", f"return {written} #"))(*arguments(number, sizes))
                 ):
                     return False
-                torch.manual_seed(number)  # As `check` does: whether an index is in range depends on the data.
-                results = _defined(source)(*self.arguments(*sizes))
+                results = _defined(source)(*arguments(number, sizes))
                 if any(x.numel() > self._most_elements(*sizes) or x.dim() > 5 for x in results):
                     return False
                 if roots := [x.sum() for x in results if x.requires_grad]:
                     torch.autograd.backward(roots)
+            if device != "cpu":
+                torch.cuda.synchronize()
+        except torch.AcceleratorError as error:
+            error.add_note(f"In eager, for\n{self.facts()}\n{source}")
+            raise
         except (RuntimeError, IndexError, ValueError, ZeroDivisionError, TypeError):
             return False
         return True
@@ -253,58 +275,71 @@ def _switch_to_reference(compiled):
         graph.__init__(program, graph.convention, graph.device)
 
 
+def _size(x):
+    return max(1, float(x.detach().nan_to_num(0, 0, 0).abs().max())) if x.is_floating_point() and x.numel() else 1
+
+
 def _assert_same(got, want):
     tolerance = max(TOLERANCE.get(x.dtype, 0) for x in want if torch.is_tensor(x))
     for number, (a, b) in enumerate(zip(got, want, strict=True)):
         if not torch.is_tensor(b):
             assert a == b, f"observation {number} is {a}, not {b}"
             continue
-        close = tolerance * b.is_floating_point()
-        scale = max(1, float(b.detach().nan_to_num(0, 0, 0).abs().max())) if close and b.numel() else 1
-        name = f"observation {number}: {{}}".format
-        torch.testing.assert_close(a, b, rtol=close, atol=close * scale, equal_nan=True, msg=name)
+        close, name = tolerance * b.is_floating_point(), f"observation {number}: {{}}".format
+        torch.testing.assert_close(a, b, rtol=close, atol=close * _size(b), equal_nan=True, msg=name)
 
 
-def _overflows(program, source):
+def _overflows(want, exact):
     """Eager then subtracts infinities, where a kernel still has the numbers in float32."""
+    return any((c.isfinite() & ~b.isfinite()).any() for b, c in zip(want, exact, strict=True) if torch.is_tensor(b))
 
-    def widened(sizes):
-        tensors = program.arguments(*sizes)
-        return [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in tensors]
 
-    calls = (observe(_defined(source), functools.partial(widened, x), n) for n, x in enumerate(program.sizes))
-    return any((x.isfinite() & x.half().isinf()).any() for call in calls for x in call if torch.is_tensor(x))
+def assert_right_where_finite(got, want, exact):
+    """Each element is eager's, or float64's rounded, or else it is not finite and neither is eager's."""
+
+    def expected(a, b, c):
+        if not torch.is_tensor(b) or not torch.is_tensor(a) or (a.shape, a.dtype) != (b.shape, b.dtype):
+            return b
+        c, close = c.to(b.dtype), TOLERANCE[torch.float16] * b.is_floating_point()
+        right = torch.isclose(a, c, close, close * _size(c), equal_nan=True) if close else a == c
+        return torch.where(right | ~(a.isfinite() | b.isfinite()), a, b)
+
+    _assert_same(got, [expected(*sides) for sides in zip(got, want, exact, strict=True)])
 
 
 def check(program, source, for_gpu=False):
     """One compiled function is called at each of the sizes in turn, and only then compared."""
 
-    def observed(function):
-        return [
-            observe(function, lambda sizes=sizes: program.arguments(*sizes), n) for n, sizes in enumerate(program.sizes)
-        ]
+    def observed(function, widened=False):
+        makers = (functools.partial(program.arguments, *sizes, widened=widened) for sizes in program.sizes)
+        return [observe(function, make, n) for n, make in enumerate(makers)]
 
     want, compiled = observed(_defined(source)), distfuse.jit(_defined(source), strict=True)
+    exact, outcome = functools.cache(lambda: observed(_defined(source), widened=True)), "agreed"
     for executor in (KERNELS, "reference"):
         try:
             with mock.patch.dict(os.environ, DISTFUSE_EXECUTOR=executor):
                 if executor == "reference":
                     _switch_to_reference(compiled)
-                for got_call, want_call in zip(observed(compiled), want):
-                    _assert_same(got_call, want_call)
+                for number, got in enumerate(observed(compiled)):
+                    try:
+                        _assert_same(got, want[number])
+                    except AssertionError:
+                        if program.dtype != torch.float16 or not _overflows(want[number], exact()[number]):
+                            raise
+                        assert_right_where_finite(got, want[number], exact()[number])
+                        outcome = "agreed with float64 where eager overflows"
                 if for_gpu and executor == "interpreter":
                     build_for_gpu(compiled)
         except Exception as error:
             if isinstance(error, distfuse.CompileError) and any(reason in str(error) for reason in DECLINED):
                 return "declined"
-            if isinstance(error, AssertionError) and program.dtype == torch.float16 and _overflows(program, source):
-                return "differed where fp16 overflows"
             error.add_note(f"On the executor {executor}")
             raise
     record = compiled._distfuse_record
     outside = [*record.fallbacks, *record.graph_breaks]
     assert record.compilations and not outside, outside
-    return "agreed"
+    return outcome
 
 
 def drawn(strategy, count, first_seed):

@@ -9,7 +9,6 @@ import itertools
 import math
 import os
 import sys
-import tempfile
 import time
 import traceback
 from dataclasses import dataclass
@@ -314,9 +313,9 @@ def main():
     parser.add_argument("--count", type=int, default=1000, help="distinct programs")
     hunting.add_options(parser, jobs=False)
     options, world = parser.parse_args(), distfuse.init()
-    deadline = time.monotonic() + options.seconds
+    deadline = options.started + options.seconds
     tally = hunting.Tally(options.log) if world.rank == 0 else None
-    with tempfile.TemporaryDirectory(prefix="distfuse-hunt-") as cache:
+    with hunting.cache_for(options) as cache:
         hunting.prepare(cache)
         for key, text, run in (item for n in itertools.count() for item in items(BATCH, f"{options.seed} {n}")):
             if tally:

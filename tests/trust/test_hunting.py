@@ -1,9 +1,14 @@
 """The runner behind the long commands in `docs/trust.md`."""
 
 import argparse
-import math
 import os
 import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
 
 from tests.trust import hunting
 
@@ -20,8 +25,14 @@ def items_of(_case):
     return [(key, "", check) for key, check in CHECKS.items()]
 
 
+def options_of(*words):
+    parser = argparse.ArgumentParser()
+    hunting.add_options(parser)
+    return parser.parse_args(list(map(str, words)))
+
+
 def test_a_crash_fails_one_item_and_a_log_counts_each_once(tmp_path, capsys):
-    options = argparse.Namespace(jobs=1, seconds=math.inf, log=tmp_path / "log")
+    options = options_of("--log", tmp_path / "log")
     earlier = hunting.Tally(options.log)
     earlier.add("passed before", "agreed")
     earlier.add("passes", hunting.FAILED)
@@ -30,3 +41,37 @@ def test_a_crash_fails_one_item_and_a_log_counts_each_once(tmp_path, capsys):
         key: hunting.FAILED if key in ("raises", "crashes") else "agreed" for key in CHECKS
     }
     assert "crashes: the process ended: SIGKILL" in capsys.readouterr().out
+
+
+def stalling(case):
+    yield f"passes {case}", "", lambda: "agreed"
+    yield f"raises {case}", "", lambda: 1 / 0
+    yield f"stalls {case}", "", lambda: print("stalling", flush=True) or time.sleep(600)
+
+
+def start_stalling(*words):
+    code = "from tests.trust.test_hunting import *; hunting.hunt(range(9), stalling, options_of(*sys.argv[1:]))"
+    command = [sys.executable, "-c", code, *map(str, words)]
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True)
+
+
+@pytest.mark.parametrize("jobs", [0, 2])
+def test_a_hunt_that_is_told_to_end_does_so_at_once_and_prints_its_counts(jobs):
+    workers = max(jobs, 1)
+    with start_stalling("--jobs", jobs) as process:
+        stalled = (line for line in process.stdout if line == "stalling\n")
+        for _ in range(workers):
+            next(stalled)
+        process.terminate()
+        assert process.communicate(timeout=8)[0].splitlines()[-1] == str({"agreed": workers, "FAILED": workers})
+
+
+@pytest.mark.parametrize("jobs", [0, 3])
+def test_a_hunt_ends_at_its_limit_in_the_middle_of_an_item(jobs, monkeypatch, capsys):
+    monkeypatch.setattr(hunting, "prepare", lambda _cache: None)
+    options = options_of("--jobs", jobs, "--seconds", 2)
+    options.started = time.monotonic()
+    counts = hunting.hunt(range(9), stalling, options)
+    assert 2 <= time.monotonic() - options.started < 4
+    assert jobs or counts == {"agreed": 1, hunting.FAILED: 1}
+    assert capsys.readouterr().out.splitlines()[-1] == str(dict(counts))

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 
 from tests.trust import architectures, indices, op_samples, programs, shardings
 
@@ -27,6 +28,27 @@ def test_random_programs_agree_with_eager_on_every_executor(family, count):
     for _, text, check in items:
         print(text)
         assert check() == "agreed"
+
+
+@pytest.mark.parametrize("step", [programs.INDEXING[0], programs.INDEXING[7]])
+def test_a_step_that_indexes_an_empty_dimension_is_left_out_and_spares_the_gpu(step):
+    steps = [(template, 0, 1, 0, 0, 2) for template in ("{a}[{k}:{k}]", step, "-{a}")]
+    program = programs.Program(steps, [("n, m", "dense")] * 2, [(7, 3)], torch.float32, False, False)
+    assert program.source().splitlines()[1:3] == ["    v0 = x1[2:2]", "    v1 = -v0"]
+
+
+def test_a_program_in_which_eager_overflows_is_judged_by_float64(kernels):
+    program = programs.Program([], [("n, m", "dense")], [(5, 6)], torch.float16, False, False)
+    source = "def function(ids, down, up, x0):\n    return x0 * 16384 / 8192,"
+    assert programs.check(program, source) == "agreed with float64 where eager overflows"
+
+
+@pytest.mark.parametrize("wrong", [[1, 9, torch.inf], [2, 8, torch.inf], [torch.nan, 8, torch.inf], [1, 8, 60000]])
+def test_an_overflow_in_eager_excuses_no_wrong_element(wrong):
+    want, exact = [torch.tensor([1, torch.nan, torch.inf]).half()], [torch.tensor([1, 8, 1e6]).double()]
+    programs.assert_right_where_finite([torch.tensor([1, 8, torch.nan]).half()], want, exact)
+    with pytest.raises(AssertionError, match="observation 0"):
+        programs.assert_right_where_finite([torch.tensor(wrong).half()], want, exact)
 
 
 def test_random_chains_of_views_agree_with_torch_at_sizes_that_vary(kernels):
