@@ -23,6 +23,7 @@ from distfuse.internals.torch_api import (
     alias,
     apply_function,
     carries_tangents,
+    continue_on_calling_thread,
     is_batched,
     on_device,
     reinterpret,
@@ -167,6 +168,9 @@ class CompiledGraph:
         replayed = replayer and recording and replayer.run(pending.caller, saved, pending.sizes, len(slots))
         if recording and not replayed:  # A replay changes no version, so its tensors must not pass for the last ones.
             saved[:] = map(alias, saved)
+        # Gradients that autograd's own thread makes are in another core's cache, which slows the optimizer's Python.
+        if replayed and replayed[0].replays > 1 and _order_of_nodes_is_free():
+            continue_on_calling_thread()
         outputs = replayed[1] if replayed else backward.launch(saved, pending.sizes)
         if len(slots) == len(gradients):
             return outputs[: len(slots)]
@@ -264,6 +268,12 @@ def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]
     if len(positions) > 1:
         return operator.itemgetter(*positions)
     return lambda things: [things[n] for n in positions]
+
+
+def _order_of_nodes_is_free() -> bool:
+    """With two threads, branches of the graph may run in any order: that of sums, and of collectives in hooks."""
+    ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return not (ranks or torch.are_deterministic_algorithms_enabled())
 
 
 def _forget(reference: weakref.ref[CompiledGraph], caller: int) -> None:

@@ -21,7 +21,7 @@ from distfuse.capture.record import RECORD, Record
 from distfuse.capture.region import Region
 from distfuse.capture.shortcuts import Shortcuts
 from distfuse.capture.walks import forget_walks, remember_walks
-from distfuse.internals.torch_api import is_transformed
+from distfuse.internals.torch_api import apply_function, is_transformed
 
 
 class CompiledForward:
@@ -108,6 +108,10 @@ def compile_module(model: nn.Module, record: Record) -> None:
         vars(module)[RECORD] = record
         if isinstance(forward := vars(module).get("forward"), CompiledForward):
             record.forwards[module] = path or type(module).__name__, weakref.ref(forward)
+    make_adapters_traceable(model)
+
+
+def make_adapters_traceable(model: nn.Module) -> None:
     if "peft.tuners.lora.layer" in sys.modules:
         from distfuse.capture.adapters import make_traceable
 
@@ -186,9 +190,15 @@ def _lacks_a_gradient(hidden: Any) -> bool:
 
 def _as_in_later_blocks(hidden: Tensor, block: nn.Module) -> Tensor:
     """Ask for a gradient that nobody reads: one more product in backward is cheaper than a graph for one block."""
-    if is_transformed() or not any(parameter.requires_grad for parameter in block.parameters()):
+    if is_transformed() or not _trains(block):
         return hidden
-    return _Unread.apply(hidden, torch.empty(0, requires_grad=True))
+    return apply_function(_Unread, hidden, torch.empty(0, requires_grad=True))
+
+
+def _trains(module: nn.Module) -> bool:
+    """`parameters()` takes several times as long, to make names."""
+    own = any(parameter is not None and parameter.requires_grad for parameter in module._parameters.values())
+    return own or any(part is not None and _trains(part) for part in module._modules.values())
 
 
 class _Unread(torch.autograd.Function):

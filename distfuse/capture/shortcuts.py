@@ -23,7 +23,7 @@ from distfuse.capture.caches import is_blank, leave_in, left_in
 from distfuse.capture.calling import CompiledGraph
 from distfuse.capture.region import Region
 from distfuse.capture.snapshots import IMMUTABLE, SLOT, Snapshot
-from distfuse.internals.torch_api import global_state, version_of
+from distfuse.internals.torch_api import counted_version, global_state, version_of
 
 _LONGEST_WAIT = 64
 _BLANK = object()
@@ -67,12 +67,8 @@ class _Given:
 
     @staticmethod
     def of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Given:
-        hidden, others = args[0], [_BLANK if is_blank(x) else x for x in (*args[1:], *kwargs.values())]
-        return _Given(others, [*kwargs], (hidden.shape, hidden.stride(), hidden.dtype, hidden.requires_grad))
-
-    def same_as(self, other: _Given) -> bool:
-        alike = (len(self.others), self.keywords, self.layout) == (len(other.others), other.keywords, other.layout)
-        return alike and all(map(operator.is_, self.others, other.others))
+        others = [_BLANK if is_blank(x) else x for x in (*args[1:], *kwargs.values())]
+        return _Given(others, [*kwargs], _layout(args[0]))
 
     def can_be_shared(self) -> bool:
         things = [x for x in _flat(self.others) if x is not _BLANK]
@@ -90,11 +86,12 @@ class _Lead:
         copies = {n: copies[n] for n in route.common if n in copies and not self.arguments[n].requires_grad}
         self.passed_on = [copies.get(n, x) for n, x in enumerate(self.arguments)]
         self.place_at = next((n for n, x in enumerate(given.others) if x is _BLANK), None)
-        self._copied = [self.arguments[n] for n in copies]
-        self._versions = [*map(version_of, self._copied)]
+        self._copied = [self.arguments[n] for n in copies if not self.arguments[n].is_inference()]
+        self._form = len(given.others), given.keywords, given.layout, [*map(counted_version, self._copied)]
 
-    def leads(self, given: _Given) -> bool:
-        return self.given.same_as(given) and [*map(version_of, self._copied)] == self._versions
+    def leads(self, others: list[Any], keywords: list[str], layout: tuple[Any, ...]) -> bool:
+        form = len(others), keywords, layout, [*map(counted_version, self._copied)]
+        return form == self._form and all(map(operator.is_, others, self.given.others))
 
 
 class _Run:
@@ -134,15 +131,21 @@ class Shortcuts:
         run, slot = self._local.run, vars(block).get(SLOT)
         if not (run and slot and (route := slot.route) and (lead := run.leads.get(route.first))):
             return None
-        if not (run.continues_with(args[0]) and lead.leads(_Given.of(args, kwargs)) and route.snapshot.holds()):
+        hidden, *others = *args, *kwargs.values()
+        place = None
+        if lead.place_at is not None and lead.place_at < len(others) and is_blank(others[lead.place_at]):
+            place, others[lead.place_at] = others[lead.place_at], _BLANK
+        if not (
+            run.continues_with(hidden) and lead.leads(others, [*kwargs], _layout(hidden)) and route.snapshot.holds()
+        ):
             return None
         arguments = route.own.copy()
-        arguments[route.hidden_at] = args[0]
+        arguments[route.hidden_at] = hidden
         for position in route.common:
             arguments[position] = lead.passed_on[position]
         result, *left = map(route.graph(*arguments).__getitem__, route.taken)
-        if lead.place_at is not None:
-            leave_in([*args[1:], *kwargs.values()][lead.place_at], tuple(left))
+        if place is not None:
+            leave_in(place, tuple(left))
         slot.next_wait = 0
         run.go_on_from(result)
         return result
@@ -179,7 +182,8 @@ def _learn(
     slot: _Slot, run: _Run, given: _Given, call: Call, find_route: Callable[[_Lead | None], _Route | None]
 ) -> bool:
     """After a block has passed its guards, it follows a lead or becomes one. False if it can do neither."""
-    lead = next((x for x in run.leads.values() if x.route.graph is call.graph and x.leads(given)), None)
+    alike = (x for x in run.leads.values() if x.route.graph is call.graph)
+    lead = next((x for x in alike if x.leads(given.others, given.keywords, given.layout)), None)
     if slot.route is None or slot.route.graph is not call.graph or slot.route.first is not (lead and lead.route):
         if slot.wait:
             slot.wait -= 1
@@ -189,6 +193,10 @@ def _learn(
     if slot.route and not lead and given.can_be_shared():
         lead = run.leads[slot.route] = _Lead(slot.route, given, call)
     return bool(slot.route and lead)
+
+
+def _layout(hidden: Tensor) -> tuple[Any, ...]:
+    return hidden.shape, hidden.stride(), hidden.dtype, hidden.requires_grad
 
 
 def _positions(things: list[Any], results: Sequence[Any]) -> list[int] | None:

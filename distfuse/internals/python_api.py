@@ -1,4 +1,4 @@
-"""Tells whether any of many dictionaries has changed, in a few microseconds."""
+"""Tells whether any of many dictionaries has changed, or of many storages has a new user, in a few microseconds."""
 
 import ctypes
 import functools
@@ -10,20 +10,28 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch._C._dynamo.guards import dict_version
+
+from distfuse.internals.torch_api import storage_identity, storage_uses
 
 # Up to 3.12, CPython keeps a tag after a dictionary's reference count, type and length, and changes it at each write.
 # 3.13 still has the tag, but leaves it alone when an object's attribute is set.
 _TYPE_WORD, _TAG_WORD = 1, 3
+_USES_WORD = 1  # In a storage of torch's, the reference counts follow the table of virtual functions.
 
 
-def _tags_reader(dicts: Sequence[dict[Any, Any]], typed: Sequence[object] = ()) -> Callable[[], object]:
-    owners, start = (*dicts, *typed, *map(type, typed)), min(map(id, (*dicts, *typed)))
-    places = [*((each, _TAG_WORD) for each in dicts), *((each, _TYPE_WORD) for each in typed)]
-    words = np.sort([(id(each) - start) // 8 + word for each, word in places])
+def _words_reader(addresses: Sequence[int], owners: Sequence[object]) -> Callable[[], object]:
+    start = min(addresses)
+    words = np.sort([(address - start) // 8 for address in addresses])
     # The span covers memory that is not ours, but only those words are read, and `owners` keeps them alive.
     span = np.frombuffer(memoryview((ctypes.c_uint64 * (int(words[-1]) + 1)).from_address(start)), np.uint64)
     return lambda: (len(owners), span.take(words).tobytes())
+
+
+def _tags_reader(dicts: Sequence[dict[Any, Any]], typed: Sequence[object] = ()) -> Callable[[], object]:
+    addresses = [*(id(each) + 8 * _TAG_WORD for each in dicts), *(id(each) + 8 * _TYPE_WORD for each in typed)]
+    return _words_reader(addresses, (*dicts, *typed, *map(type, typed)))
 
 
 def _watching_reader(dicts: Sequence[dict[Any, Any]], typed: Sequence[object] = ()) -> Callable[[], object]:
@@ -66,3 +74,24 @@ def _fastest_reader() -> Callable[..., Callable[[], object]]:
 def versions_reader(dicts: Sequence[dict[Any, Any]], typed: Sequence[object] = ()) -> Callable[[], object]:
     """A function whose result changes whenever one of the dictionaries does, or the class of one of `typed`."""
     return _fastest_reader()(dicts, typed)
+
+
+def _uses_in_memory(tensors: Sequence[torch.Tensor]) -> Callable[[], object]:
+    return _words_reader([storage_identity(tensor) + 8 * _USES_WORD for tensor in tensors], tensors)
+
+
+@functools.cache
+def _uses_lie_there() -> bool:
+    probe = torch.empty(1, device="cpu")
+    read = _uses_in_memory([probe])
+    alone, view = read(), probe.data
+    shared = read()
+    del view
+    return alone == read() != shared
+
+
+def uses_reader(tensors: Sequence[torch.Tensor]) -> Callable[[], object]:
+    """A function whose result is as at first whenever the tensors' storages have as many users as at first."""
+    if sys.maxsize > 2**32 and _uses_lie_there():
+        return _uses_in_memory(tensors)
+    return lambda: [storage_uses(storage_identity(tensor)) for tensor in tensors]

@@ -21,6 +21,8 @@ reinterpret = _reinterpret_tensor
 storage_uses = torch._C._storage_Use_Count
 # The same memory, in a tensor with no history and a version of its own: half the time of `detach`.
 alias = operator.attrgetter("data")
+# `version_of` a tensor that was not made in inference mode.
+counted_version = operator.attrgetter("_version")
 zero_all = torch._foreach_zero_
 copy_all = torch._foreach_copy_
 # A snapshot of grad mode, autocast and the like, whose `check()` says whether they are still the same.
@@ -101,6 +103,14 @@ def tensors_guard(tensors: list[torch.Tensor]) -> Callable[[], bool]:
 def release_saved_tensors(ctx: Any) -> None:
     """Let go of what a node saved, unless the graph is being retained."""
     ctx.maybe_clear_saved_tensors()
+
+
+def continue_on_calling_thread() -> None:
+    """From a node's backward: the nodes that it makes ready run on the thread that called `backward`.
+
+    The engine restores the setting after each node.
+    """
+    torch._C._set_multithreading_enabled(False)
 
 
 def saved_tensors_are_hooked() -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -84,10 +83,9 @@ def lay_out(
     # From here on the model changes.
     blocks, stacks, others = _structure(model)
     if team:
-        if "peft.tuners.lora.layer" in sys.modules:
-            from distfuse.capture.adapters import make_traceable
+        from distfuse.capture.modules import make_adapters_traceable  # It imports Dynamo.
 
-            make_traceable(model)  # A split layer's class is built on the one that it has now.
+        make_adapters_traceable(model)  # A split layer's class is built on the one that it has now.
         plans.install(plan, team)
     placed: dict[nn.Parameter, nn.Parameter] = {}
     owners = _owners(model)

@@ -2,12 +2,15 @@
 
 import copy
 import gc
+import threading
 
 import pytest
 import torch
 
 import distfuse
+from distfuse.capture import calling
 from distfuse.compile.runtime import replay
+from distfuse.internals import python_api
 from tests.replaying import allow_replays
 from tests.support import DEVICE, data, distance, gradients_of, leaf, llama, tokens, train_step
 
@@ -232,3 +235,44 @@ def test_recording_can_be_turned_off(replays, monkeypatch):
     for _ in range(4):
         train_step(model, tokens())
     assert not replays
+
+
+def test_a_thread_launches_a_plan_before_it_records_it(monkeypatch):
+    recorded, original = [], replay._capture
+    monkeypatch.setattr(replay, "_capture", lambda *args: recorded.append(None) or original(*args))
+    monkeypatch.setattr(replay, "FEWEST_STEPS", 1)
+    compiled, x, counts = distfuse.jit(lambda x: x.sin(), strict=True), data(4), []
+    for _ in range(2):
+        compiled(x)
+    thread = threading.Thread(target=lambda: [counts.append((compiled(x).shape, len(recorded))) for _ in range(2)])
+    thread.start()
+    thread.join()
+    assert counts == [((4,), 0), ((4,), 1)]
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_replayed_blocks_hand_backward_to_the_calling_thread_and_leave_no_setting(models, deterministic, monkeypatch):
+    handed, threads, original = [], [], calling.continue_on_calling_thread
+    monkeypatch.setattr(calling, "continue_on_calling_thread", lambda: handed.append(original()))
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: deterministic)
+    for _ in range(3):
+        train_step(models[1], tokens())
+    handed.clear()
+    first = next(p for p in models[1].parameters() if p.requires_grad)
+    first.register_post_accumulate_grad_hook(lambda _: threads.append(threading.current_thread()))
+    assert distance(*(train_step(model, tokens())[1] for model in models)) < 1e-4
+    assert len(handed) == (0 if deterministic else 3)
+    assert (threads == [threading.current_thread()]) == (DEVICE == "cpu" or not deterministic)
+    assert torch.autograd.is_multithreading_enabled()
+
+
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_another_user_of_a_storage_is_seen_until_it_is_gone(in_memory, monkeypatch):
+    assert python_api._uses_lie_there()
+    monkeypatch.setattr(python_api, "_uses_lie_there", lambda: in_memory)
+    tensors = [data(3) for _ in range(4)]
+    read = python_api.uses_reader(tensors)
+    alone, view = read(), tensors[2].data[1:]
+    assert read() != alone
+    del view
+    assert read() == alone

@@ -24,15 +24,8 @@ from distfuse.compile.ir import Value
 from distfuse.compile.pipeline import Plan
 from distfuse.compile.runtime.executable import Executable
 from distfuse.compile.runtime.memory import whole_span
-from distfuse.internals.torch_api import (
-    alias,
-    copy_all,
-    on_device,
-    raw_stream,
-    storage_identity,
-    storage_uses,
-    without_autocast,
-)
+from distfuse.internals.python_api import uses_reader
+from distfuse.internals.torch_api import alias, copy_all, on_device, raw_stream, without_autocast
 
 REPLAYED_EXECUTORS = ("triton",)
 FEWEST_STEPS = 6
@@ -83,8 +76,9 @@ class Recording:
             self._launch, self.outputs = _capture(executable, inputs, sizes)
         # Whoever needs outputs that were not handed out as tensors of their own holds an alias of this.
         self.lease = torch.empty(1)
-        self._storages = list(dict.fromkeys(map(storage_identity, (self.lease, *self.copies, *self.outputs))))
-        self._idle_uses = list(map(storage_uses, self._storages))
+        self.replays = 0
+        self._uses = uses_reader((self.lease, *self.copies, *self.outputs))
+        self._idle_uses = self._uses()
         addresses = [tensor.data_ptr() for tensor in (*self.copies, *self.outputs)]
         _recorded_addresses.update(addresses)
         weakref.finalize(self, _recorded_addresses.difference_update, addresses)
@@ -94,7 +88,7 @@ class Recording:
         return list(map(alias, (*self.outputs[:count], self.lease)))
 
     def is_idle(self) -> bool:
-        return list(map(storage_uses, self._storages)) == self._idle_uses
+        return self._uses() == self._idle_uses
 
     def replay(self, inputs: Sequence[Tensor]) -> None:
         if self.copied and self._dense:
@@ -102,6 +96,7 @@ class Recording:
         elif self.copied:
             copy_all(self._buffers, [whole_span(inputs[n]) for n in self.copied])
         self._launch()
+        self.replays += 1
 
 
 @dataclass
@@ -110,6 +105,7 @@ class _Caller:
 
     state: tuple[Any, ...] = ()
     runs: int = 0
+    threads: set[int] = field(default_factory=set)  # Those that have launched it.
     recordings: dict[tuple[Any, ...], list[Recording]] = field(default_factory=dict)
     last: Recording | None = None
     last_forms: tuple[Any, ...] = ()
@@ -169,11 +165,17 @@ class Replayer:
                 known.recordings.setdefault(key, []).append(recording)
             except torch.OutOfMemoryError:  # A recording cannot use the allocator's cached blocks, and a launch can.
                 known.runs = _NOT_AGAIN
+        if recording is None:
+            known.threads.add(threading.get_native_id())
         known.last, known.last_forms = recording, (sizes, layouts)
         return recording
 
     def _should_record(self, known: _Caller, sizes: Sequence[int], copied: Iterator[Tensor]) -> bool:
         if known.runs <= RUNS_BEFORE_RECORDING or sum(map(len, known.recordings.values())) >= MOST_RECORDINGS:
+            return False
+        if (
+            threading.get_native_id() not in known.threads
+        ):  # Libraries prepare for each thread, and cannot in a capture.
             return False
         plan, copies = self.executable.plan, sum(whole_span(x).nbytes for x in copied)
         small = max(_allocated_bytes(plan, tuple(sizes)), copies) <= MOST_BYTES_PER_STEP * len(plan.schedule.steps)
