@@ -297,7 +297,8 @@ def trace_joint(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTe
         except Untraceable as error:
             return str(error).partition("\n")[0]  # FX has appended the node that it was running.
     facts = state.fw_metadata
-    if facts.num_backward_tokens:
+    checks = module.graph.find_nodes(op="call_function", target=check)  # torch 2.11 gives these no token.
+    if facts.num_backward_tokens or any(node.meta.get("partitioner_tag") == "is_backward" for node in checks):
         return "its backward calls an op with side effects"
     results = list(module.graph.output_node().args[0])[len(facts.tokens) :]
     if facts.tokens:

@@ -116,6 +116,15 @@ def test_sizes_zero_and_one(name, rows, kernels):
     assert_as_eager(function, lambda: make(rows))
 
 
+@pytest.mark.parametrize("narrowed", [lambda x: x[:, ::8], lambda x: x[:2].diagonal(-1)])
+def test_a_size_that_varies_broadcasts_while_it_is_one(narrowed, executor):
+    def function(x, y):
+        return narrowed(x) * y, torch.where(y > 0, narrowed(x), y)
+
+    sizes = [(4, 3), (5, 6), (7, 2), (12, 2), (3, 9)]
+    assert_as_eager(function, *(lambda n=n, m=m: (leaf(6, n), leaf(m)) for n, m in sizes))
+
+
 @pytest.mark.parametrize("name", ["transposes", "long rows", "scatter", "adapter", "long columns"])
 def test_wide_indices_give_the_same(name, kernels, monkeypatch):
     """With the limit lowered, static graphs are generated wide, and symbolic ones switch when they run."""
@@ -196,6 +205,11 @@ def test_an_op_that_only_checks_still_runs(executor):
     torch.testing.assert_close(compiled(torch.eye(3, device=DEVICE)), torch.eye(3, device=DEVICE) / 2)
     with pytest.raises(RuntimeError, match="singular"):
         compiled(torch.zeros(3, 3, device=DEVICE))
+
+
+def test_a_backward_that_checks_its_own_results_is_declined(executor):
+    with pytest.raises(distfuse.CompileError, match="its backward calls an op with side effects"):
+        distfuse.jit(torch.linalg.eigvals, strict=True)(leaf(3, 3))
 
 
 def test_a_planned_library_call_is_no_fallback(executor):

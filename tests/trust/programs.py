@@ -92,6 +92,7 @@ DECLINED = (
     "writes through `expand`",
     "stage 'traced' failed: RuntimeError: as_strided_scatter",  # A write to arguments that overlap and have gaps.
     "Dynamo could not capture it: Dimension out of range",  # Eager rolls an empty tensor along any dimension.
+    "got IndexError('list assignment index out of range')",  # torch 2.11 cannot trace a split of an empty dimension.
     "memory with a history of its own",
     "of an argument that is expanded",
     "a tensor being mutated that has internal overlap",

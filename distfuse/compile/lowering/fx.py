@@ -84,7 +84,9 @@ class Lowerer:
             raise Unsupported(
                 f"a {example.layout} tensor on {example.device} is in a graph of dense ones on {self.device}"
             )
-        return TensorType(self.extents(example.shape), example.dtype, example.device != self.device)
+        # Only the number 1 broadcasts in the IR, while torch also broadcasts a size like `n // 2` under a guard.
+        shape = [int(n) if isinstance(n, torch.SymInt) and n.node.hint == 1 else n for n in example.shape]
+        return TensorType(self.extents(shape), example.dtype, example.device != self.device)
 
     def dense_strides(self, example: Tensor) -> Shape:
         return densely(self.extents(example.shape), self.extents(example.stride()))
