@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from distfuse.capture.convention import Computed, Convention, Geometry, Viewed
+from distfuse.capture.threads import backward_on_this_thread
 from distfuse.compile.extents import Polynomial, evaluate
 from distfuse.compile.partition import without_tangents
 from distfuse.compile.pipeline import Program, plan
@@ -23,7 +24,6 @@ from distfuse.internals.torch_api import (
     alias,
     apply_function,
     carries_tangents,
-    continue_on_calling_thread,
     is_batched,
     on_device,
     reinterpret,
@@ -42,6 +42,7 @@ class Pending:
     sizes: Sequence[int]
     caller: int = 0
     recording: Recording | None = None
+    thread: object = None
 
 
 @dataclass(slots=True)
@@ -54,12 +55,12 @@ class _Direction:
     settled: bool = False
     replayer: Replayer | None = None
 
-    def settle(self, inputs: list[Tensor], sizes: Sequence[int]) -> None:
+    def settle(self, inputs: list[Tensor], sizes: Sequence[int], saves: bool = False) -> None:
         """Before the first run."""
         if not self.executable.plan.target.verifies:  # Its checks wait for the GPU, which no recording or clock can do.
             with without_autocast(), on_device(self.executable.device):
                 self.executable = tuned(self.executable, inputs, sizes)
-            self.replayer = Replayer(self.executable) if can_replay(self.executable.plan) else None
+            self.replayer = Replayer(self.executable, saves) if can_replay(self.executable.plan) else None
         self.settled = True
 
     def launch(self, inputs: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
@@ -125,13 +126,14 @@ class CompiledGraph:
         if self._reads_masks:
             enter_layer(self._caller(inputs))
         if not self._forward.settled:
-            self._forward.settle(inputs, pending.sizes)
+            self._forward.settle(inputs, pending.sizes, self._whole is not None)
         replayer, replayed = self._forward.replayer, None
         if replayer and not saved_tensors_are_hooked() and not torch.is_inference_mode_enabled():
             pending.caller = self._caller(inputs)
             replayed = replayer.run(pending.caller, inputs, pending.sizes, self._results)
         if replayed:
             pending.recording, outputs = replayed
+            pending.thread = backward_on_this_thread() if self._whole else None
             saved.append(outputs[-1])
             saved += map(outputs.__getitem__, self._saved_results)
         else:
@@ -168,9 +170,6 @@ class CompiledGraph:
         replayed = replayer and recording and replayer.run(pending.caller, saved, pending.sizes, len(slots))
         if recording and not replayed:  # A replay changes no version, so its tensors must not pass for the last ones.
             saved[:] = map(alias, saved)
-        # Gradients that autograd's own thread makes are in another core's cache, which slows the optimizer's Python.
-        if replayed and replayed[0].replays > 1 and _order_of_nodes_is_free():
-            continue_on_calling_thread()
         outputs = replayed[1] if replayed else backward.launch(saved, pending.sizes)
         if len(slots) == len(gradients):
             return outputs[: len(slots)]
@@ -268,12 +267,6 @@ def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]
     if len(positions) > 1:
         return operator.itemgetter(*positions)
     return lambda things: [things[n] for n in positions]
-
-
-def _order_of_nodes_is_free() -> bool:
-    """With two threads, branches of the graph may run in any order: that of sums, and of collectives in hooks."""
-    ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return not (ranks or torch.are_deterministic_algorithms_enabled())
 
 
 def _forget(reference: weakref.ref[CompiledGraph], caller: int) -> None:

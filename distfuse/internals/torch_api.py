@@ -105,14 +105,6 @@ def release_saved_tensors(ctx: Any) -> None:
     ctx.maybe_clear_saved_tensors()
 
 
-def continue_on_calling_thread() -> None:
-    """From a node's backward: the nodes that it makes ready run on the thread that called `backward`.
-
-    The engine restores the setting after each node.
-    """
-    torch._C._set_multithreading_enabled(False)
-
-
 def saved_tensors_are_hooked() -> bool:
     """As under activation checkpointing or offloading."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import distfuse
-from distfuse.capture import calling
 from distfuse.compile.runtime import replay
+from distfuse.compile.runtime.pool import POOLS
 from distfuse.internals import python_api
 from tests.replaying import allow_replays
 from tests.support import DEVICE, data, distance, gradients_of, leaf, llama, tokens, train_step
@@ -29,16 +29,23 @@ def replays(monkeypatch):
     return seen
 
 
+both_kinds = pytest.mark.parametrize("models", ["small", "pooled"], indirect=True)
+
+
 @pytest.fixture
-def models(replays):
+def models(replays, request, monkeypatch):
     """An eager model, and a compiled one whose recordings are made."""
+    if getattr(request, "param", None) == "pooled":
+        monkeypatch.setattr(replay, "MOST_BYTES_PER_STEP", 0)
     eager = llama()
     compiled = distfuse.jit(copy.deepcopy(eager), strict=True)
     for seed in range(4):
         train_step(compiled, tokens(seed=seed))
     assert replays
     replays.clear()
-    return eager, compiled
+    yield eager, compiled
+    for pool in list(POOLS.values()):
+        pool.end()
 
 
 def test_training_with_evaluation_between_steps_follows_eager(models, replays):
@@ -55,6 +62,7 @@ def test_training_with_evaluation_between_steps_follows_eager(models, replays):
     assert len(replays) >= 6 * 6 and len(set(replays)) < len(replays) / 2
 
 
+@both_kinds
 def test_gradients_accumulate_over_forwards_that_are_all_in_flight(models, replays):
     for model in models:
         model.zero_grad()
@@ -64,6 +72,7 @@ def test_gradients_accumulate_over_forwards_that_are_all_in_flight(models, repla
     assert replays and distance(*map(gradients_of, models)) < 1e-4
 
 
+@both_kinds
 def test_hidden_states_and_gradients_that_are_kept_stay_valid(models, replays):
     def kept(model):
         results = []
@@ -78,6 +87,7 @@ def test_hidden_states_and_gradients_that_are_kept_stay_valid(models, replays):
     assert replays
 
 
+@both_kinds
 def test_a_retained_graph_survives_other_steps(models):
     def second_backward(model):
         loss = model(**tokens(seed=5)).loss
@@ -90,6 +100,7 @@ def test_a_retained_graph_survives_other_steps(models):
     assert distance(*map(second_backward, models)) < 1e-4
 
 
+@both_kinds
 def test_replaced_weights_are_seen(models):
     for model in models:
         for parameter in model.parameters():
@@ -207,7 +218,7 @@ def test_a_step_goes_on_when_its_recording_does_not_fit(replays, monkeypatch):
     attempts, models = [], (distfuse.jit(llama(), strict=True), llama())
     for _ in range(6):
         assert distance(*(train_step(model, tokens())[1] for model in models)) < 1e-4
-    assert len(attempts) == 3 and not replays  # Once for each block.
+    assert len(attempts) == 4 and not replays  # Once for each block, and for the loss.
 
 
 def test_no_garbage_is_collected_while_a_graph_is_recorded(monkeypatch):
@@ -250,20 +261,40 @@ def test_a_thread_launches_a_plan_before_it_records_it(monkeypatch):
     assert counts == [((4,), 0), ((4,), 1)]
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_replayed_blocks_hand_backward_to_the_calling_thread_and_leave_no_setting(models, deterministic, monkeypatch):
-    handed, threads, original = [], [], calling.continue_on_calling_thread
-    monkeypatch.setattr(calling, "continue_on_calling_thread", lambda: handed.append(original()))
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: deterministic)
-    for _ in range(3):
-        train_step(models[1], tokens())
-    handed.clear()
-    first = next(p for p in models[1].parameters() if p.requires_grad)
+def test_a_replayed_step_keeps_backward_on_its_thread_until_its_graph_is_gone(models):
+    threads, first = [], next(p for p in models[1].parameters() if p.requires_grad)
     first.register_post_accumulate_grad_hook(lambda _: threads.append(threading.current_thread()))
-    assert distance(*(train_step(model, tokens())[1] for model in models)) < 1e-4
-    assert len(handed) == (0 if deterministic else 3)
-    assert (threads == [threading.current_thread()]) == (DEVICE == "cpu" or not deterministic)
+    losses = [models[1](**tokens()).loss for _ in range(2)]
+    losses.pop().backward()
+    assert threads == [threading.current_thread()] and not torch.autograd.is_multithreading_enabled()
+    losses.clear()
     assert torch.autograd.is_multithreading_enabled()
+    with torch.autograd.set_multithreading_enabled(False):
+        train_step(models[1], tokens())
+        assert not torch.autograd.is_multithreading_enabled()
+
+
+def test_losses_that_are_kept_need_no_further_recordings(models, replays):
+    losses = [[train_step(model, tokens(seed=seed))[0] for seed in range(6)] for model in models]
+    torch.testing.assert_close(*losses, rtol=1e-4, atol=1e-4)
+    assert len(set(replays)) == 2 * 3 + 1  # Each block both ways, and the head with its loss.
+
+
+def test_a_head_that_skips_ignored_tokens_is_not_recorded(replays, monkeypatch):
+    monkeypatch.setattr(replay, "WORTH_A_SYNC", 0)
+    model = distfuse.jit(llama(), strict=True)
+    for _ in range(6):
+        train_step(model, tokens())
+    assert len(set(replays)) == 2 * 3
+
+
+def test_recording_waits_until_there_is_memory_to_spare(replays, monkeypatch):
+    model = distfuse.jit(llama(), strict=True)
+    for spare in (False, True):
+        monkeypatch.setattr(replay, "_has_memory_to_spare", lambda _, spare=spare: spare)
+        for _ in range(8):
+            train_step(model, tokens())
+        assert bool(replays) == spare
 
 
 @pytest.mark.parametrize("in_memory", [True, False])
@@ -276,3 +307,46 @@ def test_another_user_of_a_storage_is_seen_until_it_is_gone(in_memory, monkeypat
     assert read() != alone
     del view
     assert read() == alone
+
+
+pooled = pytest.mark.parametrize("models", ["pooled"], indirect=True)
+
+
+@pooled
+def test_a_pooled_layer_does_not_replay_over_a_later_result_that_is_kept(models, replays):
+    def last_block(model, seed):
+        kept = []
+        with model.base_model.model.model.norm.register_forward_pre_hook(lambda _, x: kept.append(x[0].detach())):
+            train_step(model, tokens(seed=seed))
+        return kept[0]
+
+    got, want = (last_block(model, 1) for model in reversed(models))
+    assert len(replays) == 3  # Forward only.
+    assert distance(*(train_step(model, tokens(seed=2))[1] for model in models)) < 1e-4
+    assert distance(got, want) < 1e-4 and len(replays) == 3
+    del got
+    replays.clear()
+    train_step(models[1], tokens())
+    assert len(replays) == 3
+
+
+@pooled
+def test_a_pool_is_freed_when_sizes_change_and_is_made_again_ever_later(models, replays):
+    def steps(count, length):
+        replays.clear()
+        for seed in range(count):
+            assert distance(*(train_step(model, tokens(length=length, seed=seed))[1] for model in models)) < 1e-4
+        return len(replays)
+
+    steps(1, 21)
+    assert not POOLS and steps(3, 21) and POOLS
+    assert not steps(4, 22) and not POOLS
+
+
+@pooled
+def test_a_pool_is_freed_with_its_model(models):
+    assert POOLS
+    models[1].base_model.model.model.layers = torch.nn.ModuleList()
+    list(models[1].parameters())
+    gc.collect()
+    assert not POOLS

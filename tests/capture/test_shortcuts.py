@@ -1,5 +1,6 @@
 """A block that skips its guards computes what it would have computed with them."""
 
+import collections
 import copy
 import types
 
@@ -85,3 +86,16 @@ def test_a_python_that_reports_no_changes_gets_no_shortcuts(monkeypatch):
     with pytest.warns(UserWarning, match="update Python"):
         read = python_api.versions_reader([{}])
     assert read() != read()
+
+
+@pytest.mark.parametrize("before", [{}, {"b": 0}])
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_each_way_of_writing_to_a_dictionary_is_seen(kind, before):
+    for write in (lambda x: x.update({"a": 1}), lambda x: x.setdefault("a"), lambda x: x.__setitem__("b", 1)):
+        watched, other = kind(before), {"a": 0}
+        read, _ = python_api.versions_reader([{"c": 0}, watched]), python_api.versions_reader([other])
+        first = read()
+        other["a"] = 1
+        assert read() == first
+        write(watched)
+        assert read() != first

@@ -210,7 +210,9 @@ def main():
     warnings.simplefilter("ignore")
     allow_replays(patch)
     patch.setattr(replay, "FEWEST_STEPS", 1)
+    small = replay.MOST_BYTES_PER_STEP
     for seed in range(options.seed, options.seed + options.count):
+        patch.setattr(replay, "MOST_BYTES_PER_STEP", 0 if seed % 2 else small)  # Every other one shares a pool.
         try:
             check(seed, options.length)
             print(f"History {seed}: agreed", flush=True)

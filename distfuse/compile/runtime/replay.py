@@ -1,7 +1,7 @@
 """Where launching takes longer than the kernels run, a plan is recorded as a CUDA graph and replayed.
 
 A recording holds addresses, so it is used only for the inputs' addresses that it was made with, and only while no
-tensor from its last run is alive. Results therefore stay valid for as long as anyone has them, and are never copied.
+tensor from its last run is alive. Results therefore stay valid for as long as anyone has them, and need no copy.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import math
 import os
 import threading
 import weakref
@@ -19,18 +20,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfuse.compile.extents import evaluate, product
+from distfuse.compile.extents import Extent, evaluate, product
 from distfuse.compile.ir import Value
+from distfuse.compile.library.loss import WORTH_A_SYNC
 from distfuse.compile.pipeline import Plan
 from distfuse.compile.runtime.executable import Executable
 from distfuse.compile.runtime.memory import whole_span
+from distfuse.compile.runtime.pool import POOLS, Pool
 from distfuse.internals.python_api import uses_reader
 from distfuse.internals.torch_api import alias, copy_all, on_device, raw_stream, without_autocast
 
 REPLAYED_EXECUTORS = ("triton",)
 FEWEST_STEPS = 6
-MOST_BYTES_PER_STEP = 6 * 2**20  # A recording keeps all that it allocates; and steps this large hide their launches.
+MOST_BYTES_PER_STEP = (
+    6 * 2**20
+)  # A recording keeps all that it allocates; and larger steps hide more of their launches.
+MOST_POOLED_BYTES_PER_STEP = 20 * 2**20  # Forward passes have the shortest kernels, and share a pool up to this.
 RUNS_BEFORE_RECORDING = 2
+RUNS_AFTER_A_SHORTAGE = 4
 MOST_RECORDINGS = 8
 # Calls that neither wait for the GPU nor talk to other ranks.
 RECORDABLE_CALLS = frozenset(
@@ -53,17 +60,24 @@ def can_replay(plan: Plan) -> bool:
     values = plan.schedule.graph.values
     calls = (str(value.attrs["target"]).rpartition(".")[0] for value in values if value.op == "call")
     on_host = any(kind is not None and kind.host for value in values for kind in value.types)
-    enough = plan.target.executor in REPLAYED_EXECUTORS and len(plan.schedule.steps) >= FEWEST_STEPS
-    return setting == "1" and enough and not on_host and RECORDABLE_CALLS.issuperset(calls)
+    # A head with its loss is one step, but several launches.
+    enough = len(plan.schedule.steps) >= FEWEST_STEPS or any(value.op == "linear_cross_entropy" for value in values)
+    wanted = setting == "1" and plan.target.executor in REPLAYED_EXECUTORS
+    return wanted and enough and not on_host and RECORDABLE_CALLS.issuperset(calls)
 
 
 class Recording:
     """The `copied` inputs have no lasting address, so they are read from buffers of its own."""
 
     def __init__(
-        self, executable: Executable, inputs: Sequence[Tensor], sizes: Sequence[int], copied: list[int]
+        self,
+        executable: Executable,
+        inputs: Sequence[Tensor],
+        sizes: Sequence[int],
+        copied: list[int],
+        pool: Pool | None,
     ) -> None:
-        self.copied = copied
+        self.copied, self.pool = copied, pool
         self._dense = all(inputs[n].is_contiguous() for n in copied)
         self._buffers = [whole_span(inputs[n]).clone() for n in copied]
         self.copies = [
@@ -72,11 +86,10 @@ class Recording:
         own = dict(zip(copied, self.copies))
         inputs = [own.get(n, x) for n, x in enumerate(inputs)]
         self.addresses = list(map(Tensor.data_ptr, inputs))
-        with _without_garbage_collection():
-            self._launch, self.outputs = _capture(executable, inputs, sizes)
+        self._launch, self.outputs = _capture(executable, inputs, sizes, pool)
+        self._scalars = [n for n, output in enumerate(self.outputs) if not output.dim()]
         # Whoever needs outputs that were not handed out as tensors of their own holds an alias of this.
         self.lease = torch.empty(1)
-        self.replays = 0
         self._uses = uses_reader((self.lease, *self.copies, *self.outputs))
         self._idle_uses = self._uses()
         addresses = [tensor.data_ptr() for tensor in (*self.copies, *self.outputs)]
@@ -84,8 +97,12 @@ class Recording:
         weakref.finalize(self, _recorded_addresses.difference_update, addresses)
 
     def aliases(self, count: int) -> list[Tensor]:
-        """Of the first outputs, and of the lease."""
-        return list(map(alias, (*self.outputs[:count], self.lease)))
+        """Of the first outputs, and of the lease. Scalars are copied: programs keep their losses."""
+        aliases = list(map(alias, (*self.outputs[:count], self.lease)))
+        for n in self._scalars:
+            if n < count:
+                aliases[n] = aliases[n].clone()
+        return aliases
 
     def is_idle(self) -> bool:
         return self._uses() == self._idle_uses
@@ -96,12 +113,11 @@ class Recording:
         elif self.copied:
             copy_all(self._buffers, [whole_span(inputs[n]) for n in self.copied])
         self._launch()
-        self.replays += 1
 
 
-@dataclass
+@dataclass(eq=False)
 class _Caller:
-    """One set of parameters that runs the plan: one layer among those that share it."""
+    """One set of parameters that runs the plan, at one `state`: one layer among those that share it."""
 
     state: tuple[Any, ...] = ()
     runs: int = 0
@@ -109,21 +125,29 @@ class _Caller:
     recordings: dict[tuple[Any, ...], list[Recording]] = field(default_factory=dict)
     last: Recording | None = None
     last_forms: tuple[Any, ...] = ()
+    pool: Pool | None = None
+
+    def leave_pool(self) -> None:
+        self.recordings, self.last, self.pool, self.runs = {}, None, None, 0
 
 
 class Replayer:
-    """Runs one executable from recordings, where it can."""
+    """Runs one executable from recordings, where it can. With `saves`, a backward pass reads its outputs."""
 
-    def __init__(self, executable: Executable) -> None:
-        self.executable = executable
+    def __init__(self, executable: Executable, saves: bool = False) -> None:
+        self.executable, self._saves = executable, saves
         inputs = executable.plan.schedule.graph.inputs
         self._data = [n for n, value in enumerate(inputs) if value.attrs["role"] not in ("weight", "parameter")]
         self._parameters = [n for n in range(len(inputs)) if n not in self._data]
         self._tangents = [n for n, value in enumerate(inputs) if value.attrs["role"] == "tangent"]
         self._callers: dict[object, _Caller] = {}
+        self._runs_before_pooling: dict[object, int] = {}
 
     def forget(self, caller: object) -> None:
-        self._callers.pop(caller, None)
+        with _lock:
+            self._runs_before_pooling.pop(caller, None)
+            if (known := self._callers.pop(caller, None)) and known.pool:
+                known.pool.end()
 
     def run(
         self, caller: object, inputs: Sequence[Tensor], sizes: Sequence[int], handed_out: int
@@ -137,61 +161,100 @@ class Replayer:
             known = self._callers.get(caller)
             recording = known.last if known and known.last_forms == (sizes, layouts) else None
             if not (recording and recording.addresses == addresses and recording.is_idle()):
-                recording = self._find(caller, inputs, sizes, addresses, layouts)
-                if recording is None:
-                    return None
+                known = self._caller_at(caller, (*sizes, *[addresses[n] for n in self._parameters]))
+                recording = self._find(caller, known, inputs, sizes, addresses, layouts)
+            if recording is None or (recording.pool and not recording.pool.takes_turn(caller)):
+                return None
             if WRAPPERS:
                 WRAPPERS[0](self.executable, sizes, functools.partial(recording.replay, inputs))
             else:
                 recording.replay(inputs)
             return recording, recording.aliases(handed_out)
 
-    def _find(
-        self, caller: object, inputs: Sequence[Tensor], sizes: Sequence[int], addresses: list[int], layouts: list[Any]
-    ) -> Recording | None:
-        """An idle recording for these inputs, made now if it is time to."""
-        state = (*sizes, *[addresses[n] for n in self._parameters])
-        key = (*[addresses[n] if addresses[n] in _recorded_addresses else 0 for n in self._data], *layouts)
+    def _caller_at(self, caller: object, state: tuple[Any, ...]) -> _Caller:
         known = self._callers.get(caller)
         if known is None or known.state != state:
             known = self._callers[caller] = _Caller(state)
+        pool = POOLS.get(self.executable.device) if self._saves else None
+        if pool and caller in pool.members and pool.members[caller].purpose is not known:
+            pool.end()  # The layer now trains at other sizes, or through another plan.
+        return known
+
+    def _find(
+        self,
+        caller: object,
+        known: _Caller,
+        inputs: Sequence[Tensor],
+        sizes: Sequence[int],
+        addresses: list[int],
+        layouts: list[Any],
+    ) -> Recording | None:
+        """An idle recording for these inputs, made now if it is time to."""
+        key = (*[addresses[n] if addresses[n] in _recorded_addresses else 0 for n in self._data], *layouts)
         known.runs += 1
         recording = next(filter(Recording.is_idle, known.recordings.get(key, ())), None)
-        copied = [n for n, address in zip(self._data, key) if not address] if recording is None else []
-        if recording is None and self._should_record(known, sizes, (inputs[n] for n in copied)):
-            try:
-                with without_autocast(), on_device(self.executable.device):
-                    recording = Recording(self.executable, inputs, sizes, copied)
-                known.recordings.setdefault(key, []).append(recording)
-            except torch.OutOfMemoryError:  # A recording cannot use the allocator's cached blocks, and a launch can.
-                known.runs = _NOT_AGAIN
+        if recording is None and self._is_due(known):
+            recording = self._record(caller, known, inputs, sizes, key)
         if recording is None:
             known.threads.add(threading.get_native_id())
         known.last, known.last_forms = recording, (sizes, layouts)
         return recording
 
-    def _should_record(self, known: _Caller, sizes: Sequence[int], copied: Iterator[Tensor]) -> bool:
-        if known.runs <= RUNS_BEFORE_RECORDING or sum(map(len, known.recordings.values())) >= MOST_RECORDINGS:
+    def _is_due(self, known: _Caller) -> bool:
+        if known.runs <= RUNS_BEFORE_RECORDING or known.pool:
             return False
-        if (
-            threading.get_native_id() not in known.threads
-        ):  # Libraries prepare for each thread, and cannot in a capture.
-            return False
-        plan, copies = self.executable.plan, sum(whole_span(x).nbytes for x in copied)
-        small = max(_allocated_bytes(plan, tuple(sizes)), copies) <= MOST_BYTES_PER_STEP * len(plan.schedule.steps)
-        small = small and _has_memory_to_spare(self.executable.device)
-        if not small:
+        # Libraries prepare for each thread, and cannot in a capture.
+        return threading.get_native_id() in known.threads and sum(map(len, known.recordings.values())) < MOST_RECORDINGS
+
+    def _record(
+        self, caller: object, known: _Caller, inputs: Sequence[Tensor], sizes: Sequence[int], key: tuple[Any, ...]
+    ) -> Recording | None:
+        plan, device = self.executable.plan, self.executable.device
+        copied = [n for n, address in zip(self._data, key) if not address]
+        copies = sum(whole_span(inputs[n]).nbytes for n in copied)
+        per_step = max(_allocated_bytes(plan, tuple(sizes)), copies) / len(plan.schedule.steps)
+        large = per_step > MOST_BYTES_PER_STEP
+        is_layer = self._saves and self._parameters and len(plan.schedule.steps) >= FEWEST_STEPS
+        if large and not (is_layer and per_step <= MOST_POOLED_BYTES_PER_STEP):
             known.runs = _NOT_AGAIN
-        return small
+            return None
+        if large and (known.recordings or known.runs <= self._runs_before_pooling.get(caller, 0)):
+            return None
+        if not _has_memory_to_spare(device):
+            known.runs = -RUNS_AFTER_A_SHORTAGE
+            return None
+        with _without_garbage_collection(), without_autocast(), on_device(device):
+            pool = POOLS.setdefault(device, Pool(device)) if large else None
+            try:
+                recording = Recording(self.executable, inputs, sizes, copied, pool)
+            except torch.OutOfMemoryError:  # A recording cannot use the allocator's cached blocks, and a launch can.
+                if pool:
+                    pool.end()
+                known.runs = _NOT_AGAIN
+                return None
+            known.recordings.setdefault(key, []).append(recording)
+            if pool:
+                known.pool = pool
+                pool.add(caller, known, recording.is_idle, known.leave_pool)
+                # A replay wins little here, so sizes that change now and then must not be recorded again and again.
+                self._runs_before_pooling[caller] = 8 * max(self._runs_before_pooling.get(caller, 0), 4)
+        return recording
 
 
-def _allocated_bytes(plan: Plan, sizes: tuple[int, ...]) -> int:
+def _allocated_bytes(plan: Plan, sizes: tuple[int, ...]) -> float:
+    """Infinite with a head so large that it skips ignored tokens, which a recording cannot."""
     schedule = plan.schedule
     bound = dict(zip(schedule.graph.symbols, sizes))
 
-    def nbytes(value: Value) -> int:
-        return evaluate(schedule.resolve(product(value.shape)), bound) * value.dtype.itemsize
+    def count(shape: Sequence[Extent]) -> int:
+        return evaluate(schedule.resolve(product(shape)), bound)
 
+    def nbytes(value: Value) -> int:
+        return count(value.shape) * value.dtype.itemsize
+
+    heads = [value.args for value in schedule.graph.values if value.op == "linear_cross_entropy"]
+    if any(count((hidden.shape[0], *weight.shape)) >= WORTH_A_SYNC for hidden, weight, *_ in heads):
+        return math.inf
     written = [
         value for step in schedule.steps if isinstance(step, tuple) for fusion in step for value in fusion.written
     ]
@@ -217,7 +280,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 def _capture(
-    executable: Executable, inputs: list[Tensor], sizes: Sequence[int]
+    executable: Executable, inputs: list[Tensor], sizes: Sequence[int], pool: Pool | None
 ) -> tuple[Callable[[], None], list[Tensor]]:
     """Without `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time."""
     graph = torch.cuda.CUDAGraph()
@@ -230,7 +293,7 @@ def _capture(
         with torch.cuda.use_mem_pool(lasting):
             matrix = torch.zeros(16, 16, dtype=torch.float16, device=executable.device)
             torch.addmm(matrix[0], matrix @ matrix, matrix)
-        graph.capture_begin(capture_error_mode="thread_local")
+        graph.capture_begin(pool.handle if pool else None, capture_error_mode="thread_local")
         try:
             outputs = executable.run(inputs, sizes)
         finally:

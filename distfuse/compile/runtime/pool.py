@@ -1,0 +1,64 @@
+"""The memory that the recordings of large forward passes share.
+
+Their results are what backward reads, which a step holds anyway. Their temporaries would add up over the layers, so
+they take turns: a later recording's results may lie where an earlier one works.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+
+class Member(NamedTuple):
+    """`purpose` is what the recording was made for. `drop` ends its use."""
+
+    place: int
+    purpose: object
+    is_idle: Callable[[], bool]
+    drop: Callable[[], None]
+
+
+class Pool:
+    """Holds one recording for each layer. Those layers keep it alive."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.handle = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self.members: dict[object, Member] = {}
+        self._in_order: list[Member] = []
+        self._idle_from = 0
+        self._grew = False
+
+    def add(self, caller: object, purpose: object, is_idle: Callable[[], bool], drop: Callable[[], None]) -> None:
+        self.members[caller] = Member(len(self._in_order), purpose, is_idle, drop)
+        self._in_order.append(self.members[caller])
+        self._grew = True
+
+    def takes_turn(self, caller: object) -> bool:
+        """Whether the caller's recording would overwrite nothing that is in use. If so, it counts as having run."""
+        if (own := self.members.get(caller)) is None:
+            return False
+        place = own.place
+        if place < self._idle_from:
+            if not all(member.is_idle() for member in self._in_order[place : self._idle_from]):
+                return False
+            if self._grew and self.device.type == "cuda":
+                torch.cuda.empty_cache()  # The blocks that held these results before they were recorded.
+            self._grew = False
+        self._idle_from = place + 1
+        return True
+
+    def end(self) -> None:
+        """All go together: the pool's memory is freed only then, and a result in use must never be forgotten."""
+        for member in self._in_order:
+            member.drop()
+        self.members, self._in_order = {}, []
+        if POOLS.get(self.device) is self:
+            del POOLS[self.device]
+
+
+POOLS: weakref.WeakValueDictionary[torch.device, Pool] = weakref.WeakValueDictionary()
