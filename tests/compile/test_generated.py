@@ -214,3 +214,16 @@ def test_a_backward_that_checks_its_own_results_is_declined(executor):
 
 def test_a_planned_library_call_is_no_fallback(executor):
     assert_as_eager(lambda x: (x.exp().sort(1).values.cumsum(0), x.topk(2)), lambda: (leaf(5, 6),))
+
+
+@torch.library.custom_op("generated_tests::shorten", mutates_args=())
+def shorten(x: torch.Tensor) -> torch.Tensor:
+    return x[1:].clone()
+
+
+shorten.register_fake(torch.empty_like)
+
+
+def test_a_result_of_another_shape_than_traced_reaches_no_kernel(executor):
+    with pytest.raises(RuntimeError, match=r"shorten.* shape \(4,\), but \(5,\) when it was traced"):
+        distfuse.jit(lambda x: shorten(x).sin(), strict=True)(data(5))

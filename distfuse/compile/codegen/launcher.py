@@ -65,6 +65,8 @@ class _Writer:
         for value in schedule.graph.values:
             if value.op == "item":
                 self.items.setdefault(value.args[0], []).append(value)
+        # Some ops hand a workspace to their backward, of another size than traced. Only our own code needs that right.
+        self.relied_on = {arg for value in schedule.graph.values if value.op != "call" for arg in value.args}
         self.constants: list[Any] = []
         self.touched: dict[Value, None] = {}
         self.allocated: set[Value] = set()
@@ -164,6 +166,10 @@ class _Writer:
         lines = [
             f"{self.buffer(x)} = conform(results[{x.attrs['index']}], {self.sizes(own_strides(x))})" for x in items
         ]
+        if value.op == "call":
+            target = self.constant(value.attrs["target"])
+            checked = (x for x in items if x in self.relied_on)
+            lines[:0] = [f"check_shape(results[{x.attrs['index']}], {self.sizes(x.shape)}, {target})" for x in checked]
         mark = f"with marked({self.constant(value.attrs['label'])}): " if "label" in value.attrs else ""
         return [f"{mark}results = {code}", *lines, "del results"]
 

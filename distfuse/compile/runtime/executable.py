@@ -22,7 +22,7 @@ from distfuse.compile.library.loss import linear_cross_entropy, linear_cross_ent
 from distfuse.compile.library.softmax import softmax_statistics
 from distfuse.compile.pipeline import Plan, generate
 from distfuse.compile.runtime.building import start_building, wait_for
-from distfuse.compile.runtime.memory import Roomy, conform, pack, realign
+from distfuse.compile.runtime.memory import Roomy, check_shape, conform, pack, realign
 from distfuse.compile.runtime.reference import reference_kernel
 from distfuse.compile.verifying.kernels import verifier
 from distfuse.compile.verifying.library import verified
@@ -86,7 +86,7 @@ class Executable:
         empty = empty_on_current_gpu if device.type == "cuda" else empty_anywhere
         wide = functools.cache(lambda: Executable(generate(plan.schedule, plan.target, wide=True), device))
         names: dict[str, Any] = {
-            **{function.__name__: function for function in (*LIBRARY, conform, pack, realign)},
+            **{function.__name__: function for function in (*LIBRARY, check_shape, conform, pack, realign)},
             **{f"kernel{number}": kernel for number, kernel in enumerate(kernels)},
             "torch": torch,
             "marked": marked,

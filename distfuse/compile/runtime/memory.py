@@ -37,6 +37,15 @@ def conform(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
+def check_shape(result: Tensor, traced: tuple[int, ...], op: object) -> None:
+    """A kernel would read a result of another shape wrongly, or beyond its end."""
+    if result.shape != traced:
+        raise RuntimeError(
+            f"{getattr(op, 'function', op)} gave a result of shape {tuple(result.shape)}, but {traced} when it was "
+            "traced: correct its fake implementation, or call it under torch.compiler.disable"
+        )
+
+
 class Roomy:
     """Allocates buffers whose sizes vary, so that the allocator gets the same few requests at every step.
 
