@@ -5,8 +5,8 @@ import functools
 import operator
 import platform
 import sys
-import threading
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,50 +37,9 @@ def _tags_reader(dicts: Sequence[dict[Any, Any]], typed: Sequence[object] = ()) 
 
 def _watching_reader(dicts: Sequence[dict[Any, Any]], typed: Sequence[object] = ()) -> Callable[[], object]:
     """From Python 3.12 on, torch's function takes 0.2 microseconds for each, and a block has hundreds."""
-    empty = [*filter(_is_bare, dicts)]
+    # It does not count an `update` of an empty dictionary, unless that is an ordered one.
+    empty = [each for each in dicts if not each and not isinstance(each, OrderedDict)]
     return lambda: (list(map(dict_version, dicts)), list(map(type, typed)), any(empty))
-
-
-def _is_bare(each: dict[Any, Any]) -> bool:
-    """torch does not count an `update` of an empty, plain dictionary."""
-    return type(each) is dict and not each
-
-
-class _Writes:
-    """From Python 3.12 on, torch numbers the writes to all dictionaries that it watches in one sequence."""
-
-    def __init__(self) -> None:
-        self._lock, self._probe, self._own = threading.Lock(), {"own": 0}, 0
-
-    def __call__(self) -> int:
-        """How many there have been, other than those to the probe."""
-        with self._lock:
-            self._probe["own"] = self._own = self._own + 1
-            return dict_version(self._probe) - self._own
-
-
-_writes = _Writes()
-
-
-def _after_writes(reader: Callable[..., Callable[[], object]]) -> Callable[..., Callable[[], object]]:
-    """Most steps write to no watched dictionary. Then none need be fetched from memory, which takes the time."""
-
-    def lazy_reader(dicts: Sequence[dict[Any, Any]], typed: Sequence[object] = ()) -> Callable[[], object]:
-        watched, empty = [each for each in dicts if not _is_bare(each)], [*filter(_is_bare, dicts)]
-        for each in watched:
-            dict_version(each)
-        read, read_rest = reader(watched) if watched else tuple, reader(empty, typed) if empty or typed else tuple
-        last = _writes(), read()
-
-        def read_lazily() -> object:
-            nonlocal last
-            if (seen := last)[0] != (writes := _writes()):
-                seen = last = writes, read()
-            return seen[1], read_rest()
-
-        return read_lazily
-
-    return lazy_reader
 
 
 def _sees_changes(reader: Callable[..., Callable[[], object]]) -> bool:
@@ -106,8 +65,7 @@ def _fastest_reader() -> Callable[..., Callable[[], object]]:
     known = sys.implementation.name == "cpython" and sys.version_info < (3, 13) and sys.maxsize > 2**32
     for reader in [_tags_reader, _watching_reader] if known and not sys.abiflags else [_watching_reader]:
         if _sees_changes(reader):
-            lazy = _after_writes(reader)
-            return lazy if sys.version_info >= (3, 12) and _sees_changes(lazy) else reader
+            return reader
     warnings.warn(
         f"Python {platform.python_version()} does not report changes of attributes, so distfuse checks the whole model "
         "at every step, which is slower: update Python",

@@ -88,14 +88,13 @@ def test_a_python_that_reports_no_changes_gets_no_shortcuts(monkeypatch):
     assert read() != read()
 
 
-@pytest.mark.parametrize("before", [{}, {"b": 0}])
-@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
-def test_each_way_of_writing_to_a_dictionary_is_seen(kind, before):
+@pytest.mark.parametrize("reader", [python_api.versions_reader, python_api._watching_reader])
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.Counter])
+def test_each_way_of_writing_to_a_dictionary_is_seen(kind, reader):
     for write in (lambda x: x.update({"a": 1}), lambda x: x.setdefault("a"), lambda x: x.__setitem__("b", 1)):
-        watched, other = kind(before), {"a": 0}
-        read, _ = python_api.versions_reader([{"c": 0}, watched]), python_api.versions_reader([other])
-        first = read()
-        other["a"] = 1
-        assert read() == first
-        write(watched)
-        assert read() != first
+        for watched in (kind(), kind(b=0)):
+            read = reader([{"c": 0}, watched])
+            first = read()
+            assert read() == first
+            write(watched)
+            assert read() != first
