@@ -178,10 +178,13 @@ class CompiledGraph:
         return gradients
 
     def copies_behind(self, result: Tensor) -> dict[int, Tensor]:
-        """If a replay made `result`: its copies of arguments, by position. Other recordings can read those in place."""
+        """If a replay made `result`: its copies of arguments, by position. Other recordings can read those in place.
+
+        Not those of a pool, which has only one recording for a layer: that must also fit the arguments themselves.
+        """
         node: Any = result.grad_fn
         recording = node.pending.recording if getattr(node, "graph", None) is self else None
-        copies = dict(zip(recording.copied, recording.copies)) if recording else {}
+        copies = dict(zip(recording.copied, recording.copies)) if recording and not recording.pool else {}
         return {position: alias(copies[n]) for n, position in enumerate(self.convention.tensors) if n in copies}
 
     def _backward_without(self, missing: tuple[bool, ...], saved: int) -> _Direction:
@@ -291,10 +294,11 @@ class _Node(torch.autograd.Function):
             raise RuntimeError(
                 "distfuse cannot differentiate a gradient (create_graph=True): leave that part of the model uncompiled"
             )
-        saved = list(ctx.saved_tensors)
-        release_saved_tensors(ctx)
+        saved, pending = list(ctx.saved_tensors), ctx.pending
+        if release_saved_tensors(ctx):
+            ctx.pending = Pending((), thread=pending.thread)  # The node lives as long as the loss does.
         try:
-            return None, None, *ctx.graph.run_backward(saved, incoming, ctx.pending)
+            return None, None, *ctx.graph.run_backward(saved, incoming, pending)
         except RuntimeError as error:
             if not any(map(is_batched, incoming)):
                 raise

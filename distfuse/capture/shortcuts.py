@@ -16,14 +16,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from distfuse.capture.backend import Call
 from distfuse.capture.caches import is_blank, leave_in, left_in
 from distfuse.capture.calling import CompiledGraph
 from distfuse.capture.region import Region
 from distfuse.capture.snapshots import IMMUTABLE, SLOT, Snapshot
-from distfuse.internals.torch_api import counted_version, global_state, version_of
+from distfuse.internals.torch_api import counted_version, global_state, raw_stream, version_of
 
 _LONGEST_WAIT = 64
 _BLANK = object()
@@ -33,7 +35,8 @@ _BLANK = object()
 class _Route:
     """How a block called a graph: with its `own` arguments, the hidden states, and the first block's at `common`.
 
-    The graph's results at `taken` are the block's, and what it left in its place in a key-value cache.
+    The graph's results at `taken` are the block's, and what it left in its place in a key-value cache. Autograd
+    would make its parameters' `accumulators` anew at each step.
     """
 
     graph: Callable[..., Any]
@@ -43,6 +46,7 @@ class _Route:
     hidden_at: int
     common: list[int]
     taken: list[int]
+    accumulators: list[object]
 
 
 @dataclass(eq=False)
@@ -163,6 +167,7 @@ class Shortcuts:
             run.end()
         run = self._local.run = run if run and run.leads else _Run()
         if slot.route and not slot.route.snapshot.holds():
+            slot.route.accumulators.clear()  # They know their parameters' shapes, and other routes may hold this one.
             slot.route = None
         result, call = self.region.observed(block, *args, **kwargs)
         outcome = [result, *(x for place in places for x in left_in(place))]
@@ -199,6 +204,12 @@ def _layout(hidden: Tensor) -> tuple[Any, ...]:
     return hidden.shape, hidden.stride(), hidden.dtype, hidden.requires_grad
 
 
+def _accumulators(arguments: list[Any]) -> list[object]:
+    """Each stays on the stream that it was made for, so only those of the default stream are kept."""
+    parameters = [x for x in arguments if type(x) is nn.Parameter and x.requires_grad and torch.is_grad_enabled()]
+    return [get_gradient_edge(x).node for x in parameters if not (x.is_cuda and raw_stream(x.device.index))]
+
+
 def _positions(things: list[Any], results: Sequence[Any]) -> list[int] | None:
     known = {id(result): position for position, result in enumerate(results)}
     return [known[id(x)] for x in things] if all(id(x) in known for x in things) else None
@@ -219,7 +230,7 @@ def _route(
     if snapshot.hooked or len(hidden_at) != 1:
         return None
     common = [position for position, x in enumerate(own) if x is None and position != hidden_at[0]]
-    route = _Route(call.graph, snapshot, lead.route if lead else None, own, hidden_at[0], common, taken)
+    route = _Route(call.graph, snapshot, lead.route if lead else None, own, hidden_at[0], common, taken, _accumulators(own))
     if lead is None:
         return route
     first, pairs = lead.route, [(call.arguments[n], lead.arguments[n]) for n in common]

@@ -100,9 +100,14 @@ def tensors_guard(tensors: list[torch.Tensor]) -> Callable[[], bool]:
     return functools.partial(guards.check, *tensors)
 
 
-def release_saved_tensors(ctx: Any) -> None:
-    """Let go of what a node saved, unless the graph is being retained."""
+def release_saved_tensors(ctx: Any) -> bool:
+    """Let go of what a node saved, unless the graph is being retained. Says whether it did."""
     ctx.maybe_clear_saved_tensors()
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def saved_tensors_are_hooked() -> bool:

@@ -7,6 +7,7 @@ of backward, and the GPU then for Python to clip and step. A copy of the loss le
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,10 +18,12 @@ from distfuse.capture.record import RECORD
 from distfuse.internals.torch_api import tree_map, version_of
 from distfuse.stack.patching import temporarily, when_imported, wrap
 
+_TRAINER = "transformers.trainer"
+
 
 @functools.cache
 def spare_trainer_its_wait() -> None:
-    when_imported("transformers.trainer", lambda module: wrap(module.Trainer, "training_step", _training_step))
+    when_imported(_TRAINER, lambda module: wrap(module.Trainer, "training_step", _training_step))
 
 
 class _Sent:
@@ -42,17 +45,22 @@ class _Sent:
 
 
 class _Loss(Tensor):
-    """Stands for `plain` in everything but those two tests."""
+    """Stands for `plain` in everything but Trainer's own two tests, while nothing else has had its hands on it."""
 
     plain: Tensor
-    sent: _Sent
+    sent: _Sent | None
 
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (torch.isnan, torch.isinf) and not kwargs and args[0].sent.is_copy_of(args[0].plain):
+        asks = function in (torch.isnan, torch.isinf) and sys._getframe(1).f_globals.get("__name__") == _TRAINER
+        if asks and args[0].sent:
             return function(args[0].sent.wait())
-        args, kwargs = tree_map(lambda x: x.plain if isinstance(x, _Loss) else x, (args, kwargs or {}))
+        args, kwargs = tree_map(lambda x: x.give_up() if isinstance(x, _Loss) else x, (args, kwargs or {}))
         return function(*args, **kwargs)
+
+    def give_up(self) -> Tensor:
+        self.sent = None
+        return self.plain
 
 
 def _training_step(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +76,7 @@ def _training_step(original: Callable[..., Any], trainer: Any, *args: Any, **kwa
 
     with temporarily(trainer.accelerator, backward=send_then_backward):
         plain = original(trainer, *args, **kwargs)
-    if not sent or type(plain) is not Tensor:
+    if not (sent and type(plain) is Tensor and sent[-1].is_copy_of(plain)):
         return plain
     loss = plain.as_subclass(_Loss)
     loss.plain, loss.sent = plain, sent[-1]

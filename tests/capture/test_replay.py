@@ -3,13 +3,14 @@
 import copy
 import gc
 import threading
+import weakref
 
 import pytest
 import torch
 
 import distfuse
 from distfuse.compile.runtime import replay
-from distfuse.compile.runtime.pool import POOLS
+from distfuse.compile.runtime.pool import MOST_MISSES, POOLS
 from distfuse.internals import python_api
 from tests.replaying import allow_replays
 from tests.support import DEVICE, data, distance, gradients_of, leaf, llama, tokens, train_step
@@ -280,8 +281,9 @@ def test_losses_that_are_kept_need_no_further_recordings(models, replays):
     assert len(set(replays)) == 2 * 3 + 1  # Each block both ways, and the head with its loss.
 
 
-def test_a_head_that_skips_ignored_tokens_is_not_recorded(replays, monkeypatch):
-    monkeypatch.setattr(replay, "WORTH_A_SYNC", 0)
+@pytest.mark.parametrize("limit", ["WORTH_A_SYNC", "MOST_LOGIT_BYTES"])
+def test_a_large_head_is_not_recorded(limit, replays, monkeypatch):
+    monkeypatch.setattr(replay, limit, 0)
     model = distfuse.jit(llama(), strict=True)
     for _ in range(6):
         train_step(model, tokens())
@@ -350,3 +352,41 @@ def test_a_pool_is_freed_with_its_model(models):
     list(models[1].parameters())
     gc.collect()
     assert not POOLS
+
+
+@pooled
+def test_a_pool_that_keeps_missing_its_turn_is_freed_even_while_a_loss_is_kept(models):
+    loss = models[1](**tokens()).loss
+    loss.backward()
+    recordings = weakref.WeakSet(m.purpose.last for pool in POOLS.values() for m in pool.members.values())
+    assert len(recordings) == 3
+    for _ in range(2 * MOST_MISSES + 1):
+        models[1](**tokens()).loss.add(models[1](**tokens()).loss).backward()
+    gc.collect()
+    assert not POOLS and not recordings and loss.grad_fn
+
+
+def test_a_checkpoint_that_runs_again_in_backward_keeps_no_activations(monkeypatch):
+    monkeypatch.setattr(replay, "MOST_BYTES_PER_STEP", 0)
+    model = distfuse.jit(llama(), strict=True)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    for _ in range(5):
+        train_step(model, tokens())
+    assert not POOLS
+
+
+def test_multithreading_comes_back_after_a_graph_went_in_inference_mode(models):
+    loss = models[1](**tokens()).loss
+    with torch.inference_mode():
+        del loss
+    train_step(models[1], tokens())
+    assert torch.autograd.is_multithreading_enabled()
+
+
+@pooled
+def test_a_pool_replays_at_once_after_an_evaluation(models, replays):
+    with torch.no_grad():
+        models[1].eval()(**tokens())
+    replays.clear()
+    assert distance(*(train_step(model.train(), tokens())[1] for model in models)) < 1e-4
+    assert len(replays) == 3

@@ -98,3 +98,16 @@ def test_each_way_of_writing_to_a_dictionary_is_seen(kind, reader):
             assert read() == first
             write(watched)
             assert read() != first
+
+
+@pytest.mark.parametrize("block", [0, 2])
+def test_a_parameter_may_change_its_shape_between_steps(block):
+    eager, x, gradients = Stack().to(DEVICE), data(4, 8), []
+    for model in (distfuse.jit(copy.deepcopy(eager), strict=True), eager):
+        bias = model.blocks[block].layer.bias
+        for _ in range(3):
+            model(x).sum().backward()
+        bias.data, bias.grad = bias.data[:1], None
+        model(x).sum().backward()
+        gradients.append(bias.grad)
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)

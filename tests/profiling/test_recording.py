@@ -16,6 +16,7 @@ import distfuse
 from distfuse.compile.runtime import replay
 from distfuse.compile.runtime.executable import LIVING, OBSERVERS
 from tests.profiling.made_up import report
+from tests.replaying import allow_replays
 from tests.support import DEVICE, data, indices, leaf, llama, tokens, train_step
 
 
@@ -140,6 +141,7 @@ def test_the_variable_skips_warm_up_and_records_what_there_is_of_three_steps(tmp
 @pytest.mark.skipif(DEVICE == "cpu", reason="CUDA graphs need a GPU")
 def test_replayed_graphs_give_the_rows_that_launches_do(tmp_path, capsys, monkeypatch):
     calls = []
+    allow_replays(monkeypatch)
     for graphs in "01":
         monkeypatch.setenv("DISTFUSE_CUDA_GRAPHS", graphs)
         model = distfuse.jit(llama(torch.bfloat16), strict=True)

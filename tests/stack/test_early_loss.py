@@ -23,7 +23,7 @@ class Spoiling(transformers.Trainer):
     def training_step(self, *args, **kwargs):
         self.last = loss = super().training_step(*args, **kwargs)
         if self.state.global_step == 1 and self.after:
-            loss.add_(self.after)
+            loss.data.add_(self.after)
         return loss
 
 
@@ -60,4 +60,5 @@ def test_a_subclass_of_trainer_can_use_the_loss_as_a_plain_tensor(models, tmp_pa
     for made in (loss * 1, torch.stack([loss])[0], copy.deepcopy(loss), pickle.loads(pickle.dumps(loss))):
         assert type(made) is torch.Tensor
         torch.testing.assert_close(made, want, rtol=1e-4, atol=0)
+    assert torch.isnan(loss).device == loss.device
     assert repr(loss) == repr(loss * 1) and f"{loss:.2f}" == f"{want:.2f}"

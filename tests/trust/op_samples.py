@@ -104,6 +104,15 @@ def _transposed(x):
     return x.permute(order).contiguous().permute(order)
 
 
+def _divides_by_zero(function, tensors):
+    """On integers. Eager refuses that on a CPU, and gives any number on a GPU."""
+    try:
+        function(*(x.detach().cpu().clone() for x in tensors))
+    except Exception as error:
+        return "ZeroDivisionError" in str(error)
+    return False
+
+
 def check(op, sample, symbolic=False, for_gpu=False, transposed=False):
     """Says how the sample went, or raises."""
     function, tensors = as_function(op, sample)
@@ -129,6 +138,8 @@ def check(op, sample, symbolic=False, for_gpu=False, transposed=False):
     try:
         assert_agrees(got, want, want)
     except AssertionError:
+        if _divides_by_zero(function, tensors):
+            return "refused by eager"
         wider = want
         with contextlib.suppress(RuntimeError):
             wider = observe(function, tensors, widen=True)

@@ -7,10 +7,13 @@ they take turns: a later recording's results may lie where an earlier one works.
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+
+MOST_MISSES = 4
 
 
 class Member(NamedTuple):
@@ -32,6 +35,7 @@ class Pool:
         self._in_order: list[Member] = []
         self._idle_from = 0
         self._grew = False
+        self._misses: Counter[object] = Counter()
 
     def add(self, caller: object, purpose: object, is_idle: Callable[[], bool], drop: Callable[[], None]) -> None:
         self.members[caller] = Member(len(self._in_order), purpose, is_idle, drop)
@@ -51,6 +55,12 @@ class Pool:
             self._grew = False
         self._idle_from = place + 1
         return True
+
+    def misses_turn(self, caller: object) -> None:
+        """The layer then runs in other memory, beside the pool's. That is not worth keeping up."""
+        self._misses[caller] += 1
+        if self._misses[caller] >= MOST_MISSES:
+            self.end()
 
     def end(self) -> None:
         """All go together: the pool's memory is freed only then, and a result in use must never be forgotten."""

@@ -28,7 +28,7 @@ from distfuse.compile.runtime.executable import Executable
 from distfuse.compile.runtime.memory import whole_span
 from distfuse.compile.runtime.pool import POOLS, Pool
 from distfuse.internals.python_api import uses_reader
-from distfuse.internals.torch_api import alias, copy_all, on_device, raw_stream, without_autocast
+from distfuse.internals.torch_api import alias, copy_all, is_in_backward, on_device, raw_stream, without_autocast
 
 REPLAYED_EXECUTORS = ("triton",)
 FEWEST_STEPS = 6
@@ -36,6 +36,7 @@ MOST_BYTES_PER_STEP = (
     6 * 2**20
 )  # A recording keeps all that it allocates; and larger steps hide more of their launches.
 MOST_POOLED_BYTES_PER_STEP = 20 * 2**20  # Forward passes have the shortest kernels, and share a pool up to this.
+MOST_LOGIT_BYTES = 192 * 2**20  # A head's one recording keeps its logits' memory.
 RUNS_BEFORE_RECORDING = 2
 RUNS_AFTER_A_SHORTAGE = 4
 MOST_RECORDINGS = 8
@@ -61,7 +62,7 @@ def can_replay(plan: Plan) -> bool:
     calls = (str(value.attrs["target"]).rpartition(".")[0] for value in values if value.op == "call")
     on_host = any(kind is not None and kind.host for value in values for kind in value.types)
     # A head with its loss is one step, but several launches.
-    enough = len(plan.schedule.steps) >= FEWEST_STEPS or any(value.op == "linear_cross_entropy" for value in values)
+    enough = len(plan.schedule.steps) >= FEWEST_STEPS or bool(_heads(plan))
     wanted = setting == "1" and plan.target.executor in REPLAYED_EXECUTORS
     return wanted and enough and not on_host and RECORDABLE_CALLS.issuperset(calls)
 
@@ -85,7 +86,7 @@ class Recording:
         ]
         own = dict(zip(copied, self.copies))
         inputs = [own.get(n, x) for n, x in enumerate(inputs)]
-        self.addresses = list(map(Tensor.data_ptr, inputs))
+        self._addresses = list(map(Tensor.data_ptr, inputs))
         self._launch, self.outputs = _capture(executable, inputs, sizes, pool)
         self._scalars = [n for n, output in enumerate(self.outputs) if not output.dim()]
         # Whoever needs outputs that were not handed out as tensors of their own holds an alias of this.
@@ -95,6 +96,16 @@ class Recording:
         addresses = [tensor.data_ptr() for tensor in (*self.copies, *self.outputs)]
         _recorded_addresses.update(addresses)
         weakref.finalize(self, _recorded_addresses.difference_update, addresses)
+
+    def fits(self, addresses: list[int]) -> bool:
+        """An input that has come to lie in another recording is better read there, by a new one, than copied."""
+        if self.copied:
+            if not self.pool and any(addresses[n] in _recorded_addresses for n in self.copied):
+                return False
+            addresses = addresses.copy()
+            for n in self.copied:
+                addresses[n] = self._addresses[n]
+        return addresses == self._addresses
 
     def aliases(self, count: int) -> list[Tensor]:
         """Of the first outputs, and of the lease. Scalars are copied: programs keep their losses."""
@@ -140,6 +151,7 @@ class Replayer:
         self._data = [n for n, value in enumerate(inputs) if value.attrs["role"] not in ("weight", "parameter")]
         self._parameters = [n for n in range(len(inputs)) if n not in self._data]
         self._tangents = [n for n, value in enumerate(inputs) if value.attrs["role"] == "tangent"]
+        self._most = 1 if _heads(executable.plan) else MOST_RECORDINGS
         self._callers: dict[object, _Caller] = {}
         self._runs_before_pooling: dict[object, int] = {}
 
@@ -160,10 +172,12 @@ class Replayer:
         with _lock:
             known = self._callers.get(caller)
             recording = known.last if known and known.last_forms == (sizes, layouts) else None
-            if not (recording and recording.addresses == addresses and recording.is_idle()):
+            if not (known and recording and recording.fits(addresses) and recording.is_idle()):
                 known = self._caller_at(caller, (*sizes, *[addresses[n] for n in self._parameters]))
                 recording = self._find(caller, known, inputs, sizes, addresses, layouts)
             if recording is None or (recording.pool and not recording.pool.takes_turn(caller)):
+                if known.pool:
+                    known.pool.misses_turn(caller)
                 return None
             if WRAPPERS:
                 WRAPPERS[0](self.executable, sizes, functools.partial(recording.replay, inputs))
@@ -197,14 +211,17 @@ class Replayer:
             recording = self._record(caller, known, inputs, sizes, key)
         if recording is None:
             known.threads.add(threading.get_native_id())
-        known.last, known.last_forms = recording, (sizes, layouts)
+        if recording or not known.pool:
+            known.last, known.last_forms = recording, (sizes, layouts)
         return recording
 
     def _is_due(self, known: _Caller) -> bool:
         if known.runs <= RUNS_BEFORE_RECORDING or known.pool:
             return False
+        if self._saves and is_in_backward():  # A checkpoint's second run, whose results are not meant to last.
+            return False
         # Libraries prepare for each thread, and cannot in a capture.
-        return threading.get_native_id() in known.threads and sum(map(len, known.recordings.values())) < MOST_RECORDINGS
+        return threading.get_native_id() in known.threads and sum(map(len, known.recordings.values())) < self._most
 
     def _record(
         self, caller: object, known: _Caller, inputs: Sequence[Tensor], sizes: Sequence[int], key: tuple[Any, ...]
@@ -241,8 +258,12 @@ class Replayer:
         return recording
 
 
+def _heads(plan: Plan) -> list[Sequence[Value]]:
+    return [value.args for value in plan.schedule.graph.values if value.op == "linear_cross_entropy"]
+
+
 def _allocated_bytes(plan: Plan, sizes: tuple[int, ...]) -> float:
-    """Infinite with a head so large that it skips ignored tokens, which a recording cannot."""
+    """Infinite with a head that has too many logits, or that skips ignored tokens, which a recording cannot."""
     schedule = plan.schedule
     bound = dict(zip(schedule.graph.symbols, sizes))
 
@@ -252,9 +273,10 @@ def _allocated_bytes(plan: Plan, sizes: tuple[int, ...]) -> float:
     def nbytes(value: Value) -> int:
         return count(value.shape) * value.dtype.itemsize
 
-    heads = [value.args for value in schedule.graph.values if value.op == "linear_cross_entropy"]
-    if any(count((hidden.shape[0], *weight.shape)) >= WORTH_A_SYNC for hidden, weight, *_ in heads):
-        return math.inf
+    for hidden, weight, *_ in _heads(plan):
+        logits = count((hidden.shape[0], weight.shape[0]))
+        if logits * hidden.dtype.itemsize > MOST_LOGIT_BYTES or logits * count(weight.shape[1:]) >= WORTH_A_SYNC:
+            return math.inf
     written = [
         value for step in schedule.steps if isinstance(step, tuple) for fusion in step for value in fusion.written
     ]
