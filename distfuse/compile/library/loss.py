@@ -7,7 +7,7 @@ from torch import Tensor
 
 from distfuse.kernels.cross_entropy import LossOptions, cross_entropy
 
-CHUNK_BYTES = 512 * 2**20
+CHUNK_BYTES = 256 * 2**20  # Twice this for a head that trains: each chunk reads and writes all of its gradient.
 ROW_TILE = 128
 
 # From this many multiply-adds (about a millisecond on an H100), skipping ignored tokens is worth a wait for the GPU.
@@ -85,7 +85,7 @@ def _run(
     kernels = kernels and hidden.dtype != torch.float64
     stride = _round_up(classes, 64)
     bytes_per_logit = hidden.element_size() if kernels else _REFERENCE_BYTES_PER_LOGIT
-    most_rows = max(1, CHUNK_BYTES // (stride * bytes_per_logit * ROW_TILE)) * ROW_TILE
+    most_rows = max(1, CHUNK_BYTES * (1 + wanted[1]) // (stride * bytes_per_logit * ROW_TILE)) * ROW_TILE
     # Sized before ignored tokens are dropped, so that the allocator sees the same request at every step.
     scratch = hidden.new_empty(min(most_rows, _round_up(tokens, ROW_TILE)), stride)
 

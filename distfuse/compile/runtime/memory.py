@@ -92,16 +92,20 @@ def pack(*weights: Tensor) -> Tensor:
     whole = getattr(weights[0].untyped_storage(), "distfuse_pack", None)
     if whole is not None and _lie_in(whole, weights):
         return whole
+    movable = all(map(can_be_moved, weights)) and len({weight.data_ptr() for weight in weights}) == len(weights)
+    capturing = weights[0].is_cuda and torch.cuda.is_current_stream_capturing()
+    if movable and weights[0].is_cuda and not capturing and sum(weight.nbytes for weight in weights) >= 2**23:
+        torch.cuda.empty_cache()  # Or the pack would pin a larger block that activations have left.
     with torch.inference_mode(False), torch.no_grad():
         whole = torch.cat(weights)
-        if not all(map(can_be_moved, weights)) or len({weight.data_ptr() for weight in weights}) < len(weights):
+        if not movable:
             warnings.warn(
                 "distfuse copies weights at every step to multiply by them at once, since other tensors share their "
                 "memory: drop those, an old state_dict for example",
                 stacklevel=1,
             )
             return whole
-        if whole.is_cuda and torch.cuda.is_current_stream_capturing():  # No kernel runs now, so `whole` is not filled.
+        if capturing:  # No kernel runs now, so `whole` is not filled.
             return whole
         start = 0
         for weight in weights:
