@@ -230,7 +230,9 @@ def _route(
     if snapshot.hooked or len(hidden_at) != 1:
         return None
     common = [position for position, x in enumerate(own) if x is None and position != hidden_at[0]]
-    route = _Route(call.graph, snapshot, lead.route if lead else None, own, hidden_at[0], common, taken, _accumulators(own))
+    route = _Route(
+        call.graph, snapshot, lead.route if lead else None, own, hidden_at[0], common, taken, _accumulators(own)
+    )
     if lead is None:
         return route
     first, pairs = lead.route, [(call.arguments[n], lead.arguments[n]) for n in common]
