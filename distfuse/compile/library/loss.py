@@ -1,6 +1,7 @@
 """A model's head and its cross-entropy, in chunks of tokens, so that all the logits never exist at once."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ _REFERENCE_BYTES_PER_LOGIT = 16
 
 # A typical probability over a large vocabulary is subnormal in fp16, so the stored gradient is scaled up by this.
 _FP16_GAIN = 256.0
+
+_last_batch = {"full": False}
 
 
 def linear_cross_entropy(
@@ -89,7 +92,10 @@ def _run(
     # Sized before ignored tokens are dropped, so that the allocator sees the same request at every step.
     scratch = hidden.new_empty(min(most_rows, _round_up(tokens, ROW_TILE)), stride)
 
-    kept = _rows_worth_keeping(labels, weight, options.ignore_index)
+    read_labels = _labels_reader(labels, weight, options.ignore_index)
+    # Where the last batch had nothing to skip, the host waits for the labels only once it has given the GPU its work.
+    late = labels.is_cuda and _last_batch["full"] and not torch.are_deterministic_algorithms_enabled()
+    kept = None if late else read_labels()
     if kept is not None:
         hidden, labels = hidden.index_select(0, kept), labels.index_select(0, kept)
         upstream = None if upstream is None else upstream.index_select(0, kept)
@@ -124,6 +130,8 @@ def _run(
         if d_bias is not None:
             d_bias.add_(logits.sum(0, dtype=wide), alpha=alpha)
 
+    if late:
+        read_labels()
     if kept is not None:
         losses = _scatter_rows(losses, kept, tokens)
         d_hidden = None if d_hidden is None else _scatter_rows(d_hidden, kept, tokens)
@@ -153,12 +161,25 @@ def _check_shapes(
         raise ValueError("cross-entropy needs at least one class, but the head's weight has no rows")
 
 
-def _rows_worth_keeping(labels: Tensor, weight: Tensor, ignore_index: int) -> Tensor | None:
-    """The tokens whose labels count, or None to take all. Checks the labels whenever it reads them."""
-    tokens, classes = len(labels), len(weight)
-    if labels.is_cuda and (tokens * weight.numel() < WORTH_A_SYNC or torch.cuda.is_current_stream_capturing()):
-        return None
-    seen = labels.cpu()
+def _labels_reader(labels: Tensor, weight: Tensor, ignore_index: int) -> Callable[[], Tensor | None]:
+    """Starts the labels on their way to the host, if they are worth it, for `_rows_worth_keeping`."""
+    if labels.is_cuda and (len(labels) * weight.numel() < WORTH_A_SYNC or torch.cuda.is_current_stream_capturing()):
+        return lambda: None
+    seen = labels.to("cpu", non_blocking=True)
+    arrived = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
+
+    def read() -> Tensor | None:
+        if arrived:
+            arrived.synchronize()
+        kept = _rows_worth_keeping(seen, len(weight), ignore_index, ROW_TILE if labels.is_cuda else 1)
+        _last_batch["full"] = kept is None
+        return None if kept is None else kept.to(labels.device, non_blocking=True)
+
+    return read
+
+
+def _rows_worth_keeping(seen: Tensor, classes: int, ignore_index: int, tile: int) -> Tensor | None:
+    """The tokens whose labels count, or None to take all: a GEMM gains nothing until it loses a whole tile."""
     counted = seen != ignore_index
     wrong = seen[counted & ((seen < 0) | (seen >= classes))]
     if len(wrong):
@@ -167,10 +188,7 @@ def _rows_worth_keeping(labels: Tensor, weight: Tensor, ignore_index: int) -> Te
             f"tokenizer, or mark the token as ignored with {ignore_index}"
         )
     kept = counted.nonzero().flatten()
-    tile = ROW_TILE if labels.is_cuda else 1  # A GEMM gains nothing until it loses a whole tile.
-    if _round_up(len(kept), tile) == _round_up(tokens, tile):
-        return None
-    return kept.to(labels.device, non_blocking=True)
+    return None if _round_up(len(kept), tile) == _round_up(len(seen), tile) else kept
 
 
 def _cross_entropy_reference(

@@ -126,12 +126,24 @@ def test_unread_labels_are_still_ignored_or_give_nan(kernels, monkeypatch):
     assert losses.isnan().tolist() == d_hidden.isnan().all(1).tolist() == [True] * 3 + [False] * 4
 
 
-def test_a_label_out_of_range_raises_where_the_host_reads_it(monkeypatch):
+@pytest.mark.parametrize("after_a_full_batch", [False, True])
+def test_a_label_out_of_range_raises_where_the_host_reads_it(after_a_full_batch, monkeypatch):
+    monkeypatch.setitem(module._last_batch, "full", after_a_full_batch)
     monkeypatch.setattr(module, "WORTH_A_SYNC", 0)
     inputs = make_inputs()
     inputs[3][2] = 45
     with pytest.raises(IndexError, match="label 45 is out of bounds for 45 classes"):
         linear_cross_entropy(*inputs, **PLAIN, **ALL_GRADS, kernels=True)
+
+
+def test_ignored_tokens_after_a_full_batch_are_still_ignored(monkeypatch):
+    monkeypatch.setattr(module, "WORTH_A_SYNC", 0)
+    monkeypatch.setattr(module, "ROW_TILE", 1)
+    monkeypatch.setitem(module._last_batch, "full", True)
+    inputs = make_inputs()
+    for _ in range(2):
+        assert_close(linear_cross_entropy(*inputs, **PLAIN, **ALL_GRADS, kernels=True), expected(inputs, PLAIN))
+        assert not module._last_batch["full"]
 
 
 def test_labels_of_the_wrong_length_are_refused():
@@ -143,9 +155,9 @@ def test_labels_of_the_wrong_length_are_refused():
 def test_tokens_are_gathered_only_when_some_are_ignored(monkeypatch):
     monkeypatch.setattr(module, "WORTH_A_SYNC", 0)
     labels, weight = torch.zeros(256, dtype=torch.int64, device=DEVICE), torch.empty(5, 1)
-    assert module._rows_worth_keeping(labels, weight, -100) is None
+    assert module._labels_reader(labels, weight, -100)() is None
     labels[:200] = -100
-    assert module._rows_worth_keeping(labels, weight, -100).tolist() == list(range(200, 256))
+    assert module._labels_reader(labels, weight, -100)().tolist() == list(range(200, 256))
 
 
 def test_chunks_are_equal_multiples_of_the_tile():
