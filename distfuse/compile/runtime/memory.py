@@ -63,19 +63,25 @@ class Roomy:
     def __call__(self, site: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         if self._shortages != _shortages[0]:
             self._shortages, self._largest = _shortages[0], {}
+            release_cached_blocks()  # Smaller requests would cut them up.
         needed, largest = math.prod(shape), self._largest.get(site, 0)
         if not 0.7 * largest <= needed <= largest:
             step = 1 << max(needed.bit_length() - 4, 0)  # Eight sizes for each power of two.
             outgrown, largest = 0 < largest < needed, -(-needed // step) * step
             self._largest[site] = max(largest, self._largest.get(site, 0))
-            if outgrown and torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-                torch.cuda.empty_cache()  # The cached blocks are now all a little too small.
+            if outgrown:
+                release_cached_blocks()  # The cached blocks are now all a little too small.
         try:
             memory = self._empty((largest,), (1,), dtype)
         except torch.OutOfMemoryError:
             note_shortage()
             memory = self._empty((needed,), (1,), dtype)
         return reinterpret(memory, shape, strides, 0)
+
+
+def release_cached_blocks() -> None:
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.empty_cache()
 
 
 def note_shortage(*_details: int) -> None:
@@ -93,9 +99,8 @@ def pack(*weights: Tensor) -> Tensor:
     if whole is not None and _lie_in(whole, weights):
         return whole
     movable = all(map(can_be_moved, weights)) and len({weight.data_ptr() for weight in weights}) == len(weights)
-    capturing = weights[0].is_cuda and torch.cuda.is_current_stream_capturing()
-    if movable and weights[0].is_cuda and not capturing and sum(weight.nbytes for weight in weights) >= 2**23:
-        torch.cuda.empty_cache()  # Or the pack would pin a larger block that activations have left.
+    if movable and sum(weight.nbytes for weight in weights) >= 2**23:
+        release_cached_blocks()  # Or the pack would pin a larger block that activations have left.
     with torch.inference_mode(False), torch.no_grad():
         whole = torch.cat(weights)
         if not movable:
@@ -105,7 +110,7 @@ def pack(*weights: Tensor) -> Tensor:
                 stacklevel=1,
             )
             return whole
-        if capturing:  # No kernel runs now, so `whole` is not filled.
+        if whole.is_cuda and torch.cuda.is_current_stream_capturing():  # No kernel runs now, so `whole` is not filled.
             return whole
         start = 0
         for weight in weights:
@@ -114,8 +119,8 @@ def pack(*weights: Tensor) -> Tensor:
             storage.distfuse_pack = whole
             weight.data = whole.new_empty(0).set_(storage, 0, weight.shape, weight.stride())
             start += weight.nbytes
-    if whole.is_cuda and whole.nbytes >= 2**25:
-        torch.cuda.empty_cache()  # The freed pieces are too small for the next pack, and would add up to a second copy.
+    if whole.nbytes >= 2**25:
+        release_cached_blocks()  # The freed pieces are too small for the next pack, and would add up to a second copy.
     return whole
 
 

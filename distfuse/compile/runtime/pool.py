@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import torch
 
+from distfuse.compile.runtime.memory import release_cached_blocks
+
 MOST_MISSES = 4
 
 
@@ -50,8 +52,8 @@ class Pool:
         if place < self._idle_from:
             if not all(member.is_idle() for member in self._in_order[place : self._idle_from]):
                 return False
-            if self._grew and self.device.type == "cuda":
-                torch.cuda.empty_cache()  # The blocks that held these results before they were recorded.
+            if self._grew:
+                release_cached_blocks()  # The blocks that held these results before they were recorded.
             self._grew = False
         self._idle_from = place + 1
         return True

@@ -25,7 +25,7 @@ from distfuse.compile.ir import Value
 from distfuse.compile.library.loss import WORTH_A_SYNC
 from distfuse.compile.pipeline import Plan
 from distfuse.compile.runtime.executable import Executable
-from distfuse.compile.runtime.memory import whole_span
+from distfuse.compile.runtime.memory import release_cached_blocks, whole_span
 from distfuse.compile.runtime.pool import POOLS, Pool
 from distfuse.internals.python_api import uses_reader
 from distfuse.internals.torch_api import alias, copy_all, is_in_backward, on_device, raw_stream, without_autocast
@@ -51,7 +51,13 @@ WRAPPERS: list[Callable[[Executable, Sequence[int], Callable[[], None]], None]] 
 
 _NOT_AGAIN = -(2**62)  # A count of runs that stops recording until the sizes change.
 _lock = threading.RLock()
+_dropped = [False]  # The allocator keeps a dropped recording's memory, but never uses it again.
 _recorded_addresses: set[int] = set()  # Inputs at these addresses will come again, and so need no copy.
+
+
+def _note_dropped(addresses: list[int]) -> None:
+    _recorded_addresses.difference_update(addresses)
+    _dropped[0] = True
 
 
 def can_replay(plan: Plan) -> bool:
@@ -95,7 +101,7 @@ class Recording:
         self._idle_uses = self._uses()
         addresses = [tensor.data_ptr() for tensor in (*self.copies, *self.outputs)]
         _recorded_addresses.update(addresses)
-        weakref.finalize(self, _recorded_addresses.difference_update, addresses)
+        weakref.finalize(self, _note_dropped, addresses)
 
     def fits(self, addresses: list[int]) -> bool:
         """An input that has come to lie in another recording is better read there, by a new one, than copied."""
@@ -237,6 +243,9 @@ class Replayer:
             return None
         if large and (known.recordings or known.runs <= self._runs_before_pooling.get(caller, 0)):
             return None
+        if _dropped[0]:
+            _dropped[0] = False
+            release_cached_blocks()
         if not _has_memory_to_spare(device):
             known.runs = -RUNS_AFTER_A_SHORTAGE
             return None
