@@ -5,9 +5,6 @@ import gc
 import pytest
 import torch
 
-from tests.trust.hunting import skip_timing_guards
-
-skip_timing_guards()
 gc.set_threshold(50_000)  # Tracing makes so many objects that collecting at the usual rate takes a tenth of the time.
 
 

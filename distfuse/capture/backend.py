@@ -28,6 +28,7 @@ from distfuse.compile.lowering.table import is_library_call, lowering_for
 from distfuse.compile.pipeline import compile_graph
 from distfuse.compile.reproducing import leaving_script, script_of
 from distfuse.compile.runtime.memory import can_be_moved
+from distfuse.compile.runtime.tuning import start_tuning
 from distfuse.compile.target import target_for
 from distfuse.internals import expands_api, tracing_api
 
@@ -137,8 +138,10 @@ class Backend:
             program, cached = compile_graph(lowered.graph, target, lowered.forward_outputs, mutated)
             planned = time.perf_counter()
             graph = CompiledGraph(program, convention, device)
-            # A failure must come now, while running eagerly is still a choice.
-            for executable in filter(None, (graph.forward, graph.backward)):
+            executables = list(filter(None, (graph.forward, graph.backward)))
+            for executable in () if cached else executables:
+                start_tuning(executable)
+            for executable in executables:  # A failure must come now, while running eagerly is still a choice.
                 executable.binaries()
         seconds = {"trace": traced - started, "plan": planned - traced, "kernels": time.perf_counter() - planned}
         self.record.compilations.append(

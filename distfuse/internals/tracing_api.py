@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -14,7 +16,7 @@ from torch import Tensor, fx
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import convert_frame, exc, trace_rules
+from torch._dynamo import convert_frame, exc, guards, trace_rules
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import aot_autograd
@@ -80,7 +82,8 @@ class _Converter:
         if not self._events.may_capture(frame.f_code):
             return convert_frame.ConvertFrameReturn(apply_to_code=False)
         try:
-            return self._convert(frame, *args, **kwargs)
+            with _without_asides():
+                return self._convert(frame, *args, **kwargs)
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from error.inner_exception.__cause__
         except Exception as error:
@@ -89,6 +92,18 @@ class _Converter:
                 raise
             # Often the program's own mistake. Running it eagerly raises torch's usual error, or else works.
             return convert_frame.ConvertFrameReturn(apply_to_code=False)
+
+
+@contextlib.contextmanager
+def _without_asides() -> Iterator[None]:
+    """Python's search for garbage, and Dynamo's timing of its guards for a log, take a tenth of a capture."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))
+    try:
+        with mock.patch.object(guards, "profile_guard_manager", lambda *_: 0.0, create=True):
+            yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def frame_callback(backend: Callable[..., Any], events: FrameEvents) -> Any:

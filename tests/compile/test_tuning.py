@@ -1,5 +1,7 @@
 """Tuning picks by the clock, remembers its pick, and every setting that it may pick is right."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,8 @@ import distfuse
 from distfuse.capture import calling
 from distfuse.compile import cache
 from distfuse.compile.errors import Unsupported
+from distfuse.compile.pipeline import generate
+from distfuse.compile.runtime import executable as executables
 from distfuse.compile.runtime import tuning
 from tests.support import DEVICE, assert_as_eager, leaf
 
@@ -60,6 +64,22 @@ def test_the_fastest_setting_is_used_remembered_and_right(winner, monkeypatch):
     timed.clear()
     distfuse.jit(gated)(*arguments())
     assert not timed and sources(chosen[-1].plan) == sources(chosen[0].plan)
+
+
+def test_candidates_that_compile_early_are_the_ones_that_are_timed(monkeypatch):
+    timed, chosen = clock_that_favours(0, monkeypatch)
+    distfuse.jit(gated)(*arguments())
+    expected, late = list(map(sources, timed)), []
+    plan = generate(chosen[0].plan.schedule, dataclasses.replace(chosen[0].plan.target, executor="triton"))
+    monkeypatch.setattr(executables, "start_building", lambda kernels, _target: late.append(kernels) or [])
+    executable = executables.Executable(plan, torch.device(DEVICE))
+    tuning.start_tuning(executable)
+    assert len(late) == len(expected) > 1
+    late.clear()
+    timed.clear()
+    monkeypatch.setenv("DISTFUSE_TUNING_SECONDS", "601")  # Another key in the cache.
+    assert calling.tuned(executable, [], []) is executable
+    assert list(map(sources, timed)) == expected and not late
 
 
 def test_nothing_is_timed_without_a_budget(monkeypatch):

@@ -219,13 +219,6 @@ class _Worker:
         return self.item is not None and self.take(self.case)
 
 
-def skip_timing_guards():
-    """Dynamo times each graph's guards for a log line, and first takes 35 ms to flush the CPU's caches."""
-    import torch._dynamo.guards
-
-    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
-
-
 def prepare(cache):
     """For a process that compiles thousands of small graphs."""
     import torch
@@ -235,7 +228,6 @@ def prepare(cache):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     faulthandler.enable()
-    skip_timing_guards()
     gc.freeze()
     gc.set_threshold(20_000)
 

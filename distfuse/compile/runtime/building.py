@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 
@@ -11,6 +12,8 @@ from distfuse.compile.codegen.kernels import Kernel
 from distfuse.compile.errors import Unsupported, stage
 from distfuse.compile.target import Target
 from distfuse.kernels.binary import Binary, compile_kernel, function_from_source
+
+_under_way: weakref.WeakValueDictionary[object, Future[Binary]] = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -33,9 +36,18 @@ def build(kernel: Kernel, target: Target) -> Binary:
         )
 
 
+def _start(kernel: Kernel, target: Target) -> Future[Binary]:
+    """Tuning's candidates have most of their kernels in common."""
+    key = os.getpid(), kernel.source, kernel.warps, kernel.stages, target
+    future = _under_way.get(key)
+    if future is None or future.done():
+        future = _under_way[key] = _pool(os.getpid()).submit(build, kernel, target)
+    return future
+
+
 def start_building(kernels: Sequence[Kernel], target: Target) -> list[Future[Binary]]:
     distinct = {kernel.source: kernel for kernel in kernels}
-    started = {source: _pool(os.getpid()).submit(build, kernel, target) for source, kernel in distinct.items()}
+    started = {source: _start(kernel, target) for source, kernel in distinct.items()}
     return [started[kernel.source] for kernel in kernels]
 
 

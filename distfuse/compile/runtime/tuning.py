@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,16 @@ WORTHWHILE = 0.97
 
 # Gives the milliseconds of each of a plan's kernels.
 Timer = Callable[[Executable, Sequence[Any], Sequence[int]], Sequence[float]]
+# For each tuned fusion, the number of one of its options, or None for the usual setting.
+Picks = Sequence[int | None]
+
+_started: weakref.WeakKeyDictionary[Executable, list[Executable]] = weakref.WeakKeyDictionary()
+
+
+def start_tuning(executable: Executable) -> None:
+    """Has the candidates compile beside the plan's own kernels, long before there are inputs to time them on."""
+    if executable.plan.target.executor == "triton" and (options := _options(executable.plan)):
+        _started[executable] = [_variant(executable, options, picks) for picks in _rounds(options)[1:]]
 
 
 def tuned(
@@ -33,25 +44,17 @@ def tuned(
 ) -> Executable:
     """An executable of the same graph that is at least as fast. The choice is cached for this model of GPU."""
     plan, device = executable.plan, executable.device
-    budget = _budget()
-    fusions = _worth_tuning(plan)
-    # Running the plan again must change nothing, and a choice by the clock would make runs differ in their last bits.
-    repeatable = not any(value.attrs.get("ordered") for value in plan.schedule.graph.values)
-    if not (fusions and budget and repeatable) or plan.target.deterministic or not (timer or device.type == "cuda"):
+    options, budget, started = _options(plan), _budget(), _started.pop(executable, None)
+    if not options or not (
+        timer or (plan.target.executor == "triton" and not torch.cuda.is_current_stream_capturing())
+    ):
         return executable
-    if timer is None and (plan.target.executor != "triton" or torch.cuda.is_current_stream_capturing()):
-        return executable
-    options = [alternatives(fusion.space, fusion.members, fusion.tiling, plan.target) for fusion in fusions]
-
-    def variant(picks: Sequence[int | None]) -> Executable:
-        chosen = {_key(f): found[pick] for f, found, pick in zip(fusions, options, picks) if pick is not None}
-        return Executable(_retiled(plan, chosen), device) if chosen else executable
+    fusions = list(options)
 
     def search() -> list[int | None]:
-        deadline = time.monotonic() + budget
-        rounds: list[list[int | None]] = [[None] * len(fusions)]
-        rounds += [[n if n < len(found) else None for found in options] for n in range(max(map(len, options)))]
-        candidates = [(picks, variant(picks)) for picks in rounds]  # All compile at once.
+        deadline, rounds = time.monotonic() + budget, _rounds(options)
+        others = started or [_variant(executable, options, picks) for picks in rounds[1:]]  # All compile at once.
+        candidates = zip(rounds, [executable, *others])
         best: list[tuple[float, int | None]] = [(float("inf"), None)] * len(fusions)
         for picks, candidate in candidates:
             if candidate is not executable and time.monotonic() > deadline:
@@ -70,9 +73,10 @@ def tuned(
     sources = [kernel.source for kernel in plan.kernels.values()]
     # One text of code serves all sizes, while they decide which fusions are tuned and which setting wins.
     values = plan.schedule.graph.values
-    choice = [(values.index(_key(f)), _moved(f).bit_length(), found) for f, found in zip(fusions, options)]
+    choice = [(values.index(_key(f)), _moved(f).bit_length(), found) for f, found in options.items()]
     try:
-        return variant(cached(repr(("tuning", gpu, budget, plan.target, plan.launcher, sources, choice)), search)[0])
+        picks, _ = cached(repr(("tuning", gpu, budget, plan.target, plan.launcher, sources, choice)), search)
+        return _variant(executable, options, picks)
     except torch.OutOfMemoryError:  # Timing keeps the inputs that a real run frees early, so that run may still fit.
         warnings.warn("distfuse ran out of memory while tuning kernels, and keeps their usual settings", stacklevel=1)
         return executable
@@ -90,10 +94,27 @@ def _moved(fusion: Fusion) -> int:
     return sum(value.nbytes for value in (*fusion.reads, *fusion.written))
 
 
-def _worth_tuning(plan: Plan) -> list[Fusion]:
+def _options(plan: Plan) -> dict[Fusion, Sequence[Tiling]]:
+    """The fusions that are worth tuning, with their other settings."""
+    # Running the plan again must change nothing, and a choice by the clock would make runs differ in their last bits.
+    repeatable = not any(value.attrs.get("ordered") for value in plan.schedule.graph.values)
+    if not (_budget() and repeatable) or plan.target.deterministic or plan.target.verifies:
+        return {}
     fusions = [fusion for launch in plan.kernels for fusion in launch if _moved(fusion) >= FEWEST_BYTES]
-    open_to_doubt = [f for f in fusions if alternatives(f.space, f.members, f.tiling, plan.target)]
-    return sorted(open_to_doubt, key=_moved, reverse=True)[:MOST_FUSIONS]
+    options = [
+        (f, alternatives(f.space, f.members, f.tiling, plan.target)) for f in sorted(fusions, key=_moved, reverse=True)
+    ]
+    return dict([(fusion, found) for fusion, found in options if found][:MOST_FUSIONS])
+
+
+def _rounds(options: Mapping[Fusion, Sequence[Tiling]]) -> list[Picks]:
+    numbers = range(max(map(len, options.values())))
+    return [[None] * len(options), *([n if n < len(found) else None for found in options.values()] for n in numbers)]
+
+
+def _variant(executable: Executable, options: Mapping[Fusion, Sequence[Tiling]], picks: Picks) -> Executable:
+    chosen = {_key(f): found[pick] for (f, found), pick in zip(options.items(), picks) if pick is not None}
+    return Executable(_retiled(executable.plan, chosen), executable.device) if chosen else executable
 
 
 def _key(fusion: Fusion) -> Value:
