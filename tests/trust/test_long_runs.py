@@ -101,7 +101,8 @@ def test_a_failed_step_frees_its_tensors_at_once_and_a_smaller_one_works(models,
         try:
             loss = model(**tokens(length=40)).loss
             shortage.launches_left = launches
-            loss.backward()
+            with torch.autograd.set_multithreading_enabled(False):  # A GPU's thread lets go only after it has raised.
+                loss.backward()
         except torch.OutOfMemoryError:
             return True
 
