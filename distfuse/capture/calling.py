@@ -18,7 +18,8 @@ from distfuse.compile.partition import without_tangents
 from distfuse.compile.pipeline import Program, plan
 from distfuse.compile.rewrites.simplify import simplify
 from distfuse.compile.runtime.executable import Executable
-from distfuse.compile.runtime.replay import Recording, Replayer, can_replay
+from distfuse.compile.runtime.recording import Recording
+from distfuse.compile.runtime.replay import Replayer, can_replay
 from distfuse.compile.runtime.tuning import tuned
 from distfuse.internals.torch_api import (
     alias,

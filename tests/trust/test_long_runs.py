@@ -10,7 +10,7 @@ import torch
 
 import distfuse
 from distfuse.capture import calling
-from distfuse.compile.runtime import replay, tuning
+from distfuse.compile.runtime import recording, tuning
 from distfuse.compile.runtime.executable import Executable
 from tests.replaying import allow_replays
 from tests.support import DEVICE, assert_as_eager, distance, leaf, llama, tokens, train_step
@@ -116,19 +116,19 @@ def test_a_failed_step_frees_its_tensors_at_once_and_a_smaller_one_works(models,
     assert_trains(models, 30)
 
 
-@pytest.mark.parametrize("recording", [0, 3])
-def test_a_smaller_step_works_after_memory_ran_out_in_a_recording(models, shortage, recording, monkeypatch):
-    capture, numbers = replay._capture, itertools.count()
+@pytest.mark.parametrize("number", [0, 3])
+def test_a_smaller_step_works_after_memory_ran_out_in_a_recording(models, shortage, number, monkeypatch):
+    capture, numbers = recording._capture, itertools.count()
 
     def failing(*arguments):
-        shortage.launches_left = 1 if next(numbers) == recording else None
+        shortage.launches_left = 1 if next(numbers) == number else None
         return capture(*arguments)
 
-    monkeypatch.setattr(replay, "_capture", failing)
+    monkeypatch.setattr(recording, "_capture", failing)
     with contextlib.suppress(torch.OutOfMemoryError):
         assert_trains(models, 40)
     tried = next(numbers)
-    assert tried > recording and shortage.launches_left is None
+    assert tried > number and shortage.launches_left is None
     assert_trains(models, 30)
 
 

@@ -1,19 +1,12 @@
-"""Where launching takes longer than the kernels run, a plan is recorded as a CUDA graph and replayed.
-
-A recording holds addresses, so it is used only for the inputs' addresses that it was made with, and only while no
-tensor from its last run is alive. Results therefore stay valid for as long as anyone has them, and need no copy.
-"""
+"""Where launching takes longer than the kernels run, a plan is recorded as a CUDA graph and replayed."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import math
 import os
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,16 +18,19 @@ from distfuse.compile.ir import Value
 from distfuse.compile.library.loss import WORTH_A_SYNC
 from distfuse.compile.pipeline import Plan
 from distfuse.compile.runtime.executable import Executable
-from distfuse.compile.runtime.memory import release_cached_blocks, whole_span
+from distfuse.compile.runtime.memory import whole_span
 from distfuse.compile.runtime.pool import POOLS, Pool
-from distfuse.internals.python_api import uses_reader
-from distfuse.internals.torch_api import alias, copy_all, is_in_backward, on_device, raw_stream, without_autocast
+from distfuse.compile.runtime.recording import (
+    RECORDED_ADDRESSES,
+    Recording,
+    release_dropped,
+    without_garbage_collection,
+)
+from distfuse.internals.torch_api import is_in_backward, on_device, raw_stream, without_autocast
 
 REPLAYED_EXECUTORS = ("triton",)
 FEWEST_STEPS = 6
-MOST_BYTES_PER_STEP = (
-    6 * 2**20
-)  # A recording keeps all that it allocates; and larger steps hide more of their launches.
+MOST_BYTES_PER_STEP = 6 * 2**20  # A recording keeps all that it allocates, and large steps hide their launches.
 MOST_POOLED_BYTES_PER_STEP = 20 * 2**20  # Forward passes have the shortest kernels, and share a pool up to this.
 MOST_LOGIT_BYTES = 192 * 2**20  # A head's one recording keeps its logits' memory.
 RUNS_BEFORE_RECORDING = 2
@@ -51,13 +47,6 @@ WRAPPERS: list[Callable[[Executable, Sequence[int], Callable[[], None]], None]] 
 
 _NOT_AGAIN = -(2**62)  # A count of runs that stops recording until the sizes change.
 _lock = threading.RLock()
-_dropped = [False]  # The allocator keeps a dropped recording's memory, but never uses it again.
-_recorded_addresses: set[int] = set()  # Inputs at these addresses will come again, and so need no copy.
-
-
-def _note_dropped(addresses: list[int]) -> None:
-    _recorded_addresses.difference_update(addresses)
-    _dropped[0] = True
 
 
 def can_replay(plan: Plan) -> bool:
@@ -71,65 +60,6 @@ def can_replay(plan: Plan) -> bool:
     enough = len(plan.schedule.steps) >= FEWEST_STEPS or bool(_heads(plan))
     wanted = setting == "1" and plan.target.executor in REPLAYED_EXECUTORS
     return wanted and enough and not on_host and RECORDABLE_CALLS.issuperset(calls)
-
-
-class Recording:
-    """The `copied` inputs have no lasting address, so they are read from buffers of its own."""
-
-    def __init__(
-        self,
-        executable: Executable,
-        inputs: Sequence[Tensor],
-        sizes: Sequence[int],
-        copied: list[int],
-        pool: Pool | None,
-    ) -> None:
-        self.copied, self.pool = copied, pool
-        self._dense = all(inputs[n].is_contiguous() for n in copied)
-        self._buffers = [whole_span(inputs[n]).clone() for n in copied]
-        self.copies = [
-            buffer.as_strided(inputs[n].shape, inputs[n].stride()) for n, buffer in zip(copied, self._buffers)
-        ]
-        own = dict(zip(copied, self.copies))
-        inputs = [own.get(n, x) for n, x in enumerate(inputs)]
-        self._addresses = list(map(Tensor.data_ptr, inputs))
-        self._launch, self.outputs = _capture(executable, inputs, sizes, pool)
-        self._scalars = [n for n, output in enumerate(self.outputs) if not output.dim()]
-        # Whoever needs outputs that were not handed out as tensors of their own holds an alias of this.
-        self.lease = torch.empty(1)
-        self._uses = uses_reader((self.lease, *self.copies, *self.outputs))
-        self._idle_uses = self._uses()
-        addresses = [tensor.data_ptr() for tensor in (*self.copies, *self.outputs)]
-        _recorded_addresses.update(addresses)
-        weakref.finalize(self, _note_dropped, addresses)
-
-    def fits(self, addresses: list[int]) -> bool:
-        """An input that has come to lie in another recording is better read there, by a new one, than copied."""
-        if self.copied:
-            if not self.pool and any(addresses[n] in _recorded_addresses for n in self.copied):
-                return False
-            addresses = addresses.copy()
-            for n in self.copied:
-                addresses[n] = self._addresses[n]
-        return addresses == self._addresses
-
-    def aliases(self, count: int) -> list[Tensor]:
-        """Of the first outputs, and of the lease. Scalars are copied: programs keep their losses."""
-        aliases = list(map(alias, (*self.outputs[:count], self.lease)))
-        for n in self._scalars:
-            if n < count:
-                aliases[n] = aliases[n].clone()
-        return aliases
-
-    def is_idle(self) -> bool:
-        return self._uses() == self._idle_uses
-
-    def replay(self, inputs: Sequence[Tensor]) -> None:
-        if self.copied and self._dense:
-            copy_all(self.copies, [inputs[n] for n in self.copied])
-        elif self.copied:
-            copy_all(self._buffers, [whole_span(inputs[n]) for n in self.copied])
-        self._launch()
 
 
 @dataclass(eq=False)
@@ -210,7 +140,7 @@ class Replayer:
         layouts: list[Any],
     ) -> Recording | None:
         """An idle recording for these inputs, made now if it is time to."""
-        key = (*[addresses[n] if addresses[n] in _recorded_addresses else 0 for n in self._data], *layouts)
+        key = (*[addresses[n] if addresses[n] in RECORDED_ADDRESSES else 0 for n in self._data], *layouts)
         known.runs += 1
         recording = next(filter(Recording.is_idle, known.recordings.get(key, ())), None)
         if recording is None and self._is_due(known):
@@ -243,13 +173,11 @@ class Replayer:
             return None
         if large and (known.recordings or known.runs <= self._runs_before_pooling.get(caller, 0)):
             return None
-        if _dropped[0]:
-            _dropped[0] = False
-            release_cached_blocks()
+        release_dropped()
         if not _has_memory_to_spare(device):
             known.runs = -RUNS_AFTER_A_SHORTAGE
             return None
-        with _without_garbage_collection(), without_autocast(), on_device(device):
+        with without_garbage_collection(), without_autocast(), on_device(device):
             pool = POOLS.setdefault(device, Pool(device)) if large else None
             try:
                 recording = Recording(self.executable, inputs, sizes, copied, pool)
@@ -296,44 +224,3 @@ def _allocated_bytes(plan: Plan, sizes: tuple[int, ...]) -> float:
 def _has_memory_to_spare(device: torch.device) -> bool:
     free, total = torch.cuda.mem_get_info(device)
     return 4 * free > total
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """It might find a dropped model, and CUDA ends a capture with an error if another graph is destroyed in it."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-def _capture(
-    executable: Executable, inputs: list[Tensor], sizes: Sequence[int], pool: Pool | None
-) -> tuple[Callable[[], None], list[Tensor]]:
-    """Without `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time."""
-    graph = torch.cuda.CUDAGraph()
-    stream, lasting = _recording_stream(executable.device)
-    # What runs before the capture begins writes to memory that replays use: cuBLAS's workspace, the generator's offset.
-    current = torch.cuda.current_stream(executable.device)
-    stream.wait_stream(current)
-    with torch.cuda.stream(stream):
-        # Every recording keeps the address of cuBLAS's workspace, so it must not lie in the memory of one of them.
-        with torch.cuda.use_mem_pool(lasting):
-            matrix = torch.zeros(16, 16, dtype=torch.float16, device=executable.device)
-            torch.addmm(matrix[0], matrix @ matrix, matrix)
-        graph.capture_begin(pool.handle if pool else None, capture_error_mode="thread_local")
-        try:
-            outputs = executable.run(inputs, sizes)
-        finally:
-            graph.capture_end()
-            current.wait_stream(stream)
-    return graph.replay, outputs
-
-
-@functools.cache
-def _recording_stream(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
-    """The stream, and a pool whose memory is never given back."""
-    return torch.cuda.Stream(device), torch.cuda.MemPool()
