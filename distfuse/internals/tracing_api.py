@@ -29,6 +29,7 @@ from torch.overrides import TorchFunctionMode
 
 from distfuse.internals.expands_api import ExpandedWrites, Untraceable
 from distfuse.internals.masks_api import MaskedWrites
+from distfuse.internals.torch_api import is_in_backward
 
 __all__ = ["set_eval_frame"]
 
@@ -177,8 +178,7 @@ def _checked_inverse(rule: Callable[..., Any]) -> Callable[..., Any]:
     """torch undoes a write to `unfold`'s windows with its derivative, which zeroes the elements that none holds."""
 
     def decompose(grad: Tensor, shape: Sequence[int], dim: int, size: int, step: int) -> Any:
-        in_backward = torch._C._current_graph_task_id() != -1
-        if not in_backward and shape and (size != step or shape[dim] % size):
+        if not is_in_backward() and shape and (size != step or shape[dim] % size):
             raise Untraceable("it writes to windows of `unfold` that do not tile their tensor: write to slices")
         return rule(grad, shape, dim, size, step)
 

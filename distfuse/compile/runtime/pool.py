@@ -33,15 +33,13 @@ class Pool:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.handle = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        self.members: dict[object, Member] = {}
-        self._in_order: list[Member] = []
+        self.members: dict[object, Member] = {}  # In the order of their places.
         self._idle_from = 0
         self._grew = False
         self._misses: Counter[object] = Counter()
 
     def add(self, caller: object, purpose: object, is_idle: Callable[[], bool], drop: Callable[[], None]) -> None:
-        self.members[caller] = Member(len(self._in_order), purpose, is_idle, drop)
-        self._in_order.append(self.members[caller])
+        self.members[caller] = Member(len(self.members), purpose, is_idle, drop)
         self._grew = True
 
     def takes_turn(self, caller: object) -> bool:
@@ -50,7 +48,7 @@ class Pool:
             return False
         place = own.place
         if place < self._idle_from:
-            if not all(member.is_idle() for member in self._in_order[place : self._idle_from]):
+            if not all(member.is_idle() for member in list(self.members.values())[place : self._idle_from]):
                 return False
             if self._grew:
                 release_cached_blocks()  # The blocks that held these results before they were recorded.
@@ -66,9 +64,9 @@ class Pool:
 
     def end(self) -> None:
         """All go together: the pool's memory is freed only then, and a result in use must never be forgotten."""
-        for member in self._in_order:
+        for member in self.members.values():
             member.drop()
-        self.members, self._in_order = {}, []
+        self.members = {}
         if POOLS.get(self.device) is self:
             del POOLS[self.device]
 
