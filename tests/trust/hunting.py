@@ -7,6 +7,7 @@ check that says how it went, or raises. So logs of any seeds, shards and machine
 import contextlib
 import faulthandler
 import gc
+import itertools
 import json
 import math
 import multiprocessing
@@ -45,7 +46,7 @@ class Tally:
     """`done` has the keys that need no further run: those of this one, and those that have passed in the log."""
 
     def __init__(self, log):
-        self.log, self.counts = log, Counter()
+        self.log, self.counts, self.begun = log, Counter(), set()
         earlier = outcomes_in(log) if log and log.exists() else {}
         self.done = {key for key, outcome in earlier.items() if outcome != FAILED}
 
@@ -97,11 +98,17 @@ def hunt(cases, items_of, options, most=math.inf):
 
 def _in_workers(workers, cases, deadline, most):
     cases, counts = iter(cases), workers[0].tally.counts
+
+    def take_next(worker):
+        """In the end, workers join the cases of others: some have over a thousand items."""
+        under_way = (other.case for other in workers if other.case not in [None, *worker.cases])
+        return worker.take(next(itertools.chain(cases, under_way), None))
+
     try:
-        busy = [worker for worker in workers if worker.take(next(cases, None))]
+        busy = list(filter(take_next, workers))
         while busy and counts.total() < most and (left := deadline - time.monotonic()) > 0:
             ready = wait([worker.pipe for worker in busy], min(left, 60))
-            busy = [w for w in busy if w.pipe not in ready or w.listen() or w.take(next(cases, None))]
+            busy = [w for w in busy if w.pipe not in ready or w.listen() or take_next(w)]
     finally:
         processes = [worker.process for worker in workers if worker.process]
         for process in processes:
@@ -167,13 +174,14 @@ class _Worker:
     """A process that is started again when it dies or loses the GPU, after the item in which that happened."""
 
     def __init__(self, items_of, cache, tally):
-        self.arguments, self.tally = (items_of, cache), tally
+        self.arguments, self.tally, self.cases = (items_of, cache), tally, []
         self.process = self.pipe = self.case = self.item = None
 
     def take(self, case):
         self.case, self.item = case, None
         if case is None:
             return False
+        self.cases.append(case)
         if self.process is None:
             context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
             self.pipe, theirs = context.Pipe()
@@ -191,7 +199,8 @@ class _Worker:
         except (EOFError, ConnectionError):
             return self._restart()
         if kind == "asks":
-            self.item = None if message[0] in self.tally.done else message
+            self.item = None if message[0] in self.tally.done or message[0] in self.tally.begun else message
+            self.tally.begun.add(message[0])
             self.pipe.send(self.item is not None)
         elif kind == "checked":
             outcome, detail, usable = message

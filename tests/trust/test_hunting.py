@@ -1,6 +1,7 @@
 """The runner behind the long commands in `docs/trust.md`."""
 
 import argparse
+import functools
 import os
 import signal
 import subprocess
@@ -41,6 +42,22 @@ def test_a_crash_fails_one_item_and_a_log_counts_each_once(tmp_path, capsys):
         key: hunting.FAILED if key in ("raises", "crashes") else "agreed" for key in CHECKS
     }
     assert "crashes: the process ended: SIGKILL" in capsys.readouterr().out
+
+
+def meeting(folder):
+    def wait_for_the_other(name):
+        (folder / name).touch(exist_ok=False)
+        while len(list(folder.iterdir())) < 2:
+            time.sleep(0.01)
+        return "met"
+
+    return [(name, "", functools.partial(wait_for_the_other, name)) for name in "ab"]
+
+
+def test_workers_share_the_last_case_and_run_each_of_its_items_once(tmp_path):
+    options = options_of("--jobs", 2, "--seconds", 120)
+    options.started = time.monotonic()
+    assert hunting.hunt([tmp_path], meeting, options) == {"met": 2}
 
 
 def stalling(case):
