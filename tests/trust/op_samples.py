@@ -24,6 +24,8 @@ from tests.trust.building import build_for_gpu
 DTYPES = ("float32", "bfloat16", "int64", "bool")
 # Their results are uninitialized memory, or random numbers that a kernel draws in its own way.
 UNSPECIFIED = ("empty", "dropout", "resize_", "multi_head_attention_forward")
+# After the output and its log-sum-exp come a generator's state, which is uninitialized memory without dropout.
+FIRST_TWO_RESULTS = ("torch.ops.aten._efficient_attention_forward", "torch.ops.aten._flash_attention_forward")
 WIDER = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.float32: torch.float64}
 OPS = {op.full_name: op for op in op_db if not any(word in op.name for word in UNSPECIFIED)}
 
@@ -61,7 +63,7 @@ def assert_agrees(got, want, wider):
         assert not off.any(), f"{a[off][:4].tolist()} is not {b[off][:4].tolist()}, at {int(off.sum())} of {b.numel()}"
 
 
-def as_function(op, sample):
+def as_function(op, sample, widen=False):
     """A function of the sample's tensors, and those. Spelled out, as Dynamo takes long to trace a tree's traversal."""
     tensors, names = [], {"target": op.get_op()}
 
@@ -71,13 +73,12 @@ def as_function(op, sample):
             return f"x{len(tensors) - 1}"
         if type(x) in (list, tuple):
             return ("[{}]" if type(x) is list else "({})").format("".join(f"{spell(element)}, " for element in x))
-        names[name := f"constant{len(names)}"] = x
+        names[name := f"constant{len(names)}"] = WIDER.get(x, x) if widen and isinstance(x, torch.dtype) else x
         return name
 
     arguments = [*map(spell, (sample.input, *sample.args)), *(f"{key}={spell(x)}" for key, x in sample.kwargs.items())]
-    return eval(
-        f"lambda {', '.join(f'x{n}' for n in range(len(tensors)))}: target({', '.join(arguments)})", names
-    ), tensors
+    call = f"target({', '.join(arguments)}){'[:2]' * (op.name in FIRST_TWO_RESULTS)}"
+    return eval(f"lambda {', '.join(f'x{n}' for n in range(len(tensors)))}: {call}", names), tensors
 
 
 def is_lowered(op, sample):
@@ -142,7 +143,7 @@ def check(op, sample, symbolic=False, for_gpu=False, transposed=False):
             return "refused by eager"
         wider = want
         with contextlib.suppress(RuntimeError):
-            wider = observe(function, tensors, widen=True)
+            wider = observe(as_function(op, sample, widen=True)[0], tensors, widen=True)
         assert_agrees(got, want, wider)
     explanation = distfuse.explain(compiled)
     if for_gpu:
