@@ -35,6 +35,8 @@ from distfuse.internals.torch_api import (
 )
 from distfuse.kernels.masks import enter_layer
 
+_address = Tensor.data_ptr
+
 
 @dataclass(slots=True)
 class Pending:
@@ -131,7 +133,7 @@ class CompiledGraph:
         replayer, replayed = self._forward.replayer, None
         if replayer and not saved_tensors_are_hooked() and not torch.is_inference_mode_enabled():
             pending.caller = self._caller(inputs)
-            replayed = replayer.run(pending.caller, inputs, pending.sizes, self._results)
+            replayed = replayer.run(pending.caller, inputs, [*map(_address, inputs)], pending.sizes, self._results)
         if replayed:
             pending.recording, outputs = replayed
             pending.thread = backward_on_this_thread() if self._whole else None
@@ -155,8 +157,8 @@ class CompiledGraph:
         gradients: list[Any] = [None] * len(self.convention.needing_gradients)
         if self._whole is None:
             return gradients
+        count = len(self.program.saved_inputs)
         if recording := pending.recording:
-            count = len(self.program.saved_inputs)
             _lease = saved[count]
             saved[count:] = recording.outputs[self._results :]
             if recording.copied:
@@ -164,11 +166,18 @@ class CompiledGraph:
                 saved[:count] = map(copies.get, self.program.saved_inputs, saved)
         missing = tuple([tangent is None for tangent in incoming])
         backward = self._backwards.get(missing) or self._backward_without(missing, len(saved))
-        saved += map(incoming.__getitem__, backward.tangents)
+        saved += (tangents := [incoming[n] for n in backward.tangents])
         if not backward.settled:
             backward.settle(saved, pending.sizes)
-        slots, replayer = backward.slots, backward.replayer
-        replayed = replayer and recording and replayer.run(pending.caller, saved, pending.sizes, len(slots))
+        slots, replayed = backward.slots, None
+        if recording and backward.replayer:
+            # Asking a tensor for its address takes several cache misses.
+            addresses = [
+                *map(_address, saved[:count]),
+                *recording.output_addresses[self._results :],
+                *map(_address, tangents),
+            ]
+            replayed = backward.replayer.run(pending.caller, saved, addresses, pending.sizes, len(slots))
         if recording and not replayed:  # A replay changes no version, so its tensors must not pass for the last ones.
             saved[:] = map(alias, saved)
         outputs = replayed[1] if replayed else backward.launch(saved, pending.sizes)

@@ -37,6 +37,8 @@ class Recording:
         pool: Pool | None,
     ) -> None:
         self.copied, self.pool = copied, pool
+        # One launch for all is quicker on the host and slower on the GPU, which is the limit where layers share a pool.
+        self._copy = _copy_each if pool else copy_all
         self._dense = all(inputs[n].is_contiguous() for n in copied)
         self._buffers = [whole_span(inputs[n]).clone() for n in copied]
         self.copies = [
@@ -44,14 +46,15 @@ class Recording:
         ]
         own = dict(zip(copied, self.copies))
         inputs = [own.get(n, x) for n, x in enumerate(inputs)]
-        self._addresses = list(map(Tensor.data_ptr, inputs))
+        self._input_addresses = list(map(Tensor.data_ptr, inputs))
         self._launch, self.outputs = _capture(executable, inputs, sizes, pool)
         self._scalars = [n for n, output in enumerate(self.outputs) if not output.dim()]
         # Whoever needs outputs that were not handed out as tensors of their own holds an alias of this.
         self.lease = torch.empty(1)
         self._uses = uses_reader((self.lease, *self.copies, *self.outputs))
         self._idle_uses = self._uses()
-        addresses = [tensor.data_ptr() for tensor in (*self.copies, *self.outputs)]
+        self.output_addresses = list(map(Tensor.data_ptr, self.outputs))
+        addresses = [*map(Tensor.data_ptr, self.copies), *self.output_addresses]
         RECORDED_ADDRESSES.update(addresses)
         weakref.finalize(self, _note_dropped, addresses)
 
@@ -62,8 +65,8 @@ class Recording:
                 return False
             addresses = addresses.copy()
             for n in self.copied:
-                addresses[n] = self._addresses[n]
-        return addresses == self._addresses
+                addresses[n] = self._input_addresses[n]
+        return addresses == self._input_addresses
 
     def aliases(self, count: int) -> list[Tensor]:
         """Of the first outputs, and of the lease. Scalars are copied: programs keep their losses."""
@@ -77,11 +80,15 @@ class Recording:
         return self._uses() == self._idle_uses
 
     def replay(self, inputs: Sequence[Tensor]) -> None:
-        if self.copied and self._dense:
-            copy_all(self.copies, [inputs[n] for n in self.copied])
-        elif self.copied:
-            copy_all(self._buffers, [whole_span(inputs[n]) for n in self.copied])
+        if self.copied:
+            sources = [inputs[n] if self._dense else whole_span(inputs[n]) for n in self.copied]
+            self._copy(self.copies if self._dense else self._buffers, sources)
         self._launch()
+
+
+def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources):
+        target.copy_(source)
 
 
 def _note_dropped(addresses: list[int]) -> None:

@@ -98,12 +98,11 @@ class Replayer:
                 known.pool.end()
 
     def run(
-        self, caller: object, inputs: Sequence[Tensor], sizes: Sequence[int], handed_out: int
+        self, caller: object, inputs: Sequence[Tensor], addresses: list[int], sizes: Sequence[int], handed_out: int
     ) -> tuple[Recording, list[Tensor]] | None:
         """The recording that ran, and aliases of its first `handed_out` outputs and of its lease. None if none ran."""
         if raw_stream(self.executable.device.index):  # Side streams, and others' recordings, keep their own order.
             return None
-        addresses = list(map(Tensor.data_ptr, inputs))
         layouts = [inputs[n].stride() for n in self._tangents]  # Those of other inputs are fixed by the plan.
         with _lock:
             known = self._callers.get(caller)
