@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import itertools
 import random
 import re
 import sys
@@ -26,6 +27,7 @@ DTYPES = ("float32", "bfloat16", "int64", "bool")
 UNSPECIFIED = ("empty", "dropout", "resize_", "multi_head_attention_forward")
 # After the output and its log-sum-exp come a generator's state, which is uninitialized memory without dropout.
 FIRST_TWO_RESULTS = ("torch.ops.aten._efficient_attention_forward", "torch.ops.aten._flash_attention_forward")
+REPEATS = 8
 WIDER = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.float32: torch.float64}
 OPS = {op.full_name: op for op in op_db if not any(word in op.name for word in UNSPECIFIED)}
 
@@ -48,10 +50,10 @@ def observe(function, tensors, widen=False):
     return [*outputs, *gradients, *arguments]
 
 
-def assert_agrees(got, want, wider):
+def assert_agrees(got, want, wider, only=None):
     """An element may side with eager in a wider dtype, as eager can be the one that rounds more often."""
     tolerance = max(TOLERANCE.get(x.real.dtype, 0) for x in [*want, torch.tensor(0)] if torch.is_tensor(x))
-    for a, b, c in zip(got, want, wider, strict=True):
+    for a, b, c in itertools.compress(zip(got, want, wider, strict=True), only or itertools.repeat(True)):
         if not torch.is_tensor(b) or not (b.is_floating_point() or b.is_complex()) or b.layout != torch.strided:
             torch.testing.assert_close(a, b, equal_nan=True)
             continue
@@ -114,6 +116,24 @@ def _divides_by_zero(function, tensors):
     return False
 
 
+def _repeatable(function, tensors, want):
+    """Which of its results eager gives again. It adds with atomics in bf16, and leaves some gradients uninitialized."""
+    torch.use_deterministic_algorithms(True, warn_only=True)  # This fills new memory with NaN.
+    try:
+        others = [observe(function, tensors) for _ in range(REPEATS)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+    def repeats(number):
+        with contextlib.suppress(AssertionError):
+            for other in others:
+                assert_agrees(other, want, want, [n == number for n in range(len(want))])
+            return True
+        return False
+
+    return list(map(repeats, range(len(want))))
+
+
 def check(op, sample, symbolic=False, for_gpu=False, transposed=False):
     """Says how the sample went, or raises."""
     function, tensors = as_function(op, sample)
@@ -144,7 +164,11 @@ def check(op, sample, symbolic=False, for_gpu=False, transposed=False):
         wider = want
         with contextlib.suppress(RuntimeError):
             wider = observe(as_function(op, sample, widen=True)[0], tensors, widen=True)
-        assert_agrees(got, want, wider)
+        try:
+            assert_agrees(got, want, wider)
+        except AssertionError:
+            assert_agrees(got, want, wider, _repeatable(function, tensors, want))
+            return "agreed where eager agrees with itself"
     explanation = distfuse.explain(compiled)
     if for_gpu:
         build_for_gpu(compiled)

@@ -1,10 +1,14 @@
 """Seeded slices of torch's op samples and of random programs. `docs/trust.md` has the commands for the whole."""
 
+import contextlib
+import itertools
 import random
+import types
 
 import pytest
 import torch
 
+import distfuse
 from tests.trust import architectures, indices, op_samples, programs, shardings
 
 CASES = random.Random(0).sample([(name, dtype) for name in sorted(op_samples.OPS) for dtype in op_samples.DTYPES], 80)
@@ -19,6 +23,17 @@ def test_torchs_op_samples_agree_with_eager(dtype, kernels):
             print(name, sample.summary())
             outcomes.append(op_samples.check(op_samples.OPS[name], sample))
     assert "agreed, with kernels" in outcomes
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("wrong", "excused"), [(0, False), (1, True)])
+def test_only_a_result_that_eager_does_not_repeat_is_excused(wrong, excused, monkeypatch):
+    calls = itertools.count()
+    op = types.SimpleNamespace(name="drifts", get_op=lambda: lambda x: (x + 1, x + next(calls)))
+    sample = types.SimpleNamespace(input=torch.ones(3), args=(), kwargs={})
+    monkeypatch.setattr(distfuse, "jit", lambda *_, **__: lambda x: (x + 1 + (wrong == 0), x + 0.5 * wrong))
+    with contextlib.nullcontext() if excused else pytest.raises(AssertionError, match="is not"):
+        assert op_samples.check(op, sample) == "agreed where eager agrees with itself"
 
 
 @pytest.mark.parametrize(("family", "count"), [("general", 12), ("thin", 4), ("integers", 4), ("halves", 4)])
