@@ -1,5 +1,7 @@
 """Comparing compiled functions and small models with eager PyTorch."""
 
+import re
+
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -98,3 +100,9 @@ def train_step(model, batch, autocast=None):
 
 def distance(got, want):
     return float((got.float() - want.float()).norm() / want.float().norm())
+
+
+def waits_before_it_touches_memory(machine_code):
+    """For the kernel before it, on every path: ACQBULK is that wait, and a predicate would stand before its name."""
+    first = re.search(r"(@\S+\s+)?\b(ACQBULK|LDG|LDGSTS|STG|LD|ST|ATOMG?|REDG?|BRA|EXIT)\b", machine_code)
+    return first[0] == "ACQBULK"

@@ -52,8 +52,12 @@ def lower(
     arch: int,
     warps: int,
     stages: int,
+    prologue: str,
 ) -> Lowered:
-    """Run the compiler's stages, without `triton.compile`, whose cache first hashes all of libtriton."""
+    """Run the compiler's stages, without `triton.compile`, whose cache first hashes all of libtriton.
+
+    The `prologue` is PTX that goes before the kernel's first instruction, once Triton can no longer move anything.
+    """
     target = GPUTarget("cuda", arch, 32)
     backend = make_backend(target)
     # Without `debug`, Triton drops `device_assert`.
@@ -73,10 +77,16 @@ def lower(
             target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
         )
     metadata = {"target": target, **vars(options)}
-    results = {}
+    results: dict[str, Any] = {}
     for name, run in passes.items():
-        module = results[name] = run(module, metadata)
+        module = run(module, metadata)
+        module = results[name] = _with_prologue(module, prologue) if name == "ptx" else module
     return Lowered(results["ptx"], results["cubin"], metadata)
+
+
+def _with_prologue(ptx: str, prologue: str) -> str:
+    start = ptx.index("\n{\n", ptx.index(".visible .entry")) + 3
+    return ptx[:start] + prologue + ptx[start:]
 
 
 def compiler_identity(arch: int) -> tuple[object, ...]:

@@ -25,6 +25,10 @@ _OWN_VERSION = storage.source_digest([Path(__file__), Path(triton_api.__file__)]
 # Triton appends pointers to global and profiling scratch memory to every kernel's parameters.
 SCRATCH_POINTERS = 2
 
+# From this architecture on, a kernel that itself waits for the results of the one before may start as that one ends.
+_FIRST_TO_START_EARLY = 90
+_WAIT = "griddepcontrol.wait;\n"
+
 
 @dataclasses.dataclass(frozen=True)
 class Binary:
@@ -37,6 +41,7 @@ class Binary:
     types: tuple[str, ...]
     registers: int
     spills: int  # Bytes of stack. Besides spilled registers, fp32 sin, cos and tan keep a small table there.
+    starts_early: bool
 
 
 def function_from_source(source: str, name: str, path: str | None = None) -> triton.JITFunction:
@@ -99,7 +104,8 @@ def _compile(
 ) -> Binary:
     types = {name: kind.removesuffix(":16") for name, kind in signature.items()}
     aligned = [name for name, kind in signature.items() if kind.startswith("*") or kind.endswith(":16")]
-    lowered = lower(function, types, constants, aligned, arch=arch, warps=warps, stages=stages)
+    prologue = _WAIT if arch >= _FIRST_TO_START_EARLY else ""
+    lowered = lower(function, types, constants, aligned, arch=arch, warps=warps, stages=stages, prologue=prologue)
     metadata = lowered.metadata
     if metadata["global_scratch_size"] or metadata["profile_scratch_size"]:
         raise NotImplementedError(
@@ -121,6 +127,7 @@ def _compile(
         types=tuple(signature.values()),
         registers=int(usage["REG"]),
         spills=int(usage["STACK"]),
+        starts_early=bool(prologue),
     )
 
 

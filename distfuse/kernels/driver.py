@@ -6,7 +6,7 @@ import functools
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
+from ctypes import byref, c_char_p, c_int, c_void_p
 from typing import Any
 
 from distfuse.kernels.binary import SCRATCH_POINTERS, Binary
@@ -19,6 +19,10 @@ _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _CACHE_PREFER_SHARED = 1
 _CAPTURE_MODE_RELAXED = 2
 _SHARED_WITHOUT_OPTING_IN = 48 * 1024
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+# A CUlaunchAttribute, and the fields of a CUlaunchConfig: grid, block, shared memory, stream, attributes, their count.
+_START_EARLY = (ctypes.c_uint64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
+_CONFIGURATION = "<7I4xQQI4x"
 
 # Every value fills one slot of eight bytes. The driver reads from each as many as the kernel declares.
 _SLOT = 8
@@ -49,22 +53,22 @@ def load(binary: Binary, device_index: int) -> Callable[..., None]:
     `args` are addresses, integers and floats in the order of `binary.types`, and `stream` is a raw handle. The driver
     copies them before `launch` returns, also into a CUDA graph under capture. Any thread may call it.
     """
-    layout = struct.Struct("<I4xQ" + "".join(map(_format, binary.types)))
+    layout = struct.Struct(_CONFIGURATION + "".join(map(_format, binary.types)))
     cuda = _library()
     context, function = _load_function(binary, device_index)
-    pack, launch_kernel = layout.pack_into, cuda.cuLaunchKernel
+    pack, launch_kernel = layout.pack_into, cuda.cuLaunchKernelEx
+    threads, attributes = 32 * binary.warps, ctypes.addressof(_START_EARLY)
     local = threading.local()
 
     def prepare_thread() -> tuple[Any, tuple[object, ...]]:
         # ctypes lets go of the GIL during a call, so each thread packs into a buffer of its own.
         slots = len(binary.types) + SCRATCH_POINTERS
-        buffer = (ctypes.c_uint64 * (2 + slots))()
-        parameters = (c_void_p * slots)(*(ctypes.addressof(buffer) + _SLOT * (2 + slot) for slot in range(slots)))
-        programs, stream = c_uint.from_buffer(buffer, 0), c_void_p.from_buffer(buffer, _SLOT)
+        buffer = (ctypes.c_uint64 * (layout.size // _SLOT + SCRATCH_POINTERS))()
+        first = ctypes.addressof(buffer) + struct.calcsize(_CONFIGURATION)
+        parameters = (c_void_p * slots)(*(first + _SLOT * slot for slot in range(slots)))
         if _current_context() is None:  # As on autograd's threads, until they call the runtime.
             _call("cuCtxSetCurrent", context)
-        call = (function, programs, 1, 1, 32 * binary.warps, 1, 1, binary.shared, stream, parameters, None)
-        local.state = buffer, call
+        local.state = buffer, (buffer, function, parameters, None)
         return local.state
 
     def launch(programs: int, stream: int, *args: float) -> None:
@@ -74,10 +78,13 @@ def load(binary: Binary, device_index: int) -> Callable[..., None]:
             buffer, call = local.state
         except AttributeError:
             buffer, call = prepare_thread()
+        # Any stream but the default one may be recording a graph, which has no gaps to close.
+        early = binary.starts_early and not stream
+        configuration = programs, 1, 1, threads, 1, 1, binary.shared, stream, attributes, early
         try:
-            pack(buffer, 0, programs, stream, *args)
+            pack(buffer, 0, *configuration, *args)
         except (struct.error, OverflowError):
-            _pack_slowly(binary, layout, buffer, programs, stream, args)
+            _pack_slowly(binary, layout, buffer, configuration, args)
         status = launch_kernel(*call)
         if status:
             if _current_context() != context.value:  # Another device is current.
@@ -104,15 +111,15 @@ def _format(kind: str) -> str:
 
 
 def _pack_slowly(
-    binary: Binary, layout: struct.Struct, buffer: Any, programs: int, stream: int, args: tuple[float, ...]
+    binary: Binary, layout: struct.Struct, buffer: Any, configuration: tuple[int, ...], args: tuple[float, ...]
 ) -> None:
     """Pack floats beyond fp32's range as infinities, as a cast would, or say what is wrong with the arguments."""
     try:
         cast = [ctypes.c_float(x).value if kind == "fp32" else x for kind, x in zip(binary.types, args, strict=True)]
-        layout.pack_into(buffer, 0, programs, stream, *cast)
+        layout.pack_into(buffer, 0, *configuration, *cast)
     except (struct.error, TypeError, ValueError, OverflowError) as error:
         raise ValueError(
-            f"{binary.name} takes {binary.types}, which do not hold {args} (with {programs} programs): "
+            f"{binary.name} takes {binary.types}, which do not hold {args} (with {configuration[0]} programs): "
             "pass one number for each, and declare 64 bits for large integers"
         ) from error
 

@@ -10,7 +10,7 @@ from distfuse.capture.calling import CompiledGraph
 from distfuse.compile.runtime.building import start_building, wait_for
 from distfuse.compile.target import Target
 from distfuse.kernels.binary import disassemble
-from tests.support import llama
+from tests.support import llama, waits_before_it_touches_memory
 
 SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 MEGABYTE = 2**20
@@ -47,8 +47,10 @@ def test_every_kernel_compiles_for_sm_90_without_spills_and_with_wide_loads(plan
     binaries = wait_for(start_building([kernel for _, kernel in kernels], Target("triton", arch=90)))
     assert len(binaries) > 20 and [binary.name for binary in binaries if binary.spills] == []
     for (launch, _), binary in zip(kernels, binaries):
+        code = disassemble(binary)
+        assert binary.starts_early and waits_before_it_touches_memory(code), binary.name
         if any(value.nbytes >= 32 * MEGABYTE for fusion in launch for value in fusion.reads):
-            assert re.search(r"LDG(STS)?\.E[\w.]*\.128", disassemble(binary)), binary.name
+            assert re.search(r"LDG(STS)?\.E[\w.]*\.128", code), binary.name
 
 
 def test_only_the_four_frozen_products_and_attention_are_library_calls(plans):

@@ -4,6 +4,7 @@ import pytest
 
 from distfuse.kernels import binary as module
 from distfuse.kernels.binary import compile_kernel, disassemble, function_from_source
+from tests.support import waits_before_it_touches_memory
 
 SOURCE = """
 import triton
@@ -39,6 +40,12 @@ def test_a_binary_describes_itself_and_pickles():
     assert (binary.name, binary.warps, binary.types, binary.spills) == ("rows", 4, ("*fp32", "i64:16"), 0)
     assert binary.registers > 0 and binary.shared > 0 and binary.cubin.startswith(b"\x7fELF")
     assert pickle.loads(pickle.dumps(binary)) == binary
+
+
+@pytest.mark.parametrize(("arch", "early"), [(80, False), (90, True)])
+def test_a_kernel_waits_for_the_one_before_where_it_can_start_early(arch, early):
+    binary = build(arch=arch)
+    assert binary.starts_early == waits_before_it_touches_memory(disassemble(binary)) == early
 
 
 def test_declared_divisibility_gives_128_bit_loads():

@@ -19,6 +19,14 @@ INVALID_CONTEXT, INVALID_HANDLE = 201, 400
 MESSAGE = b"too many resources"
 
 
+class Attribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
+
+
+class Configuration(ctypes.Structure):
+    _fields_ = (("geometry", c_uint * 7), ("stream", c_void_p), ("attributes", POINTER(Attribute)), ("count", c_uint))
+
+
 class MockDriver:
     def __init__(self):
         self.formats = ""
@@ -43,7 +51,7 @@ class MockDriver:
         self.export("cuGetErrorString", lambda _, out: out.__setitem__(0, MESSAGE), c_int, POINTER(c_char_p))
         number = POINTER(ctypes.c_uint64)
         self.export("cuStreamGetCaptureInfo_v2", self.capture_info, c_void_p, POINTER(c_int), number, *[c_void_p] * 3)
-        self.export("cuLaunchKernel", self.launch, c_void_p, *[c_uint] * 7, c_void_p, handle, c_void_p)
+        self.export("cuLaunchKernelEx", self.launch, POINTER(Configuration), c_void_p, handle, c_void_p)
 
     def export(self, name, function, *parameters):
         callback = ctypes.CFUNCTYPE(c_int, *parameters)(lambda *args: function(*args) or 0)
@@ -73,8 +81,7 @@ class MockDriver:
         out[0] = FUNCTION
         return 0 if (module, name) == (MODULE, b"kernel") else INVALID_HANDLE
 
-    def launch(self, function, *rest):
-        *geometry, stream, parameters, extra = rest
+    def launch(self, configuration, function, parameters, extra):
         if self.contexts[-1] is None:
             return INVALID_CONTEXT
         if function != FUNCTION or self.contexts[-1] != self.loads[-1][1] or extra:
@@ -84,7 +91,9 @@ class MockDriver:
             struct.unpack(code, ctypes.string_at(parameters[n], struct.calcsize(code)))[0]
             for n, code in enumerate(self.formats + "QQ")
         ]
-        self.launches.append((geometry, stream, values))
+        given = configuration.contents
+        self.launches.append((list(given.geometry), given.stream, values))
+        self.launch_attributes = {x.id: x.value[0] for x in given.attributes[: given.count]}
         return self.status
 
 
@@ -96,8 +105,8 @@ def cuda(monkeypatch):
     driver.load.cache_clear()
 
 
-def load(*kinds, shared=0, device=0):
-    return driver.load(Binary("kernel", b"\x7fELF\x00\x01", shared, 8, kinds, 32, 0), device)
+def load(*kinds, shared=0, device=0, starts_early=False):
+    return driver.load(Binary("kernel", b"\x7fELF\x00\x01", shared, 8, kinds, 32, 0, starts_early), device)
 
 
 def test_arguments_reach_the_driver_followed_by_null_scratch_pointers(cuda):
@@ -106,6 +115,12 @@ def test_arguments_reach_the_driver_followed_by_null_scratch_pointers(cuda):
     load("*bf16", "i32", "i64:16", "fp32", "fp64", "i1", "*i1", "i32:16", shared=1024)(70000, STREAM, *values)
     assert cuda.launches == [([70000, 1, 1, 256, 1, 1, 1024], STREAM, [*values, 0, 0])]
     assert not cuda.attributes
+
+
+@pytest.mark.parametrize(("waits", "stream", "attributes"), [(False, 0, {}), (True, 0, {6: 1}), (True, STREAM, {})])
+def test_a_kernel_starts_early_only_if_it_waits_and_no_graph_can_be_recording(cuda, waits, stream, attributes):
+    load(starts_early=waits)(1, stream)
+    assert cuda.launch_attributes == attributes
 
 
 def test_a_module_is_loaded_once_in_the_devices_context_even_under_capture(cuda):

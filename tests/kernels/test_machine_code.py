@@ -9,15 +9,17 @@ from distfuse.kernels import cross_entropy, mask_tiles, sparse_attention
 from distfuse.kernels.binary import disassemble
 from distfuse.kernels.launch import compile_for
 from distfuse.kernels.masks import Mask
+from tests.support import waits_before_it_touches_memory
 
 
 @pytest.fixture
 def binaries(monkeypatch):
-    """Collects each launch's binary instead of running it."""
+    """Collects each launch's binary instead of running it. All must be safe to start early."""
     compiled = []
 
     def launch(function, programs, *args, warps, stages, **constants):
         compiled.append(compile_for(function, args, constants, arch=90, warps=warps, stages=stages))
+        assert waits_before_it_touches_memory(disassemble(compiled[-1]))
 
     for module in (cross_entropy, mask_tiles, sparse_attention):
         monkeypatch.setattr(module, "launch", launch)
