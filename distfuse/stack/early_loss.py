@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from distfuse.capture.record import RECORD
+from distfuse.compile.runtime.memory import send_to_host
 from distfuse.internals.torch_api import tree_map, version_of
 from distfuse.stack.patching import temporarily, when_imported, wrap
 
@@ -31,17 +32,11 @@ class _Sent:
 
     def __init__(self, loss: Tensor) -> None:
         self._loss, self._version = loss.detach(), version_of(loss)
-        self._copy = self._loss.to("cpu", non_blocking=True, copy=True)
-        self._arrived = torch.cuda.current_stream(loss.device).record_event() if loss.is_cuda else None
+        self.wait = send_to_host(self._loss)
 
     def is_copy_of(self, loss: Tensor) -> bool:
         same = loss.device == self._loss.device and loss.is_set_to(self._loss)
         return same and version_of(self._loss) == self._version
-
-    def wait(self) -> Tensor:
-        if self._arrived:
-            self._arrived.synchronize()
-        return self._copy
 
 
 class _Loss(Tensor):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from distfuse.compile.runtime.memory import send_to_host
 from distfuse.kernels.cross_entropy import LossOptions, cross_entropy
 
 CHUNK_BYTES = 256 * 2**20  # Twice this for a head that trains: each chunk reads and writes all of its gradient.
@@ -165,13 +166,10 @@ def _labels_reader(labels: Tensor, weight: Tensor, ignore_index: int) -> Callabl
     """Starts the labels on their way to the host, if they are worth it, for `_rows_worth_keeping`."""
     if labels.is_cuda and (len(labels) * weight.numel() < WORTH_A_SYNC or torch.cuda.is_current_stream_capturing()):
         return lambda: None
-    seen = labels.to("cpu", non_blocking=True)
-    arrived = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
+    wait = send_to_host(labels)
 
     def read() -> Tensor | None:
-        if arrived:
-            arrived.synchronize()
-        kept = _rows_worth_keeping(seen, len(weight), ignore_index, ROW_TILE if labels.is_cuda else 1)
+        kept = _rows_worth_keeping(wait(), len(weight), ignore_index, ROW_TILE if labels.is_cuda else 1)
         _last_batch["full"] = kept is None
         return None if kept is None else kept.to(labels.device, non_blocking=True)
 

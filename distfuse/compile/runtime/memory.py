@@ -1,4 +1,4 @@
-"""Tensors as plans need them: aligned, in a given layout, or side by side."""
+"""Tensors as plans need them: aligned, in a given layout, side by side, or on the host."""
 
 import math
 import warnings
@@ -35,6 +35,19 @@ def conform(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
         if all(size == 1 or a == b for size, a, b in zip(tensor.shape, found, strides)):
             return tensor.as_strided(tensor.shape, strides)
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def send_to_host(tensor: Tensor) -> Callable[[], Tensor]:
+    """Starts a copy. The result waits for that alone, and not for work that the GPU is given meanwhile."""
+    copy = tensor.to("cpu", non_blocking=True, copy=True)
+    arrived = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def wait() -> Tensor:
+        if arrived:
+            arrived.synchronize()
+        return copy
+
+    return wait
 
 
 def check_shape(result: Tensor, traced: tuple[int, ...], op: object) -> None:
