@@ -48,8 +48,13 @@ def models(tiny_llama):
     ("spoiled", "early_tests"), [({"before": math.nan}, 5), ({"before": math.inf}, 6), ({"after": math.nan}, 4)]
 )
 def test_a_loss_that_is_not_finite_stays_out_of_the_log(spoiled, early_tests, models, tmp_path, monkeypatch):
-    waits, wait = [], early_loss._Sent.wait
-    monkeypatch.setattr(early_loss._Sent, "wait", lambda sent: waits.append(sent) or wait(sent))
+    waits, send = [], early_loss.send_to_host
+
+    def counted(loss):
+        wait = send(loss)
+        return lambda: waits.append(loss) or wait()
+
+    monkeypatch.setattr(early_loss, "send_to_host", counted)
     got, want = (train(copy.deepcopy(model), tmp_path, **spoiled).state.log_history[0]["loss"] for model in models)
     assert math.isfinite(want) and got == pytest.approx(want, rel=1e-4)
     assert len(waits) == early_tests  # None of them for the eager model.
