@@ -89,7 +89,7 @@ def explain(compiled: Any) -> Explanation:
 
 def _record_of(compiled: Any) -> Record:
     from distfuse.capture.backend import TORCH_COMPILE_RECORD
-    from distfuse.internals.tracing_api import came_from_torch_compile
+    from distfuse.internals.dynamo_api import came_from_torch_compile
 
     # A wrapper, such as DDP, may have been put around the compiled module.
     for part in compiled.modules() if hasattr(compiled, "modules") else [compiled]:

@@ -30,7 +30,7 @@ from distfuse.compile.reproducing import leaving_script, script_of
 from distfuse.compile.runtime.memory import can_be_moved
 from distfuse.compile.runtime.tuning import start_tuning
 from distfuse.compile.target import target_for
-from distfuse.internals import expands_api, tracing_api
+from distfuse.internals import dynamo_api, expands_api, tracing_api
 
 MOST_CAPTURED_OPS = 50_000
 # Beyond torch's core set.
@@ -63,7 +63,7 @@ class Backend:
     observer: threading.local = field(default_factory=threading.local)
 
     def __call__(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Function:
-        if found := tracing_api.graph_break_of(module):
+        if found := dynamo_api.graph_break_of(module):
             self.record.graph_breaks[f"{found[0].splitlines()[0]} ({describe_frame(found[1])})"] = None
         notes: list[str] = []
 
@@ -92,7 +92,7 @@ class Backend:
 
             return with_local_tensors(function, arguments, examples, compile_locally)
 
-        whole = not found and self.code and tracing_api.pure_frame_being_captured(only_fills) is self.code()
+        whole = not found and self.code and dynamo_api.pure_frame_being_captured(only_fills) is self.code()
         compiled = self._or_eagerly(module.forward, attempt)
         return self._observable(compiled) if whole else compiled
 

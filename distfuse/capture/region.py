@@ -11,9 +11,9 @@ from typing import Any
 
 from distfuse.capture.backend import Backend, Call, describe_frame
 from distfuse.capture.record import Record
-from distfuse.internals import tracing_api
+from distfuse.internals import dynamo_api
+from distfuse.internals.dynamo_api import set_eval_frame
 from distfuse.internals.torch_api import GLOBAL_HOOKS, is_transformed
-from distfuse.internals.tracing_api import set_eval_frame
 
 MOST_GRAPHS = 32
 _numbers = itertools.count()
@@ -26,12 +26,12 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 class Region:
     def __init__(self, function: Callable[..., Any], name: str, record: Record, owns_weights: bool = False) -> None:
         self.name, self.record = name, record
-        traceable = isinstance(function, types.FunctionType) and not tracing_api.dynamo_skips(function)
+        traceable = isinstance(function, types.FunctionType) and not dynamo_api.dynamo_skips(function)
         self._function = _with_own_code(function) if traceable else types.MethodType(_with_own_code(_call), function)
         self._backend = Backend(record, name, owns_weights, code=weakref.ref(self._function.__code__))
         self._captures: Counter[types.CodeType] = Counter()
-        events = tracing_api.FrameEvents(self._may_capture, self._backend.guard_failed, self._gave_up)
-        self._callback = tracing_api.frame_callback(self._backend, events)
+        events = dynamo_api.FrameEvents(self._may_capture, self._backend.guard_failed, self._gave_up)
+        self._callback = dynamo_api.frame_callback(self._backend, events)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         function = self._function
@@ -66,7 +66,7 @@ class Region:
         return True
 
     def _gave_up(self, code: types.CodeType, error: Exception) -> None:
-        source = describe_frame(tracing_api.last_user_frame(error)) or f"{code.co_filename}:{code.co_firstlineno}"
+        source = describe_frame(dynamo_api.last_user_frame(error)) or f"{code.co_filename}:{code.co_firstlineno}"
         reason = " ".join(str(error).strip().partition("\n  Hint")[0].partition("\n\n")[0].split())
         self.record.give_up(self.name, f"Dynamo could not capture it: {reason}", source, error)
 

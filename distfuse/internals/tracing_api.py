@@ -1,24 +1,17 @@
-"""Dynamo's frame hook and AOTAutograd's tracer, as they are in torch 2.11 and 2.13. They import slowly."""
+"""AOTAutograd's tracer, as it is in torch 2.11 and 2.13. It imports slowly."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
-import torch._dynamo
 from torch import Tensor, fx
-from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import convert_frame, exc, guards, trace_rules
-from torch._dynamo.hooks import Hooks
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import aot_autograd
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch._aot_autograd.schemas import AOTConfig, OutputType
@@ -30,128 +23,6 @@ from torch.overrides import TorchFunctionMode
 from distfuse.internals.expands_api import ExpandedWrites, Untraceable
 from distfuse.internals.masks_api import MaskedWrites
 from distfuse.internals.torch_api import is_in_backward
-
-__all__ = ["set_eval_frame"]
-
-DYNAMO_SETTINGS = {
-    # We count each region's graphs ourselves.
-    "recompile_limit": 2**30,
-    "accumulated_recompile_limit": 2**30,
-    # By default a hook that is added after capture is silently never called.
-    "skip_nnmodule_hook_guards": False,
-    # By default a parameter that is frozen, cast or moved in place can pass for the one that was captured.
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    # Blocks are small enough for DDP to overlap its buckets with, as they are.
-    "optimize_ddp": False,
-    "suppress_errors": False,
-}
-
-
-@dataclass(frozen=True)
-class FrameEvents:
-    """What a region hears from Dynamo. `may_capture` is asked first; `gave_up` may raise."""
-
-    may_capture: Callable[[Any], bool]
-    guard_failed: Callable[[str], None]
-    gave_up: Callable[[Any, Exception], None]
-
-
-class _Callback:
-    """Dynamo calls this for each frame that has no graph with passing guards, and for no other."""
-
-    def __init__(self, backend: Callable[..., Any], events: FrameEvents) -> None:
-        hooks = Hooks(guard_fail_fn=lambda failure: events.guard_failed(failure.reason))
-        converter = convert_frame.convert_frame(backend, hooks)
-        converter._inner_convert = _Converter(converter._inner_convert, events)  # type: ignore[assignment]
-        # Dynamo follows this attribute to the backend, which keys the graphs that it keeps for a code object.
-        self._torchdynamo_orig_backend = convert_frame.catch_errors_wrapper(converter, hooks)
-
-    def __call__(self, *frame: Any) -> Any:
-        # Sizes that are equal by chance must not become one symbol.
-        with torch._dynamo.config.patch(DYNAMO_SETTINGS), fx.experimental._config.patch(use_duck_shape=False):
-            return self._torchdynamo_orig_backend(*frame)
-
-
-class _Converter:
-    def __init__(self, convert: Any, events: FrameEvents) -> None:
-        self._convert, self._events = convert, events
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._convert, name)
-
-    def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._events.may_capture(frame.f_code):
-            return convert_frame.ConvertFrameReturn(apply_to_code=False)
-        try:
-            with _without_asides():
-                return self._convert(frame, *args, **kwargs)
-        except exc.BackendCompilerFailed as error:
-            raise error.inner_exception from error.inner_exception.__cause__
-        except Exception as error:
-            self._events.gave_up(frame.f_code, error)
-            if isinstance(error, exc.Unsupported | exc.UserError):
-                raise
-            # Often the program's own mistake. Running it eagerly raises torch's usual error, or else works.
-            return convert_frame.ConvertFrameReturn(apply_to_code=False)
-
-
-@contextlib.contextmanager
-def _without_asides() -> Iterator[None]:
-    """Python's search for garbage, and Dynamo's timing of its guards for a log, take a tenth of a capture."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))
-    try:
-        with mock.patch.object(guards, "profile_guard_manager", lambda *_: 0.0, create=True):
-            yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-def frame_callback(backend: Callable[..., Any], events: FrameEvents) -> Any:
-    """What to give `set_eval_frame` to have frames captured for `backend`."""
-    torch._dynamo.optimize("eager")(lambda: None)  # Applies Dynamo's one-time patches.
-    torch._dynamo.mutation_guard.install_generation_tagging_init()
-    return _Callback(backend, events)
-
-
-def dynamo_skips(function: Any) -> bool:
-    return trace_rules.check(function)
-
-
-def pure_frame_being_captured(excused: Callable[[Any, Any], bool]) -> Any:
-    """Inside a backend: the code whose graph it got, unless running that code also changes Python objects.
-
-    `excused` is asked about each object, with the names of the attributes that are set on it.
-    """
-    frame = InstructionTranslator.current_tx()
-    effects = frame.output.side_effects
-
-    def restores(thing: Any) -> bool:
-        """It only sets attributes to the constants that they already hold, as after a `try ... finally`."""
-        stores, real = effects.store_attr_mutations.get(thing), vars(thing).get("value")
-        constants = bool(stores) and all(value.is_python_constant() for value in stores.values())
-        return excused(real, stores or ()) or (
-            constants and all(getattr(real, name, ...) is value.as_python_constant() for name, value in stores.items())
-        )
-
-    changed = [x for x in effects.id_to_variable.values() if effects.is_modified(x) and not restores(x)]
-    lasting = [
-        x for x in changed if "Existing" in type(x.mutation_type).__name__ or effects.store_attr_mutations.get(x)
-    ]
-    return None if lasting or effects.tensor_hooks or effects.save_for_backward else frame.f_code
-
-
-def last_user_frame(error: Exception) -> Any:
-    stack = getattr(error, "real_stack", None)
-    return stack[-1] if stack else None
-
-
-def graph_break_of(module: fx.GraphModule) -> tuple[str, Any] | None:
-    """Why this graph ends before its function does, and at which line."""
-    reason = getattr(module, "compile_subgraph_reason", None)
-    return (
-        (reason.reason, reason.user_stack[-1] if reason.user_stack else None) if reason and reason.graph_break else None
-    )
 
 
 @functools.cache
@@ -389,7 +260,3 @@ def _alias(info: Any, first_output: int, first_base: int, fakes: Sequence[Any]) 
         with fakes[info.base_idx].fake_mode, torch.no_grad(), enable_python_dispatcher():
             example = torch._C._functionalization.apply_view_meta_sequence(fakes[info.base_idx], views)
     return Alias(start + info.base_idx, of_argument, info.requires_grad, replay, example)
-
-
-def came_from_torch_compile(compiled: Any) -> bool:
-    return isinstance(compiled, torch._dynamo.OptimizedModule) or hasattr(compiled, "_torchdynamo_orig_callable")
