@@ -30,7 +30,7 @@ from distfuse.compile.reproducing import leaving_script, script_of
 from distfuse.compile.runtime.memory import can_be_moved
 from distfuse.compile.runtime.tuning import start_tuning
 from distfuse.compile.target import target_for
-from distfuse.internals import dynamo_api, expands_api, tracing_api
+from distfuse.internals import dynamo_api, tracing_api, writes_api
 
 MOST_CAPTURED_OPS = 50_000
 # Beyond torch's core set.
@@ -77,8 +77,8 @@ class Backend:
             if ops > MOST_CAPTURED_OPS:  # Before tracing, which takes several times as long.
                 raise Unsupported(f"it has {ops} ops, over the limit of {MOST_CAPTURED_OPS}: compile it in parts")
             with stage("rewritten before autodiff"):
-                if expands_api.writes_through_expand_in_nested_graph(module):
-                    raise Unsupported(expands_api.REFUSAL)
+                if writes_api.writes_through_expand_in_nested_graph(module):
+                    raise Unsupported(writes_api.REFUSAL)
                 rewritten = rewrite_coarsely(module, notes)
                 examples = unwrap_floats(rewritten)
                 function = fx.Interpreter(rewritten).run

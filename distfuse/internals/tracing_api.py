@@ -20,9 +20,9 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 
-from distfuse.internals.expands_api import ExpandedWrites, Untraceable
 from distfuse.internals.masks_api import MaskedWrites
 from distfuse.internals.torch_api import is_in_backward
+from distfuse.internals.writes_api import CheckedWrites, Untraceable
 
 
 @functools.cache
@@ -162,7 +162,7 @@ def trace_joint(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTe
 
     def flat(*args: Any) -> list[Any]:
         before = [getattr(arg, "grad_fn", None) for arg in args]
-        with fx.traceback.preserve_node_meta(), ExpandedWrites(), MaskedWrites(), _LearnedFills():
+        with fx.traceback.preserve_node_meta(), CheckedWrites(), MaskedWrites(), _LearnedFills():
             results = list(function(*args))
         seen.append(_histories(args, before, results))
         return results

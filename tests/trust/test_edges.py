@@ -1,5 +1,7 @@
 """Corners in which a compiler is tempted to differ from eager PyTorch."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -196,6 +198,37 @@ def test_a_write_through_any_other_expansion_is_left_to_eager(write, mode):
 
     with mode(), pytest.warns(distfuse.FallbackWarning, match="writes through `expand`"):
         torch.testing.assert_close(distfuse.jit(function)(x := data(4)), function(x))
+
+
+@pytest.mark.parametrize(
+    ("write", "crosses"),
+    [
+        (lambda a, b: torch._foreach_mul_([a, a], 2), True),
+        (lambda a, b: torch._foreach_add_([a, b], [b, a]), True),
+        (lambda a, b: torch._foreach_add_([a[1:], b[1:]], [b[:-1], a[:-1]]), True),
+        (lambda a, b: torch._foreach_mul_([a, b], [a, b]), False),
+        (lambda a, b: torch._foreach_add([a, b], [b, a]), False),
+    ],
+)
+@pytest.mark.skipif(DEVICE != "cpu", reason="eager's own writes race on a GPU")
+def test_a_write_to_a_list_that_crosses_its_operands_is_left_to_eager(write, crosses):
+    def function(a, b):
+        write(a, b)
+        return a + 2 * b
+
+    a, b = data(4), data(4)
+    with pytest.warns(distfuse.FallbackWarning, match="one by one") if crosses else contextlib.nullcontext():
+        got = distfuse.jit(function, strict=not crosses)(a.clone(), b.clone())
+    torch.testing.assert_close(got, function(a, b))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="eager's own writes race on a GPU")
+def test_a_write_to_a_list_of_arguments_that_come_to_overlap_is_left_to_eager():
+    compiled, x = distfuse.jit(lambda a, b: torch._foreach_mul_([a, b], 2)), torch.ones(4)
+    compiled(data(3), data(3))
+    with pytest.warns(distfuse.FallbackWarning, match="one by one"):
+        compiled(x[:3], x[1:])
+    assert x.tolist() == [2, 4, 4, 2]
 
 
 def overwritten_through_expand(x):

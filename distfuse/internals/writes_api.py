@@ -1,7 +1,8 @@
-"""Writes through `expand`, which torch traces wrongly.
+"""Writes that torch traces wrongly.
 
-It carries such a write back as `base + (written - base)`, summed over the repeats. That loses digits, makes NaN of
-infinities, and counts a write to all repeats several times.
+It carries a write through `expand` back as `base + (written - base)`, summed over the repeats. That loses digits, makes
+NaN of infinities, and counts a write to all repeats several times. And where an op writes to a list of tensors, it
+computes them all from the old values, though eager's later ones read what the earlier ones wrote.
 """
 
 from __future__ import annotations
@@ -21,14 +22,15 @@ from distfuse.internals.torch_api import storage_identity
 _EXPANDS = (Tensor.expand, Tensor.expand_as, Tensor.broadcast_to, torch.broadcast_to)
 _WRITING = re.compile(r"(?!(and|or|not)_$).*[^_]_|setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift)")
 REFUSAL = "it writes through `expand` or a broadcast: write to the original tensor, or to a clone"
+_LIST_REFUSAL = "one op writes to a list of tensors that share memory with its other operands: write them one by one"
 
 
 class Untraceable(Exception):
     """torch would trace it wrongly."""
 
 
-class ExpandedWrites(TorchFunctionMode):
-    """An expansion that repeats nothing becomes a plain view. A write through any other is refused."""
+class CheckedWrites(TorchFunctionMode):
+    """Refuses those writes. An expansion that repeats nothing becomes a plain view."""
 
     def __torch_function__(
         self, function: Callable[..., Any], _types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -38,8 +40,11 @@ class ExpandedWrites(TorchFunctionMode):
         targets = [x.elem for x in (target if isinstance(target, list | tuple) else [target]) if _is_traced(x)]
         before = list(map(_writes_to, targets))
         result = function(*args, **kwargs)
-        if any(_writes_to(x) != count and _is_expanded(x) for x, count in zip(targets, before)):
+        written = [x for x, count in zip(targets, before) if _writes_to(x) != count]
+        if any(map(_is_expanded, written)):
             raise Untraceable(REFUSAL)
+        if len(written) > 1 and _cross(target, [*args, *kwargs.values()]):
+            raise Untraceable(_LIST_REFUSAL)
         if function in _EXPANDS and args and statically_known_true(result.numel() == args[0].numel()):
             return args[0].view(result.shape) if statically_known_true(result.numel() > 0) else result
         return result
@@ -58,6 +63,16 @@ def writes_through_expand_in_nested_graph(module: fx.GraphModule) -> bool:
         sources = set().union(*(_storages(x) for x in node.all_input_nodes if x in expanded))
         if name.startswith(("expand", "broadcast_", "meshgrid")) or (sources and sources & _storages(node)):
             expanded.add(node)
+    return False
+
+
+def _cross(targets: Sequence[Tensor], operands: Sequence[Any]) -> bool:
+    """Whether a target's memory is also that of a single operand, or of one at another place in a list."""
+    places = {storage_identity(x): place for place, x in enumerate(targets) if _is_traced(x)}
+    for operand in operands:
+        for place, x in enumerate(operand) if isinstance(operand, list | tuple) else [(-1, operand)]:
+            if _is_traced(x) and places.get(storage_identity(x), place) != place:
+                return True
     return False
 
 
