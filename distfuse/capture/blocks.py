@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -43,11 +45,28 @@ class InsideCheckpoint:
             vars(block)[_CHECKPOINT] = checkpoint
 
 
+_local = threading.local()
+
+
+@functools.cache
+def _make_traceable(collector: Any) -> None:
+    """transformers' own way to let Dynamo read the lists is a global, which other threads' models would write to."""
+    usual = collector.get
+
+    def get() -> Any:
+        # A model inside the block sets that global itself.
+        traced = torch.compiler.is_dynamo_compiling() and not collector.compiling
+        lists = getattr(_local, "lists", None) if traced else None
+        return usual() if lists is None else lists
+
+    collector.get = get
+
+
 class Collecting:
     """Lets the hooks behind `output_attentions` and `output_router_logits` run inside the block's graph.
 
-    They look for their lists in a context variable, which Dynamo cannot read, unless transformers is told that it is
-    being compiled. Each block gets empty lists, since Dynamo guards on their lengths.
+    They look for their lists in a context variable, which Dynamo cannot read. Each block gets empty lists, since Dynamo
+    guards on their lengths.
     """
 
     def __init__(self, compiled: Callable[..., Any], hooked: bool) -> None:
@@ -64,12 +83,14 @@ class Collecting:
         if collected is not None:
             self.wanted = [name for name in collected if "hidden_states" not in name]
         own: dict[str, list[Any]] = {name: [] for name in self.wanted}
-        before = collector.compiling, collector.global_var
-        collector.compiling, collector.global_var = True, (collected or {}) | own
+        _make_traceable(collector)
+        before, _local.lists = getattr(_local, "lists", None), (collected or {}) | own
+        token = collector.context_var.set(_local.lists)  # For any part of the block that runs eagerly.
         try:
             result = self.compiled(block, *args, **kwargs)
         finally:
-            collector.compiling, collector.global_var = before
+            collector.context_var.reset(token)
+            _local.lists = before
         for name, outputs in own.items() if collected else ():
             collected[name] += outputs  # type: ignore[index]
         return result

@@ -69,7 +69,7 @@ class _Converter:
         if not self._events.may_capture(frame.f_code):
             return convert_frame.ConvertFrameReturn(apply_to_code=False)
         try:
-            with _without_asides():
+            with _without_asides(), _unseen_by_other_threads():
                 return self._convert(frame, *args, **kwargs)
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from error.inner_exception.__cause__
@@ -91,6 +91,11 @@ def _without_asides() -> Iterator[None]:
             yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+def _unseen_by_other_threads() -> Any:
+    """torch 2.13 tells all threads that they are being compiled, and transformers then keeps their state in globals."""
+    return mock.patch.object(torch.compiler, "_compile_session_context", contextlib.nullcontext, create=True)
 
 
 def frame_callback(backend: Callable[..., Any], events: FrameEvents) -> Any:
