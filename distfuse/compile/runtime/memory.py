@@ -1,6 +1,7 @@
 """Tensors as plans need them: aligned, in a given layout, side by side, or on the host."""
 
 import math
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -13,6 +14,7 @@ from distfuse.internals.torch_api import reinterpret, storage_owners
 ALIGNMENT = 16  # Kernels load 128 bits at a time.
 
 _shortages = [0]  # How often memory has run out.
+_moving = threading.RLock()
 
 
 def whole_span(tensor: Tensor) -> Tensor:
@@ -108,9 +110,13 @@ def can_be_moved(weight: Tensor) -> bool:
 
 def pack(*weights: Tensor) -> Tensor:
     """The weights, one below the other. The first call moves them there; later ones only look."""
-    whole = getattr(weights[0].untyped_storage(), "distfuse_pack", None)
-    if whole is not None and _lie_in(whole, weights):
+    if (whole := _packed(weights)) is not None:
         return whole
+    with _moving:
+        return _move_together(weights) if (whole := _packed(weights)) is None else whole
+
+
+def _move_together(weights: Sequence[Tensor]) -> Tensor:
     movable = all(map(can_be_moved, weights)) and len({weight.data_ptr() for weight in weights}) == len(weights)
     if movable and sum(weight.nbytes for weight in weights) >= 2**23:
         release_cached_blocks()  # Or the pack would pin a larger block that activations have left.
@@ -137,10 +143,12 @@ def pack(*weights: Tensor) -> Tensor:
     return whole
 
 
-def _lie_in(whole: Tensor, weights: Sequence[Tensor]) -> bool:
+def _packed(weights: Sequence[Tensor]) -> Tensor | None:
+    if (whole := getattr(weights[0].untyped_storage(), "distfuse_pack", None)) is None:
+        return None
     address = start = whole.data_ptr()
     for weight in weights:
         if weight.data_ptr() != address:
-            return False
+            return None
         address += weight.nbytes
-    return address - start == whole.nbytes and whole.dtype == weights[0].dtype
+    return whole if address - start == whole.nbytes and whole.dtype == weights[0].dtype else None
