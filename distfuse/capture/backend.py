@@ -32,7 +32,6 @@ from distfuse.compile.runtime.tuning import start_tuning
 from distfuse.compile.target import target_for
 from distfuse.internals import dynamo_api, tracing_api, writes_api
 
-MOST_CAPTURED_OPS = 50_000
 # Beyond torch's core set.
 DECOMPOSED = (
     *("native_layer_norm", "native_group_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_functional"),
@@ -73,9 +72,8 @@ class Backend:
 
         @leaving_script(lambda: script_of_capture(module, arguments))
         def attempt() -> Function:
-            ops = len(module.graph.nodes)
-            if ops > MOST_CAPTURED_OPS:  # Before tracing, which takes several times as long.
-                raise Unsupported(f"it has {ops} ops, over the limit of {MOST_CAPTURED_OPS}: compile it in parts")
+            if len(module.graph.nodes) > dynamo_api.MOST_CAPTURED_OPS:  # It was captured by torch.compile.
+                raise Unsupported(dynamo_api.too_large())
             with stage("rewritten before autodiff"):
                 if writes_api.writes_through_expand_in_nested_graph(module):
                     raise Unsupported(writes_api.REFUSAL)

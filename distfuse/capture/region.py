@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import types
 import weakref
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from distfuse.capture.backend import Backend, Call, describe_frame
+from distfuse.capture.newcomers import Newcomers
 from distfuse.capture.record import Record
 from distfuse.internals import dynamo_api
 from distfuse.internals.dynamo_api import set_eval_frame
@@ -30,7 +31,8 @@ class Region:
         self._function = _with_own_code(function) if traceable else types.MethodType(_with_own_code(_call), function)
         self._backend = Backend(record, name, owns_weights, code=weakref.ref(self._function.__code__))
         self._captures: Counter[types.CodeType] = Counter()
-        events = dynamo_api.FrameEvents(self._may_capture, self._backend.guard_failed, self._gave_up)
+        self._newcomers: dict[types.CodeType, Newcomers] = defaultdict(Newcomers)
+        events = dynamo_api.FrameEvents(self._may_capture, self._varying, self._backend.guard_failed, self._gave_up)
         self._callback = dynamo_api.frame_callback(self._backend, events)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -64,6 +66,9 @@ class Region:
             return False
         self._captures[code] += 1
         return True
+
+    def _varying(self, code: types.CodeType, arguments: Mapping[str, Any]) -> list[str]:
+        return self._newcomers[code].among(arguments)
 
     def _gave_up(self, code: types.CodeType, error: Exception) -> None:
         source = describe_frame(dynamo_api.last_user_frame(error)) or f"{code.co_filename}:{code.co_firstlineno}"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -15,10 +16,12 @@ from torch import fx
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import convert_frame, exc, guards, trace_rules
 from torch._dynamo.hooks import Hooks
+from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 __all__ = ["set_eval_frame"]
 
+MOST_CAPTURED_OPS = 50_000
 DYNAMO_SETTINGS = {
     # We count each region's graphs ourselves.
     "recompile_limit": 2**30,
@@ -35,9 +38,13 @@ DYNAMO_SETTINGS = {
 
 @dataclass(frozen=True)
 class FrameEvents:
-    """What a region hears from Dynamo. `may_capture` is asked first; `gave_up` may raise."""
+    """What a region hears from Dynamo. `may_capture` is asked first; `gave_up` may raise.
+
+    `varying` gets the code and its arguments, and names tensors to capture for any sizes.
+    """
 
     may_capture: Callable[[Any], bool]
+    varying: Callable[[Any, Mapping[str, Any]], list[str]]
     guard_failed: Callable[[str], None]
     gave_up: Callable[[Any, Exception], None]
 
@@ -68,8 +75,9 @@ class _Converter:
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._events.may_capture(frame.f_code):
             return convert_frame.ConvertFrameReturn(apply_to_code=False)
+        varying = self._events.varying(frame.f_code, frame.f_locals)
         try:
-            with _without_asides(), _unseen_by_other_threads():
+            with _without_asides(), _unseen_by_other_threads(), _with_any_sizes(varying), _within_the_limit():
                 return self._convert(frame, *args, **kwargs)
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from error.inner_exception.__cause__
@@ -96,6 +104,36 @@ def _without_asides() -> Iterator[None]:
 def _unseen_by_other_threads() -> Any:
     """torch 2.13 tells all threads that they are being compiled, and transformers then keeps their state in globals."""
     return mock.patch.object(torch.compiler, "_compile_session_context", contextlib.nullcontext, create=True)
+
+
+def _with_any_sizes(names: list[str]) -> Any:
+    patterns = [torch.compiler.config.dynamic_sources, *(f"{re.escape(name)}$" for name in names)]
+    return torch.compiler.config.patch(dynamic_sources=",".join(patterns))
+
+
+class _TooLarge(BaseException):
+    """No `Exception`, which Dynamo would take for a graph break."""
+
+
+@contextlib.contextmanager
+def _within_the_limit() -> Iterator[None]:
+    """Ends a capture as soon as its graph is too large, however long the function would go on."""
+    create_node = SubgraphTracer.create_node
+
+    def counted(tracer: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(tracer.graph.nodes) >= MOST_CAPTURED_OPS:
+            raise _TooLarge
+        return create_node(tracer, *args, **kwargs)
+
+    try:
+        with mock.patch.object(SubgraphTracer, "create_node", counted):
+            yield
+    except _TooLarge:
+        raise exc.Unsupported(too_large()) from None
+
+
+def too_large() -> str:
+    return f"it has more ops than the limit of {MOST_CAPTURED_OPS}: compile it in parts"
 
 
 def frame_callback(backend: Callable[..., Any], events: FrameEvents) -> Any:

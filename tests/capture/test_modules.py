@@ -81,6 +81,17 @@ def test_new_sizes_compile_nothing_once_each_has_changed():
     assert distfuse.explain(models[1]).compilations == before
 
 
+@pytest.mark.parametrize("masked_at_first", [False, True])
+def test_a_mask_that_comes_after_the_sizes_have_changed_adds_one_graph(masked_at_first):
+    models = pair(layers=2)
+    for batch in [tokens(2, 12, padded=masked_at_first), tokens(3, 17)]:
+        assert_same_step(models, batch)
+    before = distfuse.explain(models[1]).compilations
+    for shape in [(2, 12), (3, 12), (3, 15), (5, 5)]:
+        assert_same_step(models, tokens(*shape, padded=True))
+    assert distfuse.explain(models[1]).compilations == before + 1
+
+
 def test_changes_between_steps_are_seen():
     def halve(_module, _inputs, output):
         return output / 2

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import distfuse
+from distfuse.capture.record import Record
+from distfuse.internals import dynamo_api
 from tests.support import assert_as_eager, data
 
 
@@ -25,13 +27,27 @@ def test_the_branches_of_cond_are_called(kernels):
     torch.testing.assert_close([compiled(x), compiled(-x)], [x.sin() * 2, x.cos() * 2])
 
 
-def test_too_many_ops_are_refused_before_they_are_traced(monkeypatch):
-    def chain(x):
-        for _ in range(30):
-            x = x.sin()
-        return x
+def chain(x, length):
+    for _ in range(length):
+        x = x.sin()
+    return x
 
-    monkeypatch.setattr("distfuse.capture.backend.MOST_CAPTURED_OPS", 20)
+
+def test_a_capture_ends_at_the_limit_and_is_not_tried_again(monkeypatch):
+    monkeypatch.setattr(dynamo_api, "MOST_CAPTURED_OPS", 20)
+    with pytest.raises(distfuse.CompileError, match="more ops than the limit of 20: compile it in parts"):
+        distfuse.jit(chain, strict=True)(data(3), 10**9)
+    compiled, x = distfuse.jit(chain), data(3)
+    with pytest.warns(distfuse.FallbackWarning, match="limit of 20"):
+        assert torch.equal(compiled(x, 30), chain(x, 30))
+    monkeypatch.setattr(dynamo_api, "_within_the_limit", None)
+    assert torch.equal(compiled(x, 30), chain(x, 30)) and len(distfuse.explain(compiled).fallbacks) == 1
+    assert distfuse.explain(compiled).compilations == 0
+
+
+def test_too_many_ops_from_torch_compile_are_refused_before_they_are_traced(monkeypatch):
+    monkeypatch.setattr(dynamo_api, "MOST_CAPTURED_OPS", 20)
+    monkeypatch.setattr("distfuse.capture.backend.TORCH_COMPILE_RECORD", Record())
     monkeypatch.setattr("distfuse.internals.tracing_api.trace_joint", None)
-    with pytest.raises(distfuse.CompileError, match="32 ops, over the limit of 20: compile it in parts"):
-        distfuse.jit(chain, strict=True)(data(3))
+    with pytest.warns(distfuse.FallbackWarning, match="more ops than the limit of 20"):
+        assert torch.equal(torch.compile(chain, backend="distfuse")(x := data(3), 30), chain(x, 30))
