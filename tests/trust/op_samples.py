@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import functools
-import itertools
 import random
 import re
 import sys
@@ -27,7 +26,6 @@ DTYPES = ("float32", "bfloat16", "int64", "bool")
 UNSPECIFIED = ("empty", "dropout", "resize_", "multi_head_attention_forward")
 # After the output and its log-sum-exp come a generator's state, which is uninitialized memory without dropout.
 FIRST_TWO_RESULTS = ("torch.ops.aten._efficient_attention_forward", "torch.ops.aten._flash_attention_forward")
-REPEATS = 8
 WIDER = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.float32: torch.float64}
 OPS = {op.full_name: op for op in op_db if not any(word in op.name for word in UNSPECIFIED)}
 
@@ -50,10 +48,10 @@ def observe(function, tensors, widen=False):
     return [*outputs, *gradients, *arguments]
 
 
-def assert_agrees(got, want, wider, only=None):
+def assert_agrees(got, want, wider):
     """An element may side with eager in a wider dtype, as eager can be the one that rounds more often."""
     tolerance = max(TOLERANCE.get(x.real.dtype, 0) for x in [*want, torch.tensor(0)] if torch.is_tensor(x))
-    for a, b, c in itertools.compress(zip(got, want, wider, strict=True), only or itertools.repeat(True)):
+    for a, b, c in zip(got, want, wider, strict=True):
         if not torch.is_tensor(b) or not (b.is_floating_point() or b.is_complex()) or b.layout != torch.strided:
             torch.testing.assert_close(a, b, equal_nan=True)
             continue
@@ -116,22 +114,22 @@ def _divides_by_zero(function, tensors):
     return False
 
 
-def _repeatable(function, tensors, want):
-    """Which of its results eager gives again. It adds with atomics in bf16, and leaves some gradients uninitialized."""
+def assert_within_eagers_spread(got, want, wider, run_eager):
+    """On a GPU, eager leaves parts of some gradients uninitialized, and adds up others with atomics in bf16."""
+    again = run_eager()
     torch.use_deterministic_algorithms(True, warn_only=True)  # This fills new memory with NaN.
     try:
-        others = [observe(function, tensors) for _ in range(REPEATS)]
+        filled = run_eager()
     finally:
         torch.use_deterministic_algorithms(False)
-
-    def repeats(number):
-        with contextlib.suppress(AssertionError):
-            for other in others:
-                assert_agrees(other, want, want, [n == number for n in range(len(want))])
-            return True
-        return False
-
-    return list(map(repeats, range(len(want))))
+    got = list(got)
+    for n, (a, b, c, d, e) in enumerate(zip(got, want, wider, again, filled, strict=True)):
+        if torch.is_tensor(b) and b.is_floating_point() and (a.shape, a.dtype) == (b.shape, b.dtype):
+            unset = e.isnan() & ~(b.isnan() & d.isnan())
+            ours, eager, exact, other = (x.double().masked_fill(unset, 0) for x in (a, b, c, d))
+            as_close = (eager - other).norm() > 0 and (ours - exact).norm() <= 1.5 * (eager - exact).norm()
+            got[n] = b if as_close else torch.where(unset, b, a)
+    assert_agrees(got, want, wider)
 
 
 def check(op, sample, symbolic=False, for_gpu=False, transposed=False):
@@ -167,8 +165,10 @@ def check(op, sample, symbolic=False, for_gpu=False, transposed=False):
         try:
             assert_agrees(got, want, wider)
         except AssertionError:
-            assert_agrees(got, want, wider, _repeatable(function, tensors, want))
-            return "agreed where eager agrees with itself"
+            if distfuse.explain(compiled).fusions:
+                raise
+            assert_within_eagers_spread(got, want, wider, lambda: observe(function, tensors))
+            return "eager does not repeat itself"
     explanation = distfuse.explain(compiled)
     if for_gpu:
         build_for_gpu(compiled)

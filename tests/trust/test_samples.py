@@ -1,14 +1,11 @@
 """Seeded slices of torch's op samples and of random programs. `docs/trust.md` has the commands for the whole."""
 
 import contextlib
-import itertools
 import random
-import types
 
 import pytest
 import torch
 
-import distfuse
 from tests.trust import architectures, indices, op_samples, programs, shardings
 
 CASES = random.Random(0).sample([(name, dtype) for name in sorted(op_samples.OPS) for dtype in op_samples.DTYPES], 80)
@@ -25,15 +22,26 @@ def test_torchs_op_samples_agree_with_eager(dtype, kernels):
     assert "agreed, with kernels" in outcomes
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("wrong", "excused"), [(0, False), (1, True)])
-def test_only_a_result_that_eager_does_not_repeat_is_excused(wrong, excused, monkeypatch):
-    calls = itertools.count()
-    op = types.SimpleNamespace(name="drifts", get_op=lambda: lambda x: (x + 1, x + next(calls)))
-    sample = types.SimpleNamespace(input=torch.ones(3), args=(), kwargs={})
-    monkeypatch.setattr(distfuse, "jit", lambda *_, **__: lambda x: (x + 1 + (wrong == 0), x + 0.5 * wrong))
+@pytest.mark.parametrize(
+    ("drifting", "partly_unset", "excused"),
+    [
+        ([1.0, 2.1], [1.0, 9.0], True),
+        ([1.0, 2.5], [1.0, 9.0], False),
+        ([1.0, torch.nan], [1.0, 9.0], False),
+        ([[1.0, 2.1]], [1.0, 9.0], False),
+        ([1.0, 2.1], [1.1, 9.0], False),
+    ],
+)
+def test_a_result_is_excused_only_as_far_as_eager_does_not_repeat_it(drifting, partly_unset, excused):
+    def results(*rows):
+        return list(map(torch.tensor, rows))
+
+    def run_eager():
+        return results([1.1, 2.0], [1.0, torch.nan if torch.are_deterministic_algorithms_enabled() else 5.0])
+
+    want, wider = results([0.9, 2.0], [1.0, 5.0]), results([1.0, 2.0], [1.0, 0.0])
     with contextlib.nullcontext() if excused else pytest.raises(AssertionError, match="is not"):
-        assert op_samples.check(op, sample) == "agreed where eager agrees with itself"
+        op_samples.assert_within_eagers_spread(results(drifting, partly_unset), want, wider, run_eager)
 
 
 @pytest.mark.parametrize(("family", "count"), [("general", 12), ("thin", 4), ("integers", 4), ("halves", 4)])
