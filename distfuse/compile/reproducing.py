@@ -43,7 +43,7 @@ def leaving_script(script: Callable[[], str]) -> Iterator[None]:
         if getattr(error, "stage", None) and not hasattr(error, "script"):
             with suppress(OSError):  # The failure itself matters more.
                 error.script = path = _saved(script())  # type: ignore[attr-defined]
-                error.args = (f"{error} (the script {path} reproduces this, and holds no weights or data)",)
+                error.args = (f"{error} (the script {path} reproduces this: it holds Python numbers, and no tensor)",)
         raise
 
 
