@@ -80,9 +80,9 @@ class Collecting:
         if not self.hooked or collector is None:
             return self.compiled(block, *args, **kwargs)
         # A checkpoint's second run comes after the collecting has ended, and must get the first one's graph.
-        if collected is not None:
-            self.wanted = [name for name in collected if "hidden_states" not in name]
-        own: dict[str, list[Any]] = {name: [] for name in self.wanted}
+        names = self.wanted if collected is None else collected
+        wanted = self.wanted = [name for name in names if "hidden_states" not in name]
+        own: dict[str, list[Any]] = {name: [] for name in wanted}
         _make_traceable(collector)
         before, _local.lists = getattr(_local, "lists", None), (collected or {}) | own
         token = collector.context_var.set(_local.lists)  # For any part of the block that runs eagerly.

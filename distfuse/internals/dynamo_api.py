@@ -18,6 +18,7 @@ from torch._dynamo import convert_frame, exc, guards, trace_rules
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.fx.experimental import _config as shapes_config
 
 __all__ = ["set_eval_frame"]
 
@@ -61,7 +62,7 @@ class _Callback:
 
     def __call__(self, *frame: Any) -> Any:
         # Sizes that are equal by chance must not become one symbol.
-        with torch._dynamo.config.patch(DYNAMO_SETTINGS), fx.experimental._config.patch(use_duck_shape=False):
+        with torch._dynamo.config.patch(DYNAMO_SETTINGS), shapes_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             return self._torchdynamo_orig_backend(*frame)
 
 
@@ -108,7 +109,7 @@ def _unseen_by_other_threads() -> Any:
 
 def _with_any_sizes(names: list[str]) -> Any:
     patterns = [torch.compiler.config.dynamic_sources, *(f"{re.escape(name)}$" for name in names)]
-    return torch.compiler.config.patch(dynamic_sources=",".join(patterns))
+    return torch.compiler.config.patch(dynamic_sources=",".join(patterns))  # type: ignore[attr-defined]
 
 
 class _TooLarge(BaseException):
@@ -157,9 +158,9 @@ def pure_frame_being_captured(excused: Callable[[Any, Any], bool]) -> Any:
 
     def restores(thing: Any) -> bool:
         """It only sets attributes to the constants that they already hold, as after a `try ... finally`."""
-        stores, real = effects.store_attr_mutations.get(thing), vars(thing).get("value")
+        stores, real = effects.store_attr_mutations.get(thing, {}), vars(thing).get("value")
         constants = bool(stores) and all(value.is_python_constant() for value in stores.values())
-        return excused(real, stores or ()) or (
+        return excused(real, stores) or (
             constants and all(getattr(real, name, ...) is value.as_python_constant() for name, value in stores.items())
         )
 

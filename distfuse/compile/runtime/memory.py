@@ -116,7 +116,7 @@ def pack(*weights: Tensor) -> Tensor:
         return _move_together(weights) if (whole := _packed(weights)) is None else whole
 
 
-def _move_together(weights: Sequence[Tensor]) -> Tensor:
+def _move_together(weights: tuple[Tensor, ...]) -> Tensor:
     movable = all(map(can_be_moved, weights)) and len({weight.data_ptr() for weight in weights}) == len(weights)
     if movable and sum(weight.nbytes for weight in weights) >= 2**23:
         release_cached_blocks()  # Or the pack would pin a larger block that activations have left.
