@@ -14,6 +14,9 @@ _REPLACED = "distfuse_replaced"  # Marks the nodes that rewrites make, with whet
 _ALIASES = {"axis": "dim", "x": "input", "a": "input"}  # torch takes NumPy's keywords too.
 _UPDATES = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift")
 _WRITERS = frozenset(["setitem", *(f"i{name}" for name in _UPDATES)])
+_OPERATORS = (*_UPDATES, *(f"r{name}" for name in _UPDATES), "eq", "ne", "lt", "le", "gt", "ge", "invert", "neg")
+# These end in an underscore, and write nothing.
+_READERS = frozenset(["and_", "or_", "not_", "is_", "__getitem__", *(f"__{name}__" for name in _OPERATORS)])
 # Elsewhere, a function may have a familiar name and another meaning.
 _HOMES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._ops.aten", "_operator")
 CASTS = ("to", "float", "half", "bfloat16", "type_as", "type")
@@ -74,14 +77,20 @@ def _written_by(node: fx.Node) -> list[Any]:
     if name and inspect.isfunction(node.target):
         given |= zip(inspect.signature(node.target).parameters, node.args)
     everything = [*node.args, *node.kwargs.values()]
-    if name.endswith("_") or name in _WRITERS or given.get("inplace") or node.meta.get(_REPLACED):
+    if (
+        (name.endswith("_") and name not in _READERS)
+        or name in _WRITERS
+        or given.get("inplace")
+        or node.meta.get(_REPLACED)
+    ):
         written = list(node.args[:1]) or everything
     elif given.get("max_norm") is not None or name.endswith(("batch_norm", "instance_norm")):
         written = everything  # A table's rows, or running statistics.
     else:
         schemas = [schema for schema in schemas_of(node.target) if "out" not in schema.overload_name]
         written = everything if any(schema.is_mutable for schema in schemas) else []
-    return [x for x in tree_leaves((written, given.get("out"))) if isinstance(x, fx.Node)]
+    outs = {"out", *(x.name for schema in schemas_of(node.target) for x in schema.arguments if x.is_out)}
+    return [x for x in tree_leaves((written, [given.get(out) for out in outs])) if isinstance(x, fx.Node)]
 
 
 def is_ever_written(nodes: Sequence[fx.Node]) -> bool:

@@ -100,6 +100,14 @@ def narrow_mask(hidden, _bias):
     hidden &= hidden.roll(1, -1)
 
 
+def widen_mask(hidden, _bias):
+    hidden |= hidden.roll(1, -2).triu(1)
+
+
+def set_bias(_hidden, bias):
+    bias[..., 0] = 5
+
+
 def with_scores_as_values(q, k, v, hidden):
     scores = (q @ k.mT).detach()
     scores = scores @ k.detach()
@@ -113,6 +121,15 @@ def with_coarse_biases(q, k, v, hidden):
 
 ATTENTION |= {
     "written in place: by an operator": with_a_write(narrow_mask),
+    "written in place: by another operator": with_a_write(widen_mask),
+    "written in place: by an operator's method": with_a_write(lambda hidden, _: hidden.__iand__(hidden.mT.clone())),
+    "written in place: by an index": with_a_write(set_bias),
+    "written in place: as a result": with_a_write(lambda hidden, _: torch.logical_not(hidden, out=hidden)),
+    "written in place: as one of two results": with_a_write(
+        lambda _, bias: torch.ops.aten.frexp.Tensor_out(bias * 3, mantissa=bias, exponent=bias.int())
+    ),
+    "written in place: by a flag's name": with_a_write(lambda _, bias: F.relu(bias, inplace=True)),
+    "taken: operators that only read": with_a_write(lambda x, _: (~(x & x.mT) | x).__xor__(x).__and__(x)),
     "written in place: by a flag": with_a_write(lambda _, bias: F.leaky_relu(bias, 0.5, True)),
     "written in place: by an overload": with_a_write(lambda _, bias: torch.ops.aten.mul_.Tensor(bias, 2)),
     "written in place: by another library": with_a_write(lambda _, bias: torch.ops.near_miss.halve(bias)),
