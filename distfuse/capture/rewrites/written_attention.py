@@ -25,9 +25,11 @@ from distfuse.capture.rewrites.matching import (
     replace,
     swaps_last_two,
 )
+from distfuse.capture.rewrites.products import Order, Product, is_product, read_product, softmax_between_products
 from distfuse.compile.tensors import rounded
 
-_SCALINGS, _SUMS, _FILLS = ("mul", "imul", "div", "itruediv"), ("add", "iadd"), ("masked_fill", "masked_fill_")
+_SCALINGS, _SUMS = ("mul", "imul", "div", "itruediv"), ("add", "iadd")
+_FILLS = ("masked_fill", "masked_fill_", "where")
 # A score that is set to this or less has no weight beside any other.
 _HIDING = -1e9
 # How far before the softmax to look for the product.
@@ -36,11 +38,11 @@ _LONGEST_CHAIN = 12
 
 @dataclass(frozen=True)
 class _Scores:
-    """The softmax's operand is `scale * product + sum(biases)`, and then `fill` where `hidden`."""
+    """The softmax's operand is `scale * product + sum(biases)`, and then `fill` where any of `hiders` has its value."""
 
     scale: float = 1.0
     biases: tuple[fx.Node, ...] = ()
-    hidden: fx.Node | None = None
+    hiders: tuple[tuple[fx.Node, bool], ...] = ()
     fill: float = -math.inf
 
 
@@ -49,60 +51,76 @@ def attend_as_written(
     k: Tensor,
     v: Tensor,
     biases: list[Tensor],
-    hidden: Tensor | None,
+    hiders: list[tuple[Tensor, bool]],
     fill: float,
     scale: float,
-    transposed: bool,
+    orders: list[Order],
     dtype: torch.dtype,
 ) -> Tensor:
+    """`orders` bring q, k and v to [batch..., length, size], and the result from there to how it was written."""
+    q, k, v = map(_permuted, (q, k, v), orders)
     # In its own dtype: float32's least number is -inf in bfloat16.
     if len(biases) > 1:  # Nor would the scores have rounded their sum to half precision.
         biases = [bias.to(torch.promote_types(bias.dtype, torch.float32)) for bias in biases]
     mask = functools.reduce(torch.add, biases) if biases else None
-    if hidden is not None:
+    if hiders:
+        hidden = functools.reduce(torch.logical_or, [x if hides else ~x for x, hides in hiders])
         if fill > -math.inf:  # Equal scores that have no gradient are those of a query of zeros.
             blind = hidden.all(-1, keepdim=True)
             q, hidden = q.masked_fill(blind, 0), hidden & ~blind
         mask = ~hidden if mask is None else torch.where(hidden, -math.inf, mask)
-    k = k.mT if transposed else k
     if q.dim() == 4:
-        return attend_with_exact_mask(q, k, v, mask, False, scale, dtype).contiguous()
-    mask = mask[:, None] if mask is not None and mask.dim() == 3 else mask
-    return attend_with_exact_mask(q[:, None], k[:, None], v[:, None], mask, False, scale, dtype)[:, 0].contiguous()
+        out = attend_with_exact_mask(q, k, v, mask, False, scale, dtype)
+    else:
+        mask = mask[:, None] if mask is not None and mask.dim() == 3 else mask
+        out = attend_with_exact_mask(q[:, None], k[:, None], v[:, None], mask, False, scale, dtype)[:, 0]
+    return _permuted(out.contiguous(), orders[3])
+
+
+def _permuted(x: Tensor, order: Order) -> Tensor:
+    return x if list(order) == sorted(order) else x.permute(order)
 
 
 def fuse_written_attention(node: fx.Node, notes: list[str]) -> None:
-    if not _is_product(node):
-        return
-    after = [node.args[0]]
-    while is_float_cast(after[-1]) or name_of(after[-1]) in ("dropout", "contiguous", "clone"):
-        after.append(after[-1].all_input_nodes[0])  # type: ignore[union-attr]
-    softmax: Any = after[-1]
-    if name_of(softmax) != "softmax" or not (before := _path_to_product(softmax.all_input_nodes[0], _LONGEST_CHAIN)):
-        return
-    chain: list[Any] = [*after, *before]
-    q, k, v = chain[-1].args[0], chain[-1].args[1], node.args[1]
-    scores = _read_scores(before)
-    if reason := scores if isinstance(scores, str) else _obstacle(node, chain, softmax, scores):
+    if is_product(node) and softmax_between_products(node) and (reason := _fuse(node)):
         notes.append(f"attention stays as it is written, as {reason}")
-        return
-    assert isinstance(scores, _Scores) and isinstance(v, fx.Node)
-    transposed = not (swaps_last_two(k) and is_pure_between(k, node, chain))
-    if not transposed:
+
+
+def _fuse(node: fx.Node) -> str | None:
+    """The reason, if it cannot."""
+    if not (second := read_product(node)):
+        return f"its second product is an unknown form of {name_of(node)}"
+    after = [second.left]
+    while is_float_cast(after[-1]) or name_of(after[-1]) in ("dropout", "contiguous", "clone"):
+        after.append(after[-1].all_input_nodes[0])
+    if name_of(softmax := after[-1]) != "softmax":
+        return "its weights are reshaped or changed after the softmax, or are the second factor"
+    if not (before := _path_to_product(softmax.all_input_nodes[0], _LONGEST_CHAIN)):
+        return "its scores are reshaped, or are far from their product"
+    if not (first := read_product(before[-1])):
+        return f"its first product is an unknown form of {name_of(before[-1])}"
+    chain: list[Any] = [*after, *before]
+    if isinstance(scores := _read_scores(before), str):
+        return scores
+    if reason := _obstacle(node, first, second, chain, softmax, scores):
+        return reason
+    k, v, (*batch, size, length) = first.right, second.right, first.right_order
+    orders = [first.left_order, (*batch, length, size), second.right_order, second.result_order]
+    natural = tuple(range(len(batch) + 2))
+    if first.right_order == natural and swaps_last_two(k) and is_pure_between(k, node, chain):
         chain.append(k)
-        k, v, repeats = ungrouped(k.args[0], v, node)
+        k, orders[1] = k.all_input_nodes[0], natural
+    if orders[1] == orders[2] == natural:
+        k, v, repeats = ungrouped(k, v, node)
         chain += repeats
-    operands = q, k, v, list(scores.biases), scores.hidden, scores.fill
-    replace(node, attend_as_written, [*operands, scores.scale, transposed, example(node).dtype], chain)
-
-
-def _is_product(node: Any) -> bool:
-    return name_of(node) == "matmul" and not node.kwargs and example(node).dim() > 2
+    operands = first.left, k, v, list(scores.biases), list(scores.hiders), scores.fill
+    replace(node, attend_as_written, [*operands, scores.scale, orders, example(node).dtype], chain)
+    return None
 
 
 def _path_to_product(node: fx.Node, steps: int) -> list[fx.Node]:
     """From here back to a batched product through ops that keep the shape, or nothing."""
-    if _is_product(node):
+    if is_product(node):
         return [node]
     for source in node.all_input_nodes if steps and name_of(node) else ():
         before, after = example(source), example(node)
@@ -121,7 +139,7 @@ def _read_scores(path: list[fx.Node]) -> _Scores | str:
         if name == "tanh":
             return "its scores have a soft cap"
         plain = not node.kwargs and len(others) == len(node.args) - 1 == 1 + (name in _FILLS)
-        plain = plain and scores.hidden is None
+        plain = plain and (not scores.hiders or (name in _FILLS and name_of(source) in _FILLS))
         leading = node.args[:1] == (source,)
         if plain and name in _SCALINGS and type(others[0]) in (int, float) and (leading or name == "mul"):
             factor: Any = others[0]
@@ -131,25 +149,44 @@ def _read_scores(path: list[fx.Node]) -> _Scores | str:
             scores = _Scores(scores.scale * (factor if "mul" in name else 1 / factor))
         elif plain and name in _SUMS and _is_float_tensor(others[0]) and (leading or name == "add"):
             scores = _Scores(scores.scale, (*scores.biases, others[0]))  # type: ignore[arg-type]
-        elif plain and name in _FILLS and leading and type(fill := others[1]) in (int, float):
-            hides = fill <= max(_HIDING, torch.finfo(example(node).dtype).min)  # type: ignore[operator]
-            if not hides or (scores.biases and fill != -math.inf):
+        elif plain and name in _FILLS and (filling := _read_fill(node, source)):
+            (hider, fill), least = filling, torch.finfo(example(node).dtype).min
+            if fill != -math.inf and (scores.biases or not least <= fill <= max(_HIDING, least)):
                 return f"its scores are set to {fill}, which may not hide them"
-            scores = _Scores(scores.scale, scores.biases, others[0], fill)  # type: ignore[arg-type]
+            if scores.hiders and fill != scores.fill:
+                return "its masks set the scores to different numbers"
+            scores = _Scores(scores.scale, scores.biases, (*scores.hiders, hider), fill)
         else:
             return f"its scores pass through {name}"
     return scores
+
+
+def _read_fill(node: fx.Node, source: fx.Node) -> tuple[tuple[fx.Node, bool], float] | None:
+    """The mask with the value at which it hides a score, and the number that replaces that score."""
+    args: Any = node.args
+    if name_of(node) != "where":
+        (kept, mask, fill), hides = args, True
+    else:
+        mask, if_true, if_false = (args[1], args[0], args[2]) if node.op == "call_method" else args
+        kept, fill, hides = (if_true, if_false, False) if if_true is source else (if_false, if_true, True)
+    known = kept is source and type(fill) in (int, float) and getattr(example(mask), "dtype", None) == torch.bool
+    return ((mask, hides), fill) if known else None
 
 
 def _is_float_tensor(node: Any) -> bool:
     return isinstance(example(node), Tensor) and example(node).is_floating_point() and example(node).dim() > 0
 
 
-def _obstacle(node: fx.Node, chain: list[fx.Node], softmax: fx.Node, scores: _Scores) -> str | None:
-    q, k, v = map(example, (*chain[-1].args, node.args[1]))
+def _obstacle(
+    node: fx.Node, first: Product, second: Product, chain: list[fx.Node], softmax: fx.Node, scores: _Scores
+) -> str | None:
+    if any(list(order) != sorted(order) for order in (first.result_order, second.left_order)):
+        return "its scores are not laid out as [batch..., queries, keys]"
+    q, k = _permuted(example(first.left), first.left_order), _permuted(example(first.right), first.right_order)
+    v = _permuted(example(second.right), second.right_order)
     if bound(softmax, "input", dim=None)["dim"] not in (-1, example(softmax).dim() - 1):
         return "its softmax is not over the keys"
-    if is_used_elsewhere(chain, node) or any(x in chain for x in (node.args[1], *scores.biases)):
+    if is_used_elsewhere(chain, node) or any(x in chain for x in (second.right, *scores.biases)):
         return "its weights or scores are used elsewhere too"
     for dropout in (bound(x, "input", p=0.5, training=True) for x in chain if name_of(x) == "dropout"):
         if dropout["p"] != 0 and dropout.get("train", dropout["training"]) is not False:
@@ -163,6 +200,8 @@ def _obstacle(node: fx.Node, chain: list[fx.Node], softmax: fx.Node, scores: _Sc
         return "it changes its precision on the way"
     if not is_pure_between(chain[-1], node, chain):
         return "something is written in place, or a mode switched, in the middle of it"
+    if q.shape[-1] != k.shape[-2]:
+        return "its operands are broadcast"
     if q.dim() == k.dim() == v.dim() == 3:
         q, k, v = q[:, None], k[:, None], v[:, None]
-    return obstacle(q, k.mT if k.dim() > 1 else k, v, None, {"dropout_p": 0, "is_causal": False})
+    return obstacle(q, k.mT, v, None, {"dropout_p": 0, "is_causal": False})

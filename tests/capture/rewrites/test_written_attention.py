@@ -46,7 +46,51 @@ def with_mask_overwritten(q, k, v, mask):
     return weights @ v + mask[..., :1]
 
 
+def causal(q):
+    return torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device).tril()
+
+
+def seen(mask):
+    return mask[:, :, -1:] == 0
+
+
+def filled_twice(first, second, between=lambda scores: scores):
+    def attention(q, k, v, mask):
+        scores = between((q @ k.mT).masked_fill(~causal(q), first))
+        return scores.masked_fill(~seen(mask), second).softmax(-1) @ v
+
+    return attention
+
+
+def summed(first, second, arrange=lambda *given: given):
+    def attention(q, k, v, mask):
+        q, k, v = arrange(q, k, v)
+        scores = torch.einsum(first, q, k) * 0.3
+        return torch.einsum(second, (scores + (mask if scores.dim() == 4 else mask[:, 0])).softmax(-1), v)
+
+    return attention
+
+
+def length_first(*given):
+    return [x.transpose(1, 2).contiguous() for x in given]
+
+
+def as_in_bloom(q, k, v, mask):
+    scores = mask[0].baddbmm(batch1=q.flatten(0, 1), batch2=k.flatten(0, 1).mT, alpha=0.3).view(2, 4, 6, 6)
+    return torch.bmm(scores.softmax(-1).view(8, 6, 6), v.flatten(0, 1))
+
+
 FUSED = {
+    "masks joined": lambda q, k, v, mask: (q @ k.mT).masked_fill(~(causal(q) & seen(mask)), -1e9).softmax(-1) @ v,
+    "kept where": lambda q, k, v, mask: torch.where(mask == 0, q @ k.mT, LEAST).softmax(-1) @ v,
+    "hidden where": lambda q, k, v, mask: torch.where(mask < 0, -1e9, q @ k.mT).softmax(-1) @ v,
+    "where as a method": lambda q, k, v, mask: (q @ k.mT + mask / 2).where(causal(q), -math.inf).softmax(-1) @ v,
+    "two fills": filled_twice(-1e9, -1e9),
+    "einsum": summed("bhqd,bhkd->bhqk", "bhqk,bhkd->bhqd"),
+    "einsum with dots": summed("... i d, ... j d -> ... i j", "...ij,...jd->...id"),
+    "einsum with length first": summed("bqhd,bkhd->bhqk", "bhqk,bkhd->bqhd", length_first),
+    "einsum on turned operands": summed("bhdq,bhdk->bhqk", "bhqk,bhdk->bhqd", lambda *given: [x.mT for x in given]),
+    "einsum of one head": summed("bqd,bkd->bqk", "bqk,bkd->bqd", lambda *given: [x[:, 0] for x in given]),
     "scaled query": lambda q, k, v, mask: torch.softmax((q * 0.3) @ k.permute(0, 1, 3, 2), -1) @ v,
     "two biases": lambda q, k, v, mask: (mask + 0.5 * (q @ k.mT) + q.detach()[..., :1]).softmax(-1) @ v,
     "finite fill": lambda q, k, v, mask: (q @ k.mT).masked_fill(mask < 0, -1e9).softmax(-1) @ v,
@@ -67,6 +111,20 @@ DECLINED = {
     "pass through add": lambda q, k, v, mask: torch.add(q @ k.mT, mask.clamp(min=-2), alpha=3).softmax(-1) @ v,
     "precision": lambda q, k, v, mask: (q @ k.mT).softmax(-1, dtype=torch.float64).float() @ v,
     "broadcast": lambda q, k, v, mask: (q @ k[:1].mT).softmax(-1) @ v,
+    "pass through where": lambda q, k, v, mask: torch.where(mask < 0, v[..., :6], q @ k.mT).softmax(-1) @ v,
+    "set to 0": lambda q, k, v, mask: torch.where(mask < 0, 0, q @ k.mT).softmax(-1) @ v,
+    "different numbers": filled_twice(-1e9, -2e9),
+    "pass through masked_fill": filled_twice(-1e9, -1e9, lambda scores: scores.bfloat16().float()),
+    "not laid out": summed("bhqd,bhkd->bhqk", "bhkq,bhkd->bhqd"),
+    "[batch..., queries, keys]": lambda q, k, v, mask: torch.einsum(
+        "bqhk,bhkd->bqhd", torch.einsum("bhqd,bhkd->bqhk", q, k).softmax(-1), v
+    ),
+    "unknown form of einsum": summed("bhqd,bhkd->bhkq", "bhqk,bhkd->bhqd"),
+    "first product is an unknown form": summed("bhqd,bhke->bhqk", "bhqk,bhkd->bhqd"),
+    "second product is an unknown form": summed("bhqd,bhkd->bhqk", "bhqk,bhqd->bhqd"),
+    "operands are broadcast": summed("bhqd,bhkd->bhqk", "bhqk,bhkd->bhqd", lambda q, k, v: (q, k[..., :1], v)),
+    "weights are reshaped": as_in_bloom,
+    "scores are reshaped": lambda q, k, v, mask: q[0].bmm(k[0].mT).view(2, 2, 6, 6).softmax(-1) @ v[:, :2],
     "used elsewhere": with_weights_returned,
     "written in place": with_mask_overwritten,
 }
@@ -98,6 +156,27 @@ def test_lengths_may_vary_and_be_read_from_the_scores(compiled_like_eager):
 def test_a_near_miss_is_left_as_written_with_its_reason(compiled_like_eager, reason):
     graph, declined = compiled_like_eager(DECLINED[reason], operands())
     assert "= attention(" not in graph and reason in declined
+
+
+ORDINARY = {
+    "a router": lambda q, k, v, mask: (q @ k[0, 0].T).softmax(-1) @ v[0, 0],
+    "a mixture": lambda q, k, v, mask: torch.einsum("bhqe,bhed->bhqd", F.linear(q @ k.mT @ v, k[0, 0]).softmax(-1), v),
+    "a classifier": lambda q, k, v, mask: (q @ k.mT @ v).softmax(-1),
+}
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_an_ordinary_softmax_gets_no_note(compiled_like_eager, name):
+    assert "attention" not in compiled_like_eager(ORDINARY[name], operands())[1]
+
+
+@pytest.mark.parametrize("spelling", ["two fills", "einsum with length first"])
+def test_other_spellings_keep_their_strides_as_lengths_vary(compiled_like_eager, spelling):
+    def viewed(*given):
+        out = FUSED[spelling](*given)
+        return (out.transpose(1, 2) if "length" in spelling else out).view(-1)
+
+    assert "= attention(" in compiled_like_eager(viewed, operands(4), operands(7), operands(9))[0]
 
 
 def test_dropout_on_the_weights_is_kept():
