@@ -39,12 +39,13 @@ class GraphInfo:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """A snapshot. Print it for a report."""
+    """A snapshot. Print it for a report. `declined` has the notes that belong to no one graph."""
 
     graphs: tuple[GraphInfo, ...]
     fallbacks: list[Fallback]
     graph_breaks: list[str]
     outside: list[str]
+    declined: list[str]
 
     @property
     def compilations(self) -> int:
@@ -70,6 +71,7 @@ class Explanation:
                     *(f"      {x}" for x in fusion.lines),
                 ]
         sections = {
+            "Declined": self.declined,
             "Fallbacks": self.fallbacks,
             "Graph breaks": self.graph_breaks,
             "Left outside by design": self.outside,
@@ -84,7 +86,7 @@ def explain(compiled: Any) -> Explanation:
     record = _record_of(compiled)
     graphs = tuple(map(_describe, record.compilations))
     fallbacks = [*record.fallbacks, *record.uncompiled_since()]
-    return Explanation(graphs, fallbacks, list(record.graph_breaks), list(record.outside))
+    return Explanation(graphs, fallbacks, list(record.graph_breaks), list(record.outside), list(record.declined))
 
 
 def _record_of(compiled: Any) -> Record:

@@ -15,6 +15,13 @@ def unwrap_floats(module: fx.GraphModule) -> list[Any]:
     return [floats.get(id(example), example) for example in examples]
 
 
+def fixed(number: Any) -> Any:
+    """The present value of a node that is a Python number, on which Dynamo then guards. Anything else as it is."""
+    example = number.meta.get("example_value") if isinstance(number, fx.Node) else None
+    known = isinstance(example, torch.SymFloat | torch.SymInt) and example.node.hint is not None
+    return float(example) if known or isinstance(example, int | float) else number  # type: ignore[arg-type]
+
+
 def _drop_reads(module: fx.GraphModule, arguments: set[int], floats: dict[int, torch.SymFloat]) -> None:
     for node in module.graph.find_nodes(op="call_method", target="item"):
         source, number = node.args[0], node.meta.get("example_value")

@@ -32,7 +32,8 @@ from distfuse.internals.torch_api import (
 
 aten = torch.ops.aten
 _ELEMENTWISE = {aten.mul.Tensor: "mul", aten.div.Tensor: "div", aten.tanh.default: "tanh", aten._to_copy.default: "to"}
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.clone.default, aten.alias.default)
+_COPIES, _TURNS = (aten.clone.default, aten.alias.default), (aten.transpose.int, aten.permute.default)
+_REARRANGEMENTS = (aten.view.default, aten._unsafe_view.default, aten.slice.Tensor, *_COPIES, *_TURNS)
 # These reach for the data without going through the dispatcher.
 _READERS = frozenset(
     [
@@ -48,6 +49,8 @@ _READERS = frozenset(
     ]
 )
 _WATCHERS = frozenset(["register_hook", "retain_grad", "requires_grad_"])
+_MOST_SMOOTHINGS = 4  # Each is a constant in graphs of its own.
+_APART = "the head and its loss stay apart, and all the logits are held, as "
 
 
 def _project(hidden: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -86,6 +89,7 @@ class LazyHead:
     """The forward of a linear output layer."""
 
     def __init__(self, record: Record) -> None:
+        self.record, self.smoothings = record, set[float]()
         self.project = Region(_project, "the head", record)
         self.score = Region(_project_and_score, "the head and its loss", record)
 
@@ -99,7 +103,10 @@ class LazyHead:
         ):
             return F.linear(input, weight, bias)  # Raises torch's own error, if any.
         if _must_be_computed() or type(weight) is not nn.Parameter or input.dtype == torch.float64:
-            return self.project(input, weight, bias, torch.float64 if input.dtype == torch.float64 else dtype)
+            logits = self.project(input, weight, bias, torch.float64 if input.dtype == torch.float64 else dtype)
+            if logits.requires_grad and not _must_be_computed():
+                self.record.declined[f"{_APART}the head is float64, or its weight is no plain parameter"] = None
+            return logits
         if input.shape[-2] == 1 and not torch.is_grad_enabled():  # Generating, so the logits will be read.
             return self.project(input, weight, bias, dtype)
         return _Defer.apply(input, weight, bias, _Head(self, input, weight, bias, dtype, managed_by_fsdp(module)))
@@ -109,7 +116,7 @@ class OpaqueHead:
     """The forward of any other output layer. It runs at once, and only what follows it is left to the loss's graph."""
 
     def __init__(self, compiled: Callable[..., Any], record: Record) -> None:
-        self.compiled = compiled
+        self.compiled, self.record, self.smoothings = compiled, record, set[float]()
         self.project: Callable[..., Tensor] = _project
         self.score = Region(_project_and_score, "the loss", record)
 
@@ -119,6 +126,8 @@ class OpaqueHead:
             return logits
         if _must_be_computed() or (logits.shape[-2] == 1 and not torch.is_grad_enabled()):
             return logits
+        if logits.requires_grad:
+            self.record.declined[f"{_APART}the head has an adapter, or is no plain linear layer"] = None
         return _Defer.apply(logits, None, None, _Head(self, logits, None, None, logits.dtype))
 
 
@@ -133,6 +142,8 @@ class _Head:
     dtype: torch.dtype
     may_be_freed: bool = False
     fusable: bool = True
+    recorded: bool = field(default_factory=torch.is_grad_enabled)
+    refusal: str = ""  # Why a cross-entropy was not fused.
     notes: list[weakref.ref[_Note]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -154,6 +165,12 @@ class _Head:
     def _versions(self) -> list[int]:
         return [version_of(x) for x in self.snapshot if x is not None]
 
+    def report(self, reader: str) -> None:
+        """Before `compute`. A loss may have been fused already, and what is said must hold then too."""
+        if self.weight is not None and (first := self.notes[0]()) and first.value is None:
+            reason = self.refusal or f"`{reader}` read them: only a cross-entropy before that is fused with the head"
+            self.regions.record.declined[f"all the logits were computed in a step with gradients, as {reason}"] = None
+
     def compute(self) -> None:
         """All at once: after this, one of them may be written to, and its copies must not see that."""
         if self.versions != self._versions():
@@ -172,7 +189,11 @@ class _Head:
 
 @dataclass(eq=False)
 class _Note:
-    """How one lazy tensor comes about. Its tokens are those of `rows(hidden)`, and `steps` then apply to each logit."""
+    """How one lazy tensor comes about. Its tokens are those of `rows(hidden)`, and `steps` then apply to each logit.
+
+    If `turned`, it is [sequences, classes, length], as a cross-entropy takes it. Unless autograd `recorded` all of
+    that, any history that it has is someone else's, such as a custom function's, which a fused loss would bypass.
+    """
 
     head: _Head
     parent: _Note | None = None
@@ -180,6 +201,8 @@ class _Note:
     rows: tuple[Callable[[Tensor], Tensor], ...] = ()
     steps: tuple[tuple[Any, ...], ...] = ()
     detached: bool = False
+    turned: bool = False
+    recorded: bool = True
     value: Tensor | None = None
 
     def __post_init__(self) -> None:
@@ -193,7 +216,8 @@ class _Defer(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, head: _Head) -> Tensor:
         ctx.save_for_backward(None if weight is None else hidden, weight)
         shape = hidden.shape if weight is None else (*hidden.shape[:-1], weight.shape[0])
-        return LazyLogits(torch.empty(shape, dtype=head.dtype, device="meta"), hidden.device, _Note(head))
+        note = _Note(head, recorded=head.recorded)
+        return LazyLogits(torch.empty(shape, dtype=head.dtype, device="meta"), hidden.device, note)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -218,8 +242,14 @@ class LazyLogits(Tensor):
         self.note, self.shadow = note, shadow
         return self
 
-    def computed(self) -> Tensor:
+    def is_recorded(self) -> bool:
+        """A custom function that marks a tensor as written to gives it another history, too."""
+        return self.note.recorded and version_of(self) == 0
+
+    def computed(self, reader: str) -> Tensor:
         if self.note.value is None:
+            if self.requires_grad or self.note.head.hidden.requires_grad:
+                self.note.head.report(reader)
             self.note.head.compute()
         assert self.note.value is not None
         return self.note.value
@@ -231,11 +261,11 @@ class LazyLogits(Tensor):
             if function is F.cross_entropy and (loss := _fused_loss(*args, **kwargs)) is not None:
                 return loss
             if name in _READERS:
-                return getattr(args[0].computed().detach().requires_grad_(args[0].requires_grad), name)(
+                return getattr(args[0].computed(name).detach().requires_grad_(args[0].requires_grad), name)(
                     *args[1:], **kwargs
                 )
             if name == "__deepcopy__":
-                return args[0].computed().clone()
+                return args[0].computed(name).clone()
             if name in _WATCHERS:
                 args[0].note.head.fusable = False
             return function(*args, **kwargs)
@@ -245,13 +275,15 @@ class LazyLogits(Tensor):
         kwargs = kwargs or {}
         if isinstance(args[0], LazyLogits) and (noted := _noted(args[0], op, args[1:], kwargs)) is not None:
             return noted
-        args, kwargs = tree_map(lambda x: x.computed() if isinstance(x, LazyLogits) else x, (args, kwargs))
+        reader = op.__name__.partition(".")[0]
+        args, kwargs = tree_map(lambda x: x.computed(reader) if isinstance(x, LazyLogits) else x, (args, kwargs))
         return op(*args, **kwargs)
 
 
 def _noted(logits: LazyLogits, op: Any, rest: Sequence[Any], kwargs: dict[str, Any]) -> LazyLogits | None:
     """The lazy result of an op, if the op treats every token's row of logits alike."""
-    parent, known = logits.note, op in _ELEMENTWISE or op in _RESHAPES or op in (aten.slice.Tensor, aten.detach.default)
+    parent = logits.note
+    known = op in _ELEMENTWISE or op in (_COPIES if parent.turned else _REARRANGEMENTS)
     if op is not aten.detach.default and (
         not known or parent.value is not None or any(isinstance(x, Tensor) for x in rest)
     ):
@@ -259,46 +291,75 @@ def _noted(logits: LazyLogits, op: Any, rest: Sequence[Any], kwargs: dict[str, A
     if kwargs.get("device", logits.device) != logits.device:
         return None
     shadow = op(logits.shadow, *rest, **{key: x for key, x in kwargs.items() if key != "device"})
-    if shadow.dim() < 2 or shadow.shape[-1] != logits.shadow.shape[-1] or not shadow.is_floating_point():
+    if op in _TURNS:
+        dims = rest[0] if op is aten.permute.default else [0, *sorted((dim % 3 for dim in rest), reverse=True)]
+        if shadow.dim() != 3 or [dim % 3 for dim in dims] != [0, 2, 1]:
+            return None
+    elif shadow.dim() < 2 or shadow.shape[-1] != logits.shadow.shape[-1] or not shadow.is_floating_point():
         return None
     rows, steps = parent.rows, parent.steps
     if op in _ELEMENTWISE:
         steps += ((_ELEMENTWISE[op], *([shadow.dtype] if op is aten._to_copy.default else rest)),)
-    elif shadow.shape != logits.shadow.shape:
+    elif shadow.shape != logits.shadow.shape and op not in _TURNS:
         rows += (
             (lambda x: op(x, *rest, **kwargs))
             if op is aten.slice.Tensor
             else (lambda x: x.reshape(*shadow.shape[:-1], x.shape[-1])),
         )
-    detached = parent.detached or op is aten.detach.default
-    return LazyLogits(
-        shadow, logits.device, _Note(parent.head, parent, lambda x: op(x, *rest, **kwargs), rows, steps, detached)
-    )
+    detached, turned = parent.detached or op is aten.detach.default, parent.turned or op in _TURNS
+    recorded = logits.is_recorded() and torch.is_grad_enabled()
+    note = _Note(parent.head, parent, lambda x: op(x, *rest, **kwargs), rows, steps, detached, turned, recorded)
+    return LazyLogits(shadow, logits.device, note)
+
+
+def _refusal(logits: LazyLogits, target: Tensor) -> str:
+    note, head, shape = logits.note, logits.note.head, logits.shadow.shape
+    if len(shape) != 2 + note.turned or target.shape != shape[::2] or target.dtype != torch.int64:
+        return "their cross-entropy is not over rows of logits with a class index for each"
+    if not head.fusable:
+        return "a hook watches them, or their gradient is kept"  # Or they are computed, and that was reported.
+    if not logits.is_recorded() and logits.requires_grad and torch.is_grad_enabled():
+        return "they pass through a torch.autograd.Function before their cross-entropy"
+    if note.detached or (head.weight is not None and head.weight.requires_grad and not torch.is_grad_enabled()):
+        return "a cross-entropy took them without gradients"
+    return "" if head.is_unchanged() else "the head or its input changed before their cross-entropy"
 
 
 def _fused_loss(input: Any, target: Tensor, **options: Any) -> Tensor | None:
-    if (
-        not isinstance(input, LazyLogits)
-        or input.dim() != 2
-        or target.shape != input.shape[:1]
-        or target.dtype != torch.int64
-    ):
+    if not isinstance(input, LazyLogits):
         return None
     note, head = input.note, input.note.head
-    if (
-        not head.fusable
-        or note.detached
-        or (head.weight is not None and head.weight.requires_grad and not torch.is_grad_enabled())
-        or not head.is_unchanged()
-    ):
+    if refusal := _refusal(input, target):
+        head.refusal = refusal
         return None
-    hidden, steps = head.hidden, note.steps
+    hidden, steps, score = head.hidden, note.steps, head.regions.score
     if torch.is_autocast_enabled(input.device.type):
         steps += (("to", torch.promote_types(input.dtype, torch.float32)),)
+    if (smoothing := options.get("label_smoothing")) and _is_scheduled(smoothing, head.regions.smoothings):
+        score = functools.partial(_blend, score)  # type: ignore[assignment]
     with (
         torch.set_grad_enabled(input.requires_grad and torch.is_grad_enabled()),
         torch.autocast(input.device.type, enabled=False),
     ):
         for rows in note.rows:
             hidden = rows(hidden)
-        return head.regions.score((hidden, head.weight, head.bias, head.dtype), steps, target, options)
+        if not note.turned:
+            return score((hidden, head.weight, head.bias, head.dtype), steps, target, options)
+        loss = score((hidden.flatten(0, 1), head.weight, head.bias, head.dtype), steps, target.flatten(), options)
+        return loss.view(target.shape) if loss.dim() else loss
+
+
+def _is_scheduled(smoothing: Any, seen: set[float]) -> bool:
+    """Whether too many other values came before this one for it to get graphs of its own."""
+    if not isinstance(smoothing, float) or not 0 < smoothing < 1:
+        return False
+    if len(seen) < _MOST_SMOOTHINGS:
+        seen.add(smoothing)
+    return smoothing not in seen
+
+
+def _blend(score: Region, head: Any, steps: Any, labels: Tensor, options: dict[str, Any]) -> Tensor:
+    """The loss is linear in its smoothing, so two passes with constants serve every value."""
+    sharp, flat = (score(head, steps, labels, options | {"label_smoothing": end}) for end in (0.0, 1.0))
+    smoothing = float(options["label_smoothing"])
+    return (1 - smoothing) * sharp + smoothing * flat

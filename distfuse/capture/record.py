@@ -54,6 +54,7 @@ class Record:
     fallbacks: dict[Fallback, None] = field(default_factory=dict)
     graph_breaks: dict[str, None] = field(default_factory=dict)
     outside: dict[str, None] = field(default_factory=dict)
+    declined: dict[str, None] = field(default_factory=dict)  # Rewrites that would have joined two regions.
     # Each compiled module's name, and the `forward` that it was given.
     forwards: weakref.WeakKeyDictionary[Any, tuple[str, weakref.ref[Any]]] = field(
         default_factory=weakref.WeakKeyDictionary

@@ -1,14 +1,16 @@
 """Logits that were never computed for the loss are right for whoever reads them."""
 
 import copy
+import functools
 import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import distfuse
-from tests.support import VOCABULARY, distance, gradients_of, llama, tokens
+from tests.support import DEVICE, VOCABULARY, distance, gradients_of, llama, tokens
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +29,23 @@ class Doubled(torch.autograd.Function):
         return grad * 2
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+class ReversedInPlace(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x
+
+
 def written_through_a_view(logits):
     half, view = logits / 2, logits.view(-1, VOCABULARY)
     view.detach()[:, 3] = 7
@@ -43,6 +62,7 @@ READERS = {
     "pointer": lambda logits: torch.tensor(logits.data_ptr() != 0),
     "text": lambda logits: torch.tensor(len(str(logits)) > 100),
     "concatenation": lambda logits: torch.cat([logits, logits]),
+    "turned": lambda logits: logits.mT[:, 2:5].float(),
     "write": written_through_a_view,
 }
 
@@ -64,19 +84,94 @@ LOSSES = {
     "with a penalty": lambda logits, labels: shifted(logits, labels) + logits.logsumexp(-1).mean(),
     "detached": lambda logits, labels: shifted(logits.detach(), labels) * logits.mean(),
     "through a function": lambda logits, labels: shifted(Doubled.apply(logits), labels),
+    "with its own derivative": lambda logits, labels: shifted(Reversed.apply(logits), labels),
+    "with its own derivative, in place": lambda logits, labels: shifted(ReversedInPlace.apply(logits / 2), labels),
     "with a hook": lambda logits, labels: (logits.register_hook(lambda grad: grad * 3), shifted(logits, labels))[1],
 }
 
 
-@pytest.mark.parametrize("name", LOSSES)
-def test_any_loss_on_them_has_eagers_gradients(name, models):
+def per_token(logits, labels):
+    losses = F.cross_entropy(logits[:, :-1].permute(0, 2, 1).contiguous() / 2, labels[:, 1:], reduction="none")
+    return (losses * torch.arange(19, device=DEVICE))[1].mean()
+
+
+LOSSES |= {
+    "classes turned": lambda logits, labels: F.cross_entropy(logits.transpose(1, 2), labels),
+    "classes turned, per token": per_token,
+    "turned and sliced": lambda logits, labels: F.cross_entropy(logits.mT[:, :5], labels % 5),
+    "turned twice": lambda logits, labels: shifted(logits.mT.mT, labels),
+    "sequences turned": lambda logits, labels: shifted(logits.transpose(0, 1), labels.T),
+    "not turned": lambda logits, labels: F.cross_entropy(logits, labels[:, :1].expand(-1, VOCABULARY) % 20),
+    "read first": lambda logits, labels: (logits.argmax(-1), shifted(logits, labels))[1],
+    "in two steps": lambda logits, labels: F.nll_loss(logits.log_softmax(-1).flatten(0, 1), labels.flatten()),
+}
+# Why the logits are computed. For the other losses they never are.
+REASONS = {
+    "with a penalty": "`logsumexp` read them: only a cross-entropy before that is fused",
+    "detached": "without gradients",
+    "through a function": "autograd.Function",
+    "with its own derivative": "autograd.Function",
+    "with its own derivative, in place": "autograd.Function",
+    "with a hook": "a hook",
+    "turned and sliced": "`slice` read",
+    "turned twice": "`transpose` read",
+    "sequences turned": "`transpose` read",
+    "not turned": "not over rows",
+    "read first": "`argmax` read",
+    "in two steps": "`_log_softmax` read",
+}
+
+
+def notes_of_a_step(models, loss):
+    """Compares the loss and its gradients with eager's."""
     batch, losses = tokens(padded=True), []
+    models[1]._distfuse_record.declined.clear()
     for model in models:
         model.zero_grad()
-        losses.append(LOSSES[name](model(batch["input_ids"]).logits, batch["labels"]))
+        losses.append(loss(model(batch["input_ids"]).logits, batch["labels"]))
         losses[-1].backward()
     torch.testing.assert_close(*losses, rtol=1e-4, atol=1e-4)
     assert distance(*map(gradients_of, models)) < 1e-4
+    return distfuse.explain(models[1]).declined
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_any_loss_on_them_has_eagers_gradients_and_one_note_if_they_are_computed(name, models):
+    notes = notes_of_a_step(models, LOSSES[name])
+    assert [REASONS[name] in note for note in notes] == [True] * (name in REASONS)
+
+
+def test_a_head_inside_a_reentrant_checkpoint_passes_its_gradient_on(models):
+    def gradient(model):
+        hidden = torch.arange(6 * 64.0, device=DEVICE).view(6, 64).sin().requires_grad_()
+        logits = checkpoint(lambda x: model.lm_head(x * 2), hidden, use_reentrant=True)
+        F.cross_entropy(logits, torch.arange(6, device=DEVICE)).backward()
+        return hidden.grad
+
+    torch.testing.assert_close(*map(gradient, models), rtol=1e-4, atol=1e-4)
+
+
+def test_reading_them_without_gradients_needs_no_note(models):
+    models[1]._distfuse_record.declined.clear()
+    with torch.no_grad():
+        models[1](**tokens()).logits.argmax(-1)
+    assert not distfuse.explain(models[1]).declined
+
+
+def test_an_adapter_on_the_head_gets_one_note():
+    eager = llama(layers=1, target_modules=["lm_head"])
+    compiled = distfuse.jit(copy.deepcopy(eager), strict=True)
+    (note,) = notes_of_a_step((eager, compiled), lambda *given: LOSSES["classes turned"](*given) + given[0].mean())
+    assert "has an adapter" in note and note in str(distfuse.explain(compiled))
+
+
+def test_a_smoothing_that_changes_at_every_step_stays_fused_in_a_few_graphs(models):
+    models = models[0], distfuse.jit(copy.deepcopy(models[0]), strict=True)
+    weight = torch.rand(VOCABULARY, device=DEVICE)
+    for step in range(1, 36):
+        assert not notes_of_a_step(models, functools.partial(shifted, weight=weight, label_smoothing=step / 40))
+    graphs = [graph for graph in distfuse.explain(models[1]).graphs if "head" in graph.region]
+    assert ["= linear_cross_entropy(" in graph.stages["lowered"] for graph in graphs] == [True] * 6
 
 
 def test_they_are_those_from_before_an_optimizer_step(models):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from distfuse.capture.rewrites.matching import example, is_pure_between, is_used_elsewhere, name_of, replace
-from distfuse.capture.rewrites.scoring import keeps_precision, read_loss, shaping_of, slices_of
+from distfuse.capture.rewrites.scoring import keeps_precision, read_loss, shaping_of, slices_of, with_constant_settings
 from distfuse.compile.library.softmax import shaped, statistics_by_torch
 from distfuse.compile.schedule.tiling import LONGEST_HELD_ROW
 
@@ -77,7 +77,8 @@ def loss_of_logits(
         logits = logits[tuple(index)]
     logits = logits[None] if logits.dim() == 2 else logits.flatten(0, -3)
     class_weight = None if class_weight is None else class_weight.float()
-    loss = _Loss.apply(logits, labels.reshape(logits.shape[:2]), class_weight, reduction, dict(options)).to(dtype)
+    labels, options = with_constant_settings(labels, options)
+    loss = _Loss.apply(logits, labels.reshape(logits.shape[:2]), class_weight, reduction, options).to(dtype)
     return loss.reshape(labels.shape) if reduction == "none" else loss
 
 

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor, fx
 
 from distfuse.capture.rewrites.matching import example, is_plain, is_pure_between, is_used_elsewhere, name_of, replace
-from distfuse.capture.rewrites.scoring import Scoring, keeps_precision, read_loss, shaping_of, slices_of
+from distfuse.capture.rewrites.scoring import (
+    Scoring,
+    keeps_precision,
+    read_loss,
+    shaping_of,
+    slices_of,
+    with_constant_settings,
+)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -72,7 +79,8 @@ def head_loss(
     head = [None if x is None else x.to(dtypes[0]) for x in head]
     wanted = tuple(x is not None and x.requires_grad and torch.is_grad_enabled() for x in head)
     class_weight = None if class_weight is None else class_weight.float()
-    loss = _HeadLoss.apply(*head, labels.flatten(), class_weight, reduction, dict(options), wanted).to(dtypes[1])
+    labels, options = with_constant_settings(labels, options)
+    loss = _HeadLoss.apply(*head, labels.flatten(), class_weight, reduction, options, wanted).to(dtypes[1])
     return loss.reshape(labels.shape) if reduction == "none" else loss
 
 
@@ -80,6 +88,8 @@ def fuse_head_and_loss(node: fx.Node, notes: list[str]) -> None:
     if not isinstance(loss := read_loss(node), Scoring):
         return  # `fuse_cross_entropy` says why.
     chain, head = loss.chain, loss.chain[-1]
+    if name_of(head) in ("mul", "div") and any(isinstance(example(x), torch.SymFloat) for x in head.args):
+        notes.append("a loss holds all its logits, as they are scaled by a number that changes between calls")
     if name_of(head) not in ("linear", "matmul") or head.kwargs.keys() - {"bias"}:
         return
     hidden, weight, bias = (*head.args, head.kwargs.get("bias"))[:3]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from distfuse.capture.floats import fixed
 from distfuse.capture.rewrites.matching import bound, example, is_float_cast, is_plain, name_of, swaps_last_two
 
 _RESHAPES, _COPIES = ("view", "reshape", "flatten"), ("contiguous", "clone")
@@ -34,6 +35,7 @@ def read_loss(node: fx.Node) -> Scoring | str | None:
         return None
     defaults = {"size_average": None, "ignore_index": -100, "reduce": None, "reduction": "mean", "label_smoothing": 0.0}
     given = bound(node, "input", "target", weight=None, **defaults)
+    given["label_smoothing"] = fixed(given["label_smoothing"])  # torch's own op has a guard on it anyway.
     chain = [given["input"]]
 
     def follow(passes: Any) -> None:
@@ -59,12 +61,20 @@ def read_loss(node: fx.Node) -> Scoring | str | None:
     return _obstacle(given, turned) or scoring
 
 
+def with_constant_settings(labels: Tensor, options: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+    """An `ignore_index` that varies may be a length, so it gets no guard. A label out of range stays so."""
+    if isinstance(options["ignore_index"], int):
+        return labels, dict(options)
+    labels = torch.where(labels == options["ignore_index"], -100, torch.where(labels == -100, -1, labels))
+    return labels, {**options, "ignore_index": -100}
+
+
 def _obstacle(given: dict[str, Any], turned: bool) -> str | None:
     logits, labels, class_weight = (example(given[name]) for name in ("input", "target", "weight"))
     if labels.dtype != torch.int64 or not (logits.dim() == 2 or turned) or logits.shape[1] == 0:
         return "the loss is not over rows of logits with a class index for each"
-    if any(isinstance(given[name], fx.Node) for name in ("ignore_index", "label_smoothing")):
-        return "the loss's settings change between calls"
+    if isinstance(given["label_smoothing"], fx.Node) or isinstance(example(given["ignore_index"]), Tensor):
+        return "the loss's settings come from tensors"
     dated = given["size_average"] is not None or given["reduce"] is not None
     if dated or given["reduction"] not in ("none", "sum", "mean") or not 0 <= given["label_smoothing"] <= 1:
         return "the loss has a deprecated or unusual setting"

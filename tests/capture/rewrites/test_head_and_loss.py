@@ -1,5 +1,10 @@
+import math
+
+import pytest
 import torch
 import torch.nn.functional as F
+
+from tests.support import assert_as_eager, indices, leaf
 
 
 def head(length, classes=11):
@@ -24,3 +29,37 @@ def test_logits_that_are_read_stay_apart_from_their_loss(compiled_like_eager):
 
     graph, declined = compiled_like_eager(loss, head(5))
     assert "linear_cross_entropy(" not in graph and "used elsewhere" in declined
+
+
+def calls(*settings):
+    return [lambda setting=setting: (leaf(6, 8), leaf(5, 8), indices(5, 6), setting) for setting in settings]
+
+
+def are_fused(explanation):
+    return ["= linear_cross_entropy(" in graph.stages["lowered"] for graph in explanation.graphs]
+
+
+def test_each_smoothing_has_a_fused_graph_of_its_own():
+    def loss(hidden, weight, labels, smoothing):
+        return F.cross_entropy(F.linear(hidden, weight), labels, label_smoothing=smoothing)
+
+    explanation = assert_as_eager(loss, *calls(0.1, 0.5, 0.0, 0.5, math.nextafter(0.5, 1), 0.1, 0.0))
+    assert are_fused(explanation) == [True] * 4
+
+
+@pytest.mark.parametrize("with_head", [True, False])
+def test_an_ignored_index_may_vary_within_one_graph(with_head):
+    def loss(hidden, weight, labels, ignored):
+        logits = F.linear(hidden, weight) if with_head else hidden + weight[0]
+        return F.cross_entropy(logits, labels.masked_fill(labels == 4, ignored), ignore_index=ignored)
+
+    explanation = assert_as_eager(loss, *calls(-100, 2, 3, 9))
+    assert are_fused(explanation) == [with_head] * 2 and not explanation.graphs[-1].declined
+
+
+def test_a_temperature_that_varies_keeps_the_head_apart_and_says_so():
+    def loss(hidden, weight, labels, temperature):
+        return F.cross_entropy(F.linear(hidden, weight) / temperature, labels)
+
+    explanation = assert_as_eager(loss, *calls(2.0, 3.0, 0.5))
+    assert are_fused(explanation) == [True, False] and "changes between calls" in explanation.graphs[1].declined[0]
