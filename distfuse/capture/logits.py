@@ -11,18 +11,17 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from distfuse.capture.record import Record
-from distfuse.capture.region import Region
-from distfuse.internals.distributed_api import managed_by_fsdp
 from distfuse.internals.torch_api import (
-    is_transformed,
+    autograd_records,
+    outside_inference_mode,
     tree_map,
     version_of,
     without_autocast,
@@ -49,23 +48,6 @@ _READERS = frozenset(
     ]
 )
 _WATCHERS = frozenset(["register_hook", "retain_grad", "requires_grad_"])
-_MOST_SMOOTHINGS = 4  # Each is a constant in graphs of its own.
-_APART = "the head and its loss stay apart, and all the logits are held, as "
-
-
-def _project(hidden: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    if weight is None:
-        return hidden.clone(memory_format=torch.contiguous_format)
-    return F.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-
-
-def _project_and_score(
-    head: tuple[Any, ...], steps: Sequence[tuple[Any, ...]], labels: Tensor, options: dict[str, Any]
-) -> Tensor:
-    logits = _project(*head)
-    for method, *arguments in steps:
-        logits = getattr(logits, method)(*arguments)
-    return F.cross_entropy(logits, labels, **options)
 
 
 @functools.cache
@@ -81,68 +63,32 @@ def _optimizer_steps() -> list[int]:
     return steps
 
 
-def _must_be_computed() -> bool:
-    return torch.is_inference_mode_enabled() or is_transformed()
+class Regions(Protocol):
+    """What is compiled for one output layer."""
+
+    record: Record
+    project: Callable[..., Tensor]
+    score: Callable[..., Tensor]
 
 
-class LazyHead:
-    """The forward of a linear output layer."""
-
-    def __init__(self, record: Record) -> None:
-        self.record, self.smoothings = record, set[float]()
-        self.project = Region(_project, "the head", record)
-        self.score = Region(_project_and_score, "the head and its loss", record)
-
-    def __call__(self, module: nn.Linear, input: Tensor) -> Tensor:
-        weight, bias, device = module.weight, module.bias, input.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        if (
-            input.dim() < 2
-            or input.shape[-1] != weight.shape[1]
-            or not (input.dtype == dtype or torch.is_autocast_enabled(device))
-        ):
-            return F.linear(input, weight, bias)  # Raises torch's own error, if any.
-        if _must_be_computed() or type(weight) is not nn.Parameter or input.dtype == torch.float64:
-            logits = self.project(input, weight, bias, torch.float64 if input.dtype == torch.float64 else dtype)
-            if logits.requires_grad and not _must_be_computed():
-                self.record.declined[f"{_APART}the head is float64, or its weight is no plain parameter"] = None
-            return logits
-        if input.shape[-2] == 1 and not torch.is_grad_enabled():  # Generating, so the logits will be read.
-            return self.project(input, weight, bias, dtype)
-        return _Defer.apply(input, weight, bias, _Head(self, input, weight, bias, dtype, managed_by_fsdp(module)))
-
-
-class OpaqueHead:
-    """The forward of any other output layer. It runs at once, and only what follows it is left to the loss's graph."""
-
-    def __init__(self, compiled: Callable[..., Any], record: Record) -> None:
-        self.compiled, self.record, self.smoothings = compiled, record, set[float]()
-        self.project: Callable[..., Tensor] = _project
-        self.score = Region(_project_and_score, "the loss", record)
-
-    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        logits = self.compiled(module, *args, **kwargs)
-        if type(logits) is not Tensor or logits.dim() < 2 or not logits.is_floating_point():
-            return logits
-        if _must_be_computed() or (logits.shape[-2] == 1 and not torch.is_grad_enabled()):
-            return logits
-        if logits.requires_grad:
-            self.record.declined[f"{_APART}the head has an adapter, or is no plain linear layer"] = None
-        return _Defer.apply(logits, None, None, _Head(self, logits, None, None, logits.dtype))
+def deferred(
+    regions: Regions, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype, may_be_freed: bool
+) -> Tensor:
+    return _Defer.apply(hidden, weight, bias, _Head(regions, hidden, weight, bias, dtype, may_be_freed))
 
 
 @dataclass(eq=False)
 class _Head:
     """One call of the head, shared by all the lazy tensors made from it. Without a weight, `hidden` are the logits."""
 
-    regions: LazyHead | OpaqueHead
+    regions: Regions
     hidden: Tensor
     weight: Tensor | None
     bias: Tensor | None
     dtype: torch.dtype
-    may_be_freed: bool = False
+    may_be_freed: bool
     fusable: bool = True
-    recorded: bool = field(default_factory=torch.is_grad_enabled)
+    recorded: bool = field(default_factory=autograd_records)
     refusal: str = ""  # Why a cross-entropy was not fused.
     notes: list[weakref.ref[_Note]] = field(default_factory=list)
 
@@ -272,6 +218,9 @@ class LazyLogits(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if torch.is_inference_mode_enabled():  # A view of an ordinary tensor must be an ordinary tensor.
+            with outside_inference_mode():
+                return cls.__torch_dispatch__(op, _types, args, kwargs)
         kwargs = kwargs or {}
         if isinstance(args[0], LazyLogits) and (noted := _noted(args[0], op, args[1:], kwargs)) is not None:
             return noted
@@ -307,7 +256,7 @@ def _noted(logits: LazyLogits, op: Any, rest: Sequence[Any], kwargs: dict[str, A
             else (lambda x: x.reshape(*shadow.shape[:-1], x.shape[-1])),
         )
     detached, turned = parent.detached or op is aten.detach.default, parent.turned or op in _TURNS
-    recorded = logits.is_recorded() and torch.is_grad_enabled()
+    recorded = logits.is_recorded() and autograd_records()
     note = _Note(parent.head, parent, lambda x: op(x, *rest, **kwargs), rows, steps, detached, turned, recorded)
     return LazyLogits(shadow, logits.device, note)
 
@@ -319,7 +268,7 @@ def _refusal(logits: LazyLogits, target: Tensor) -> str:
     if not head.fusable:
         return "a hook watches them, or their gradient is kept"  # Or they are computed, and that was reported.
     if not logits.is_recorded() and logits.requires_grad and torch.is_grad_enabled():
-        return "they pass through a torch.autograd.Function before their cross-entropy"
+        return "they pass through a torch.autograd.Function first, such as DDP's for find_unused_parameters"
     if note.detached or (head.weight is not None and head.weight.requires_grad and not torch.is_grad_enabled()):
         return "a cross-entropy took them without gradients"
     return "" if head.is_unchanged() else "the head or its input changed before their cross-entropy"
@@ -335,8 +284,6 @@ def _fused_loss(input: Any, target: Tensor, **options: Any) -> Tensor | None:
     hidden, steps, score = head.hidden, note.steps, head.regions.score
     if torch.is_autocast_enabled(input.device.type):
         steps += (("to", torch.promote_types(input.dtype, torch.float32)),)
-    if (smoothing := options.get("label_smoothing")) and _is_scheduled(smoothing, head.regions.smoothings):
-        score = functools.partial(_blend, score)  # type: ignore[assignment]
     with (
         torch.set_grad_enabled(input.requires_grad and torch.is_grad_enabled()),
         torch.autocast(input.device.type, enabled=False),
@@ -347,19 +294,3 @@ def _fused_loss(input: Any, target: Tensor, **options: Any) -> Tensor | None:
             return score((hidden, head.weight, head.bias, head.dtype), steps, target, options)
         loss = score((hidden.flatten(0, 1), head.weight, head.bias, head.dtype), steps, target.flatten(), options)
         return loss.view(target.shape) if loss.dim() else loss
-
-
-def _is_scheduled(smoothing: Any, seen: set[float]) -> bool:
-    """Whether too many other values came before this one for it to get graphs of its own."""
-    if not isinstance(smoothing, float) or not 0 < smoothing < 1:
-        return False
-    if len(seen) < _MOST_SMOOTHINGS:
-        seen.add(smoothing)
-    return smoothing not in seen
-
-
-def _blend(score: Region, head: Any, steps: Any, labels: Tensor, options: dict[str, Any]) -> Tensor:
-    """The loss is linear in its smoothing, so two passes with constants serve every value."""
-    sharp, flat = (score(head, steps, labels, options | {"label_smoothing": end}) for end in (0.0, 1.0))
-    smoothing = float(options["label_smoothing"])
-    return (1 - smoothing) * sharp + smoothing * flat

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from distfuse.capture.blocks import Collecting, InsideCheckpoint, checkpoints_itself
 from distfuse.capture.caches import WithoutCache, number_of
-from distfuse.capture.logits import LazyHead, OpaqueHead
+from distfuse.capture.heads import LazyHead, OpaqueHead
 from distfuse.capture.record import RECORD, Record
 from distfuse.capture.region import Region
 from distfuse.capture.shortcuts import Shortcuts

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -104,6 +104,18 @@ def release_saved_tensors(ctx: Any) -> bool:
     """Let go of what a node saved, unless the graph is being retained. Says whether it did."""
     ctx.maybe_clear_saved_tensors()
     return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def autograd_records() -> bool:
+    """False in a custom function's forward, even if that turns gradients on: its results get another history."""
+    return torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled()
+
+
+@contextlib.contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """For `__torch_dispatch__`. Leaving the mode would otherwise bring back autograd and the tracking of views."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
+        yield
 
 
 def is_in_backward() -> bool:

@@ -4,6 +4,7 @@ import copy
 import functools
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -46,6 +47,13 @@ class ReversedInPlace(Reversed):
         return x
 
 
+class ReversedWithGradients(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        with torch.enable_grad():
+            return x * 1
+
+
 def written_through_a_view(logits):
     half, view = logits / 2, logits.view(-1, VOCABULARY)
     view.detach()[:, 3] = 7
@@ -86,6 +94,8 @@ LOSSES = {
     "through a function": lambda logits, labels: shifted(Doubled.apply(logits), labels),
     "with its own derivative": lambda logits, labels: shifted(Reversed.apply(logits), labels),
     "with its own derivative, in place": lambda logits, labels: shifted(ReversedInPlace.apply(logits / 2), labels),
+    "with gradients on inside": lambda logits, labels: shifted(ReversedWithGradients.apply(logits), labels),
+    "smoothed by NumPy": lambda logits, labels: shifted(logits, labels, label_smoothing=np.float64(0.3)),
     "with a hook": lambda logits, labels: (logits.register_hook(lambda grad: grad * 3), shifted(logits, labels))[1],
 }
 
@@ -112,6 +122,7 @@ REASONS = {
     "through a function": "autograd.Function",
     "with its own derivative": "autograd.Function",
     "with its own derivative, in place": "autograd.Function",
+    "with gradients on inside": "autograd.Function",
     "with a hook": "a hook",
     "turned and sliced": "`slice` read",
     "turned twice": "`transpose` read",
@@ -149,6 +160,26 @@ def test_a_head_inside_a_reentrant_checkpoint_passes_its_gradient_on(models):
         return hidden.grad
 
     torch.testing.assert_close(*map(gradient, models), rtol=1e-4, atol=1e-4)
+
+
+METRICS = {
+    "sliced": lambda logits, labels: logits[:, :-1].sum(-1),
+    "detached": lambda logits, labels: logits.detach().float(),
+    "reshaped": lambda logits, labels: logits.reshape(-1, VOCABULARY).contiguous(),
+    "scored": lambda logits, labels: F.cross_entropy(logits.transpose(1, 2), labels),
+    "added to a total": lambda logits, labels: torch.ones(logits.shape, device=DEVICE).add_(logits),
+}
+
+
+@pytest.mark.parametrize("name", METRICS)
+def test_a_training_steps_logits_can_be_read_in_inference_mode(name, models):
+    def metric(model):
+        out = model(**(batch := tokens()))
+        out.loss.backward()
+        with torch.inference_mode():
+            return METRICS[name](out.logits, batch["labels"]).clone()
+
+    torch.testing.assert_close(*map(metric, models), rtol=1e-4, atol=1e-4)
 
 
 def test_reading_them_without_gradients_needs_no_note(models):
