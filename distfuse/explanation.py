@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from distfuse.capture.record import RECORD, Compilation, Fallback, Record
+from distfuse.capture.log import RECORD, Compilation, Fallback, Record
 from distfuse.compile.ops import Kind, kind_of
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from distfuse.capture.record import RECORD, Record
+from distfuse.capture.log import RECORD, Record
 
 T = TypeVar("T", bound=Callable[..., Any])
 
@@ -28,9 +28,9 @@ def jit(target: Any = None, *, strict: bool = False) -> Any:
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"distfuse.jit takes a function or an instance of torch.nn.Module, not {target!r}")
     # These import Dynamo, which takes a second or two.
-    from distfuse.capture.modules import compile_module
     from distfuse.capture.region import Region
-    from distfuse.stack.early_loss import spare_trainer_its_wait
+    from distfuse.hf.early_loss import spare_trainer_its_wait
+    from distfuse.hf.regions import compile_module
 
     record = Record(strict)
     if isinstance(target, torch.nn.Module):

@@ -4,8 +4,8 @@ import os
 
 import torch.distributed as dist
 
-from distfuse.definition.meshes import DeviceMesh, ParallelType, Sharding
 from distfuse.mesh.world import init
+from distfuse.nvfuser.meshes import DeviceMesh, ParallelType, Sharding
 
 __all__ = ["Communicator", "DeviceMesh", "ParallelType", "Sharding"]
 

@@ -1,5 +1,5 @@
 """Under the name that nvFuser's scripts import it by."""
 
-from distfuse.definition.dtypes import torch_dtype_to_nvfuser_dtype
+from distfuse.nvfuser.dtypes import torch_dtype_to_nvfuser_dtype
 
 __all__ = ["torch_dtype_to_nvfuser_dtype"]

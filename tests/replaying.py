@@ -5,7 +5,7 @@ import itertools
 
 import torch
 
-from distfuse.compile.runtime import recording, replay
+from distfuse.compile.runtime import cuda_graph, replay
 from distfuse.compile.runtime.memory import whole_span
 from tests.support import DEVICE
 
@@ -40,4 +40,4 @@ def allow_replays(patch):
     if DEVICE == "cpu":
         patch.setattr(replay, "REPLAYED_EXECUTORS", ("reference",))
         patch.setattr(replay, "raw_stream", lambda _: 0)
-        patch.setattr(recording, "_capture", capture_on_a_cpu)
+        patch.setattr(cuda_graph, "_capture", capture_on_a_cpu)

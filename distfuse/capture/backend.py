@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from distfuse.capture.caches import only_fills
 from distfuse.capture.calling import CompiledGraph
 from distfuse.capture.convention import Lowered, lower_joint
+from distfuse.capture.dtensors import with_local_tensors
 from distfuse.capture.floats import unwrap_floats
+from distfuse.capture.log import Compilation, Fallback, Record
 from distfuse.capture.overlap import guard_against_overlap
-from distfuse.capture.record import Compilation, Fallback, Record
+from distfuse.capture.patterns import rewrite_coarsely
 from distfuse.capture.reproducing import script_of_capture
-from distfuse.capture.rewrites import rewrite_coarsely
-from distfuse.capture.sharded import with_local_tensors
 from distfuse.capture.verifying import with_rewrites_verified
 from distfuse.compile.errors import CompileError, Unsupported, stage
 from distfuse.compile.lowering.table import is_library_call, lowering_for
@@ -30,6 +29,7 @@ from distfuse.compile.reproducing import leaving_script, script_of
 from distfuse.compile.runtime.memory import can_be_moved
 from distfuse.compile.runtime.tuning import start_tuning
 from distfuse.compile.target import target_for
+from distfuse.hf.kv_cache import only_fills
 from distfuse.internals import dynamo_api, tracing_api, writes_api
 
 # Beyond torch's core set.

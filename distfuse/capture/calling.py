@@ -15,10 +15,10 @@ from distfuse.capture.convention import Computed, Convention, Geometry, Viewed
 from distfuse.capture.threads import backward_on_this_thread
 from distfuse.compile.extents import Polynomial, evaluate
 from distfuse.compile.partition import without_tangents
+from distfuse.compile.passes.simplify import simplify
 from distfuse.compile.pipeline import Program, plan
-from distfuse.compile.rewrites.simplify import simplify
+from distfuse.compile.runtime.cuda_graph import Recording
 from distfuse.compile.runtime.executable import Executable
-from distfuse.compile.runtime.recording import Recording
 from distfuse.compile.runtime.replay import Replayer, can_replay
 from distfuse.compile.runtime.tuning import tuned
 from distfuse.internals.torch_api import (

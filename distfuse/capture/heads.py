@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distfuse.capture.log import Record
 from distfuse.capture.logits import deferred
-from distfuse.capture.record import Record
 from distfuse.capture.region import Region
 from distfuse.internals.distributed_api import managed_by_fsdp
 from distfuse.internals.torch_api import is_transformed

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from distfuse.capture.record import Record
+from distfuse.capture.log import Record
 from distfuse.internals.torch_api import (
     autograd_records,
     outside_inference_mode,

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from distfuse.capture.backend import Backend, Call, describe_frame
-from distfuse.capture.newcomers import Newcomers
-from distfuse.capture.record import Record
+from distfuse.capture.log import Record
+from distfuse.capture.optional_tensors import Newcomers
 from distfuse.internals import dynamo_api
 from distfuse.internals.dynamo_api import set_eval_frame
 from distfuse.internals.torch_api import GLOBAL_HOOKS, is_transformed

@@ -21,10 +21,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from distfuse.capture.backend import Call
-from distfuse.capture.caches import is_blank, leave_in, left_in
 from distfuse.capture.calling import CompiledGraph
 from distfuse.capture.region import Region
 from distfuse.capture.snapshots import IMMUTABLE, SLOT, Snapshot
+from distfuse.hf.kv_cache import is_blank, leave_in, left_in
 from distfuse.internals.torch_api import counted_version, global_state, raw_stream, version_of
 
 _LONGEST_WAIT = 64

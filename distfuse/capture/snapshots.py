@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distfuse.capture.record import RECORD
+from distfuse.capture.log import RECORD
 from distfuse.internals.python_api import versions_reader
 from distfuse.internals.torch_api import CALL_HOOKS, tensors_guard
 

@@ -11,10 +11,10 @@ from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from distfuse.capture.convention import Computed, Lowered
+from distfuse.capture.dtensors import Function, with_local_tensors
 from distfuse.capture.floats import unwrap_floats
-from distfuse.capture.rewrites import REWRITES, rewrite_coarsely
-from distfuse.capture.rewrites.matching import example, name_of
-from distfuse.capture.sharded import Function, with_local_tensors
+from distfuse.capture.patterns import REWRITES, rewrite_coarsely
+from distfuse.capture.patterns.matching import example, name_of
 from distfuse.compile import tensors
 from distfuse.compile.errors import CompileError
 from distfuse.compile.ir import Graph

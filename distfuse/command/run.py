@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 
 import distfuse
+from distfuse.hf.accelerate_config import Refusal, Settings, launched_by_accelerate, read_file, take_from_environment
+from distfuse.hf.patching import wrap
+from distfuse.hf.unmodified import adopt_models
 from distfuse.mesh import axes
 from distfuse.mesh.launchers import find_launcher
-from distfuse.stack.patching import wrap
-from distfuse.stack.settings import Refusal, Settings, launched_by_accelerate, read_file, take_from_environment
-from distfuse.stack.unmodified import adopt_models
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

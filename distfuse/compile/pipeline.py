@@ -15,12 +15,12 @@ from distfuse.compile.errors import Unsupported, stage
 from distfuse.compile.extents import atoms_of
 from distfuse.compile.ir import Graph, with_args
 from distfuse.compile.partition import Split, partition
-from distfuse.compile.rewrites.contractions import merge_contractions
-from distfuse.compile.rewrites.linears import merge_linears
-from distfuse.compile.rewrites.rounding import pin_rounding
-from distfuse.compile.rewrites.seeds import share_seeds
-from distfuse.compile.rewrites.simplify import simplify
-from distfuse.compile.rewrites.thin import fuse_thin_products
+from distfuse.compile.passes.contractions import merge_contractions
+from distfuse.compile.passes.linears import merge_linears
+from distfuse.compile.passes.rounding import pin_rounding
+from distfuse.compile.passes.seeds import share_seeds
+from distfuse.compile.passes.simplify import simplify
+from distfuse.compile.passes.thin import fuse_thin_products
 from distfuse.compile.schedule.steps import Launch, Schedule, schedule
 from distfuse.compile.target import Target
 from distfuse.compile.verifying.rewrites import Version

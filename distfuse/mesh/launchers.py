@@ -17,8 +17,8 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from distfuse.mesh.referee import name_ranks
-from distfuse.mesh.watch import listen
+from distfuse.mesh.failures import listen
+from distfuse.mesh.watchdog import name_ranks
 
 Launcher = Literal["torchrun", "mpirun", "srun", "python"]
 LOOPBACK = "127.0.0.1"

@@ -65,7 +65,7 @@ def _seconds(timeout: float | str) -> float:
 
 
 def _join(timeout: float) -> World:
-    from distfuse.mesh import launchers, watch
+    from distfuse.mesh import failures, launchers
 
     adopted = dist.is_initialized()
     seat = _seat_in_existing_group() if adopted else launchers.take_seat(timeout)
@@ -97,7 +97,7 @@ def _join(timeout: float) -> World:
     if places:
         address = launchers.LOOPBACK if one_host else seat.address or places[0][0]
         check_collectives = os.environ.get("DISTFUSE_CHECK_COLLECTIVES") != "0"
-        watch.watch(store, address, seat.rank, seat.size, timeout, check_collectives)
+        failures.watch(store, address, seat.rank, seat.size, timeout, check_collectives)
         # Rank 0 holds the store, so it may not leave before the others have read from it.
         if store.add("watched", 1) == seat.size:
             store.set("all watched", "")

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from distfuse.capture.record import RECORDS, Compilation
+from distfuse.capture.log import RECORDS, Compilation
 from distfuse.compile.runtime import replay
 from distfuse.compile.runtime.executable import LIVING, OBSERVERS, Executable, Run
 from distfuse.internals.profiler_api import Span, profiler_is_running

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import distfuse
-from distfuse.compile.runtime import recording, replay
+from distfuse.compile.runtime import cuda_graph, replay
 from distfuse.compile.runtime.pool import MOST_MISSES, POOLS
 from distfuse.internals import python_api
 from tests.replaying import allow_replays
@@ -23,9 +23,9 @@ def without_a_gpu(monkeypatch):
 
 @pytest.fixture
 def replays(monkeypatch):
-    seen, original = [], recording.Recording.replay
+    seen, original = [], cuda_graph.Recording.replay
     monkeypatch.setattr(
-        recording.Recording, "replay", lambda self, inputs: (seen.append(id(self)), original(self, inputs))
+        cuda_graph.Recording, "replay", lambda self, inputs: (seen.append(id(self)), original(self, inputs))
     )
     return seen
 
@@ -111,8 +111,10 @@ def test_replaced_weights_are_seen(models):
 
 
 def test_only_the_first_block_copies_what_all_blocks_read(models, monkeypatch):
-    copying, original = [], recording.Recording.replay
-    monkeypatch.setattr(recording.Recording, "replay", lambda self, x: (copying.append(self.copied), original(self, x)))
+    copying, original = [], cuda_graph.Recording.replay
+    monkeypatch.setattr(
+        cuda_graph.Recording, "replay", lambda self, x: (copying.append(self.copied), original(self, x))
+    )
     loss = models[1](**tokens()).loss
     assert list(map(len, copying[:3])) == [3, 0, 0]  # The hidden states, and the rotation's cosines and sines.
     torch.testing.assert_close(loss, models[0](**tokens()).loss, rtol=1e-4, atol=1e-4)
@@ -215,7 +217,7 @@ def test_a_step_goes_on_when_its_recording_does_not_fit(replays, monkeypatch):
         attempts.append(None)
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(recording, "_capture", too_large)
+    monkeypatch.setattr(cuda_graph, "_capture", too_large)
     attempts, models = [], (distfuse.jit(llama(), strict=True), llama())
     for _ in range(6):
         assert distance(*(train_step(model, tokens())[1] for model in models)) < 1e-4
@@ -223,8 +225,8 @@ def test_a_step_goes_on_when_its_recording_does_not_fit(replays, monkeypatch):
 
 
 def test_no_garbage_is_collected_while_a_graph_is_recorded(monkeypatch):
-    collecting, original = [], recording._capture
-    monkeypatch.setattr(recording, "_capture", lambda *args: collecting.append(gc.isenabled()) or original(*args))
+    collecting, original = [], cuda_graph._capture
+    monkeypatch.setattr(cuda_graph, "_capture", lambda *args: collecting.append(gc.isenabled()) or original(*args))
     monkeypatch.setattr(replay, "FEWEST_STEPS", 1)
     compiled = distfuse.jit(lambda x: x.sin(), strict=True)
     for _ in range(3):
@@ -250,8 +252,8 @@ def test_recording_can_be_turned_off(replays, monkeypatch):
 
 
 def test_a_thread_launches_a_plan_before_it_records_it(monkeypatch):
-    recorded, original = [], recording._capture
-    monkeypatch.setattr(recording, "_capture", lambda *args: recorded.append(None) or original(*args))
+    recorded, original = [], cuda_graph._capture
+    monkeypatch.setattr(cuda_graph, "_capture", lambda *args: recorded.append(None) or original(*args))
     monkeypatch.setattr(replay, "FEWEST_STEPS", 1)
     compiled, x, counts = distfuse.jit(lambda x: x.sin(), strict=True), data(4), []
     for _ in range(2):

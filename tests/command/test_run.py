@@ -10,7 +10,7 @@ import torch
 
 import distfuse
 from distfuse.command import main
-from distfuse.stack.unmodified import Adopted
+from distfuse.hf.unmodified import Adopted
 
 ROOT = Path(__file__).parents[2]
 

@@ -12,7 +12,7 @@ import torch
 
 import distfuse
 from distfuse.capture import backend
-from distfuse.capture.record import RECORD
+from distfuse.capture.log import RECORD
 from distfuse.compile import cache
 from distfuse.compile.errors import Unsupported
 from distfuse.compile.ops import Foreign

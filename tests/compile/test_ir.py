@@ -8,8 +8,8 @@ import torch
 from distfuse.compile import ops, tensors
 from distfuse.compile.errors import InvalidGraph
 from distfuse.compile.ir import Graph, TensorType, Value
+from distfuse.compile.passes.simplify import simplify
 from distfuse.compile.pipeline import compile_graph
-from distfuse.compile.rewrites.simplify import simplify
 from distfuse.compile.runtime.executable import Executable
 from distfuse.compile.target import Target
 

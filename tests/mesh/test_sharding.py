@@ -20,7 +20,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import distfuse
-from distfuse.capture.modules import RECORD
+from distfuse.hf.regions import RECORD
 from distfuse.internals import distributed_api
 from distfuse.kernels import cross_entropy as loss_kernel
 from distfuse.mesh import replicas, vocabulary

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import distfuse
-from distfuse.capture.record import Record
+from distfuse.capture.log import Record
 from distfuse.internals import dynamo_api
 from tests.support import assert_as_eager, data
 

@@ -10,7 +10,7 @@ import torch
 
 import distfuse
 from distfuse.capture import calling
-from distfuse.compile.runtime import recording, tuning
+from distfuse.compile.runtime import cuda_graph, tuning
 from distfuse.compile.runtime.executable import Executable
 from tests.replaying import allow_replays
 from tests.support import DEVICE, assert_as_eager, distance, leaf, llama, tokens, train_step
@@ -118,13 +118,13 @@ def test_a_failed_step_frees_its_tensors_at_once_and_a_smaller_one_works(models,
 
 @pytest.mark.parametrize("number", [0, 3])
 def test_a_smaller_step_works_after_memory_ran_out_in_a_recording(models, shortage, number, monkeypatch):
-    capture, numbers = recording._capture, itertools.count()
+    capture, numbers = cuda_graph._capture, itertools.count()
 
     def failing(*arguments):
         shortage.launches_left = 1 if next(numbers) == number else None
         return capture(*arguments)
 
-    monkeypatch.setattr(recording, "_capture", failing)
+    monkeypatch.setattr(cuda_graph, "_capture", failing)
     with contextlib.suppress(torch.OutOfMemoryError):
         assert_trains(models, 40)
     tried = next(numbers)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import distfuse
-from distfuse.capture.rewrites import (
+from distfuse.capture.patterns import (
     attention,
     complex_numbers,
     cross_entropy,
@@ -23,8 +23,8 @@ from distfuse.capture.rewrites import (
 from distfuse.compile import ops, pipeline, tensors
 from distfuse.compile.codegen import kernels as kernel_source
 from distfuse.compile.ir import Graph, TensorType, rebuild, with_args
+from distfuse.compile.passes import linears, simplify, thin
 from distfuse.compile.pointwise import POINTWISE, Pointwise
-from distfuse.compile.rewrites import linears, simplify, thin
 from distfuse.compile.runtime import executable
 from distfuse.compile.schedule import steps
 from distfuse.compile.verifying.evaluating import Evaluation

@@ -17,15 +17,15 @@ from distfuse.compile.extents import Extent, evaluate, product
 from distfuse.compile.ir import Value
 from distfuse.compile.library.loss import WORTH_A_SYNC
 from distfuse.compile.pipeline import Plan
-from distfuse.compile.runtime.executable import Executable
-from distfuse.compile.runtime.memory import whole_span
-from distfuse.compile.runtime.pool import POOLS, Pool
-from distfuse.compile.runtime.recording import (
+from distfuse.compile.runtime.cuda_graph import (
     RECORDED_ADDRESSES,
     Recording,
     release_dropped,
     without_garbage_collection,
 )
+from distfuse.compile.runtime.executable import Executable
+from distfuse.compile.runtime.memory import whole_span
+from distfuse.compile.runtime.pool import POOLS, Pool
 from distfuse.internals.torch_api import is_in_backward, on_device, raw_stream, without_autocast
 
 REPLAYED_EXECUTORS = ("triton",)

@@ -1,5 +1,0 @@
-"""The rows of `fd.ops`. Importing this fills the table."""
-
-from distfuse.definition.rules import attention, elementwise, indexing, making, movement, products, reductions
-
-__all__ = ["attention", "elementwise", "indexing", "making", "movement", "products", "reductions"]

@@ -1,0 +1,190 @@
+"""Keeps transformers' key-value caches out of a block's graph.
+
+A block finds its place in the cache by its own number, and the places before it are already filled, so every block
+would get a graph of its own. But a place only hands back what it holds and what it is given. The block gets a stand-in
+that does the same, and the real cache is updated after the graph has run.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distfuse.capture.log import Record
+from distfuse.internals.comptime_api import is_traced_attribute
+
+_NUMBER = "layer_idx"
+
+Pair = tuple[Tensor, Tensor]
+
+
+class _Place:
+    """A cache as one block sees it. Whatever else than its own place it asks for, it gets from the real cache."""
+
+    def __init__(self, real: Any, number: int, held: Pair | None) -> None:
+        self._real, self._number, self._held = real, number, held
+        self._pending: Pair | None = None
+        self._settled = False
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        if self._settled or self._pending is not None or not is_traced_attribute(_NUMBER, layer_idx):
+            return self._settle().update(key_states, value_states, layer_idx, *args, **kwargs)
+        self._pending = key_states, value_states
+        if self._held is None:
+            return key_states, value_states
+        return torch.cat([self._held[0], key_states], -2), torch.cat([self._held[1], value_states], -2)
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        if self._settled or not is_traced_attribute(_NUMBER, layer_idx):
+            return self._settle().get_seq_length(layer_idx)
+        return sum([pair[0].shape[-2] for pair in (self._held, self._pending) if pair is not None])
+
+    def _settle(self) -> Any:
+        """The real cache, brought up to date."""
+        if self._pending is not None:
+            self._real.update(*self._pending, self._number)
+        self._pending, self._settled = None, True
+        return self._real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._settle(), name)
+
+
+def is_blank(thing: Any) -> bool:
+    """A stand-in for an empty place, which is the same to every block that gets one."""
+    return isinstance(thing, _Place) and thing._held is None and thing._pending is None and not thing._settled
+
+
+def only_fills(thing: Any, attributes: Collection[str]) -> bool:
+    """Whether setting these attributes is a block's leaving its keys and values with a stand-in."""
+    return isinstance(thing, _Place) and set(attributes) == {"_pending"}
+
+
+def left_in(place: Any) -> tuple[Tensor, ...]:
+    return place._pending or ()
+
+
+def leave_in(place: Any, pair: tuple[Tensor, ...]) -> None:
+    place._pending = pair or None
+
+
+@functools.cache
+def _place_like(kind: type) -> type:
+    """Blocks tell caches apart by their class."""
+    return type(kind.__name__, (_Place, kind), {})
+
+
+class _UnsetFlag:
+    """The same for an encoder-decoder cache's dictionary of which blocks have stored the encoder's keys."""
+
+    def __init__(self, real: dict[int, bool], number: int) -> None:
+        self._real, self._number = real, number
+        self._pending: bool | None = None
+
+    def get(self, layer_idx: int, default: Any = None) -> Any:
+        if not is_traced_attribute(_NUMBER, layer_idx):
+            return self._settle().get(layer_idx, default)
+        return default if self._pending is None else self._pending
+
+    def __setitem__(self, layer_idx: int, flag: bool) -> None:
+        if is_traced_attribute(_NUMBER, layer_idx):
+            self._pending = flag
+        else:
+            self._settle()[layer_idx] = flag
+
+    def _settle(self) -> dict[int, bool]:
+        if self._pending is not None:
+            self._real[self._number] = self._pending
+        return self._real
+
+
+def number_of(block: nn.Module) -> int | None:
+    """The block's place in a cache, if it has just one."""
+    return _number_at(block, _numbered(block))
+
+
+def _numbered(block: nn.Module) -> list[str]:
+    return [path for path, part in block.named_modules() if vars(part).get(_NUMBER) is not None]
+
+
+def _number_at(block: nn.Module, paths: list[str]) -> int | None:
+    """Raises KeyError if one of these parts is gone, or has no number."""
+    numbers = set()
+    for path in paths:
+        part: Any = block
+        for name in path.split(".") if path else ():
+            part = part._modules[name]
+        numbers.add(getattr(part, "__dict__", {})[_NUMBER])
+    return numbers.pop() if len(numbers) == 1 else None
+
+
+class WithoutCache:
+    """Calls a block's `compiled` forward with a stand-in for its cache, and decodes with its `eager` one."""
+
+    def __init__(
+        self, compiled: Callable[..., Any], eager: Callable[..., Any], block: nn.Module, record: Record
+    ) -> None:
+        self.compiled, self.eager, self.record = compiled, eager, record
+        self._numbered = _numbered(block)
+
+    def _number(self, block: nn.Module) -> int | None:
+        """Read at each call: blocks get new numbers when some are dropped or repeated, and copies share this object."""
+        try:
+            return _number_at(block, self._numbered)
+        except KeyError:
+            self._numbered = _numbered(block)
+            return number_of(block)
+
+    def __call__(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        library = sys.modules.get("transformers.cache_utils")
+        cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, library.Cache)), None) if library else None
+        if cache is None:
+            return self.compiled(block, *args, **kwargs)
+        number = self._number(block)
+        stand_in, parts = (None, []) if number is None else _stand_in(cache, number, library)
+        if stand_in is None:
+            if torch.is_grad_enabled():
+                return self.compiled(block, *args, **kwargs)
+            self.record.outside[f"{type(block).__name__} without gradients, on a filled or special cache"] = None
+            return self.eager(block, *args, **kwargs)
+        own = set(vars(stand_in))
+        result = self.compiled(
+            block,
+            *(stand_in if x is cache else x for x in args),
+            **{name: stand_in if x is cache else x for name, x in kwargs.items()},
+        )
+        for part in parts:
+            part._settle()
+        # Some blocks leave things for later ones in attributes of their own making.
+        vars(cache).update({name: x for name, x in vars(stand_in).items() if name not in own})
+        return tuple(cache if x is stand_in else x for x in result) if type(result) is tuple else result
+
+
+def _stand_in(cache: Any, number: int, library: Any) -> tuple[Any, list[Any]]:
+    """The stand-in, if there can be one, and its parts that are to be settled."""
+    if type(cache) is not library.EncoderDecoderCache:
+        place = _place(cache, number, library)
+        return place, [place]
+    halves = [_place(half, number, library) for half in (cache.self_attention_cache, cache.cross_attention_cache)]
+    if cache.is_updated.get(number) or any(half is None for half in halves):
+        return None, []
+    parts, pair = [*halves, _UnsetFlag(cache.is_updated, number)], object.__new__(type(cache))
+    pair.self_attention_cache, pair.cross_attention_cache, pair.is_updated = parts
+    return pair, parts
+
+
+def _place(cache: Any, number: int, library: Any) -> Any:
+    if type(cache) is not library.DynamicCache or cache.offloading:
+        return None
+    kind = type(cache.layers[number]) if number < len(cache.layers) else cache.layer_class_to_replicate
+    place = _place_like(library.DynamicCache)  # type: ignore[arg-type]
+    if kind in (library.DynamicLayer, library.DynamicSlidingWindowLayer) and cache.get_seq_length(number) == 0:
+        return place(cache, number, None)
+    if kind is library.DynamicLayer and torch.is_grad_enabled():  # As in prefix tuning.
+        return place(cache, number, (cache.layers[number].keys, cache.layers[number].values))
+    return None

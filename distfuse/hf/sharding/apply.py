@@ -1,0 +1,375 @@
+"""`shard`: lay a model out on a mesh, in place."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import nn
+
+from distfuse.internals import distributed_api as api
+from distfuse.internals.torch_api import storage_identity
+from distfuse.mesh import axes, replicas
+from distfuse.mesh.collectives import Team
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from distfuse.hf.sharding.checkpoint import Reader
+
+Model = TypeVar("Model", bound=nn.Module)
+Slot = tuple[nn.Module, str]
+
+
+def shard(
+    model: Model,
+    mesh: DeviceMesh,
+    plan: Mapping[str, str] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Lays `model` out on `mesh`, in place, and returns it. Adapters come before; `jit` and the optimizer after.
+
+    `plan` maps name patterns to tensor-parallel styles, in place of the model's own plan.
+    `weights` is a safetensors file or folder that fills the parameters on the meta device, a block at a time.
+    The model gains `no_sync()`, as DDP has it.
+    """
+    from distfuse.hf.sharded_training import teach_trainer_and_accelerator
+    from distfuse.hf.sharding.checkpoint import open_weights, save_and_load_whole
+
+    lay_out(model, mesh, plan, lambda: open_weights(model, weights), inspect_values=True)
+    if is_split(model):
+        save_and_load_whole(model)
+    teach_trainer_and_accelerator()
+    return model
+
+
+def axes_of(model: object) -> dict[str, int] | None:
+    """The sizes above 1 of the mesh that `shard` laid a model out on. None for any other model."""
+    return getattr(model, "__dict__", {}).get("_distfuse_axes")
+
+
+def is_split(model: object) -> bool:
+    return bool({"fsdp", "tp"} & set(axes_of(model) or ()))
+
+
+def lay_out(
+    model: Model,
+    mesh: DeviceMesh,
+    patterns: Mapping[str, str] | None,
+    open_reader: Callable[[], Reader],
+    inspect_values: bool,
+) -> Model:
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+    from distfuse.hf.sharding import tp_plan as plans
+    from distfuse.mesh import placement
+
+    sizes = _check_arguments(model, mesh)
+    _check_memory(model)
+    groups = {axis: mesh.get_group(axis) for axis in sizes}
+    device = torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else torch.device("cpu")
+    plan = plans.resolve(model, patterns, sizes["tp"]) if "tp" in sizes else plans.Plan([], {})
+    team = Team(groups["tp"].group_name, groups["tp"].rank(), sizes["tp"]) if "tp" in sizes else None
+    read = open_reader()
+    summary = _summary(model, [(layer.name, layer.style) for layer in plan.layers], sizes)
+    for group in groups.values():
+        axes.agree(summary, group, device)
+
+    # From here on the model changes.
+    blocks, stacks, others = _structure(model)
+    if team:
+        from distfuse.hf.regions import make_adapters_traceable  # It imports Dynamo.
+
+        make_adapters_traceable(model)  # A split layer's class is built on the one that it has now.
+        plans.install(plan, team)
+    placed: dict[nn.Parameter, nn.Parameter] = {}
+    owners = _owners(model)
+    shared = {slot for slots in owners.values() if len(slots) > 1 for slot in slots}
+    del owners
+
+    def place(slot: Slot) -> None:
+        module, name = slot
+        old = api.parameter_slots(module)[name]
+        if (new := placed.get(old)) is None:
+            layout = plan.layouts.get(slot, plans.WHOLE)
+            index: tuple[slice, ...] = ()
+            if team and layout.axis is not None:
+                start, length = team.span(old.shape[layout.axis])
+                index = (*[slice(None)] * layout.axis, slice(start, start + length))
+            if old.is_meta:
+                local = read(slot, index).to(device, old.dtype).contiguous()
+            else:
+                local = replicas.copy_from_first(old.to(device), groups.values())
+                local = local[index].clone(memory_format=torch.contiguous_format) if index else local
+            if team:
+                new = placement.distributed(local, old, layout, mesh["tp"])
+            elif old.is_meta:
+                new = nn.Parameter(local, old.requires_grad)
+            else:
+                new, old.data = old, local
+            if slot in shared:  # Only these are remembered: the others' memory is freed as we go.
+                placed[old] = new
+        api.parameter_slots(module)[name] = new
+
+    def place_unit(unit: nn.Module, slots: list[Slot]) -> None:
+        for slot in slots:
+            place(slot)
+        if team and slots:
+            placement.run_on_local_tensors(unit, {slot: plan.layouts.get(slot, plans.WHOLE) for slot in slots}, team)
+
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            value = read((module, name), ()).to(buffer.dtype) if buffer.is_meta else buffer
+            setattr(module, name, replicas.copy_from_first(value.to(device), groups.values()))
+    for unit, slots in others:
+        place_unit(unit, slots)
+    data_mesh = mesh[tuple(axis for axis in ("dp", "fsdp") if axis in sizes)] if "fsdp" in sizes else None
+    for name, block in blocks.items():
+        slots = _slots(block)
+        place_unit(block, slots)
+        if data_mesh is not None:
+            # A parameter that other modules share goes to the root's group.
+            fully_shard(block, mesh=data_mesh, ignored_params={getattr(*slot) for slot in slots if slot in shared})
+        if team or data_mesh is not None:
+            _label_collectives(block, name)
+    average = None
+    if data_mesh is not None:
+        # A frozen head is in use when memory peaks, so splitting it would save nothing. Lazy logits read it late.
+        head = plans.head_of(model)
+        frozen_head = {p for p in head.parameters() if not p.requires_grad} if head is not None else set()
+        fully_shard(model, mesh=data_mesh, ignored_params=frozen_head)
+        if hasattr(model, "generate"):
+            register_fsdp_forward_method(model, "generate")
+        _reshard_after_inference(model)
+        _guard_parameters(model, stacks, must_stay_frozen=frozen_head)
+    elif sizes:
+        _guard_parameters(model, stacks, must_stay_frozen=set())
+        if "dp" in sizes:
+            average = _average_gradients(model, groups["dp"])
+    if team:
+        _refuse_unwrapping(stacks, plans.without_peft(model))
+    if team and inspect_values:
+        _refuse_split_dropout(stacks, plans.split_dropouts(plan))
+        _keep_in_step(stacks, plans.has_dropout(model), groups["tp"], device)
+    model.__dict__["no_sync"] = _NoSync(model if data_mesh is not None else None, average)
+    model.__dict__["_distfuse_axes"] = sizes
+    return model
+
+
+def _check_arguments(model: nn.Module, mesh: DeviceMesh) -> dict[str, int]:
+    """Returns the axes that have more than one rank."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"shard takes a torch.nn.Module, not a {type(model).__name__}.")
+    names = getattr(mesh, "mesh_dim_names", None)
+    if not names or list(names) != [axis for axis in axes.AXES if axis in names]:
+        raise ValueError(f"shard needs a mesh with axes from {axes.AXES}, in that order. Use distfuse.device_mesh().")
+    if axes_of(model) is not None or any(hasattr(p, "to_local") for p in model.parameters()):
+        raise ValueError("This model is sharded already. Call shard once, on a model with plain parameters.")
+    sizes = {axis: size for axis, size in zip(names, mesh.shape) if size > 1}
+    for name, module in model.named_modules():
+        if "tp" in sizes and "forward" in vars(module):
+            raise ValueError(
+                f"The forward of {name or 'the model'} has been replaced, by jit or a device map. "
+                "Shard first: distfuse.jit(distfuse.shard(model, mesh))."
+            )
+    return sizes
+
+
+def _check_memory(model: nn.Module) -> None:
+    """Each parameter gets memory of its own, so two that train the same memory would silently come apart."""
+    first: dict[tuple[int, int], str] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter.numel():
+            other = first.setdefault((storage_identity(parameter), int(parameter.storage_offset())), name)
+            if other != name:
+                raise ValueError(
+                    f"{other} and {name} are two parameters in the same memory, which shard cannot keep tied. Make "
+                    "them one parameter. With PEFT's ensure_weight_tying, put the embedding in modules_to_save, not "
+                    "in target_modules."
+                )
+
+
+def _summary(model: nn.Module, styles: list[tuple[str, str]], sizes: Mapping[str, int]) -> str:
+    parameters = [(name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in model.named_parameters()]
+    digest = hashlib.sha256(repr((parameters, sorted(styles))).encode()).hexdigest()[:8]
+    return f"shard({axes.spell(sizes)}) of {len(parameters)} parameters and {len(styles)} split layers, plan {digest}"
+
+
+def _slots(module: nn.Module, recurse: bool = True) -> list[Slot]:
+    inside = module.modules() if recurse else [module]
+    return [(owner, name) for owner in inside for name, p in api.parameter_slots(owner).items() if p is not None]
+
+
+def _owners(model: nn.Module) -> dict[int, list[Slot]]:
+    owners: dict[int, list[Slot]] = {}
+    for slot in _slots(model):
+        owners.setdefault(id(getattr(*slot)), []).append(slot)
+    return owners
+
+
+def _structure(model: nn.Module) -> tuple[dict[str, nn.Module], list[nn.Module], list[tuple[nn.Module, list[Slot]]]]:
+    """The repeated blocks, the modules that run them, and the other parameters by the module whose call uses them."""
+    blocks: dict[str, nn.Module] = {}
+    stacks: list[nn.Module] = []
+    others: list[tuple[nn.Module, list[Slot]]] = []
+    visited: set[nn.Module] = set()
+
+    def is_list(module: nn.Module) -> bool:
+        return isinstance(module, nn.ModuleList) and all(type(b).forward is not nn.Module.forward for b in module)
+
+    def visit(prefix: str, module: nn.Module, caller: nn.Module) -> None:
+        if module in visited:  # PEFT's prompt learning gives the embedding a second name.
+            return
+        visited.add(module)
+        # Containers such as ModuleDict and ParameterList are never called, so hooks on them would never run.
+        is_called = type(module).forward is not nn.Module.forward
+        caller = module if is_called else caller
+        if is_list(module):
+            blocks.update({f"{prefix}{name}": block for name, block in module.named_children()})
+            stacks.extend([caller] * (caller not in stacks))
+        elif is_called and not any(map(is_list, module.modules())):
+            others.append((module, _slots(module)))
+        else:
+            others.append((caller, _slots(module, recurse=False)))
+            for name, child in module.named_children():
+                visit(f"{prefix}{name}.", child, caller)
+
+    visit("", model, model)
+    return blocks, stacks or [model], others
+
+
+def _label_collectives(block: nn.Module, name: str) -> None:
+    """Blocks' collectives have equal shapes: without a name, ranks that run different blocks would not be noticed."""
+
+    def enter(module: nn.Module, args: Any) -> None:
+        api.set_label(name)
+
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
+        api.set_label("")
+
+    block.register_forward_pre_hook(torch.compiler.disable(enter), prepend=True)
+    block.register_forward_hook(torch.compiler.disable(leave), always_call=True)
+
+
+def _reshard_after_inference(model: Any) -> None:
+    """FSDP keeps its root gathered for a backward. Without one, that copy would go stale at the next optimizer step."""
+
+    def reshard(module: Any, args: Any, output: Any) -> None:
+        if not torch.is_grad_enabled():
+            module.reshard()
+
+    model.register_forward_hook(torch.compiler.disable(reshard))
+
+
+def _guard_parameters(model: nn.Module, stacks: list[nn.Module], must_stay_frozen: set[nn.Parameter]) -> None:
+    """A parameter that arrives later would silently train differently on each rank."""
+    known = set(_slots(model))
+    children = [api.child_slots(module) for module in model.modules() if api.child_slots(module) or not _slots(module)]
+    seen = [list(slots.values()) for slots in children]
+
+    def check(module: nn.Module, args: Any) -> None:
+        if any(parameter.requires_grad for parameter in must_stay_frozen):
+            raise RuntimeError("The output layer was unfrozen after distfuse.shard. Unfreeze it before.")
+        if seen == [list(slots.values()) for slots in children]:
+            return
+        for name, owner in model.named_modules():
+            if any(slot not in known for slot in _slots(owner, recurse=False)):
+                raise RuntimeError(f"{name} was added after distfuse.shard. Add all adapters first, then shard.")
+
+    for stack in stacks:
+        stack.register_forward_pre_hook(torch.compiler.disable(check))
+
+
+def _refuse_unwrapping(stacks: list[nn.Module], model: nn.Module) -> None:
+    """A wrapper holds the collectives of the layer inside it. Without it, each rank would go on with its own part."""
+    wrappers = [
+        (f"{prefix}.{name}".lstrip("."), slots, name, weakref.ref(child))
+        for prefix, module in model.named_modules()
+        for slots in [api.child_slots(module)]
+        for name, child in slots.items()
+        if hasattr(child, "tp_share") and api.child_slots(child)
+    ]
+
+    def check(module: nn.Module, args: Any) -> None:
+        for path, slots, name, wrapper in wrappers:
+            if slots.get(name) is not wrapper():
+                raise RuntimeError(
+                    f"{path} was replaced after distfuse.shard had split it, as by merge_and_unload(). Such a model "
+                    "can be saved, but not run: to run merged adapters, call merge_adapter()."
+                )
+
+    for stack in stacks if wrappers else ():
+        stack.register_forward_pre_hook(torch.compiler.disable(check), prepend=True)
+
+
+def _average_gradients(model: nn.Module, group: Any) -> replicas.GradientAverage:
+    average = replicas.GradientAverage(list(model.parameters()), group)
+
+    def watch_outputs(module: nn.Module, args: Any, output: Any) -> None:
+        if outputs := [tensor for tensor in api.tensors_in(output) if tensor.requires_grad]:
+            average.prepare()
+            for tensor in outputs:
+                tensor.register_hook(average.begin)
+
+    model.register_forward_hook(torch.compiler.disable(watch_outputs))
+    return average
+
+
+def _refuse_split_dropout(stacks: list[nn.Module], rates: list[tuple[str, Any, str]]) -> None:
+    """The ranks of tp draw the same random numbers, so each would drop the same places of its own part."""
+
+    def check(module: nn.Module, args: Any) -> None:
+        for name, holder, attribute in rates:
+            if holder.training and (rate := getattr(holder, attribute)) > 0:
+                raise ValueError(
+                    f"{name} is {rate}, on an activation that tp splits: every rank would draw the same mask. "
+                    "Set it to 0, as in from_pretrained(..., attention_dropout=0.0), or use the dp and fsdp axes."
+                )
+
+    for stack in stacks if rates else ():
+        stack.register_forward_pre_hook(torch.compiler.disable(check))
+
+
+def _keep_in_step(stacks: list[nn.Module], drops: bool, group: Any, device: torch.device) -> None:
+    """The ranks of tp must see one batch and draw the same random numbers."""
+    replicas.share_random_state(group, device)
+    checked = False
+
+    def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+        nonlocal checked
+        if not checked:
+            replicas.require_same_inputs((args, kwargs), group, device)
+            checked = True
+        if module.training and drops:
+            replicas.share_random_state(group, device)
+
+    for stack in stacks:
+        stack.register_forward_pre_hook(torch.compiler.disable(before), with_kwargs=True)
+
+
+class _NoSync:
+    """`with model.no_sync():` accumulates gradients on each rank. The next backward outside it averages them all."""
+
+    def __init__(self, fsdp_root: Any, average: replicas.GradientAverage | None) -> None:
+        self.fsdp_root, self.average, self.enabled = fsdp_root, average, True
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        before = self.enabled
+        self._enable(False)
+        try:
+            yield
+        finally:
+            self._enable(before)
+
+    def _enable(self, enabled: bool) -> None:
+        self.enabled = enabled
+        if self.fsdp_root is not None:
+            self.fsdp_root.set_requires_gradient_sync(enabled)
+        if self.average is not None:
+            self.average.enabled = enabled

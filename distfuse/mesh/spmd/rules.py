@@ -1,0 +1,94 @@
+"""Each op's sharding rule: how a division of one operand, or of the result, divides all the others."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from distfuse.compile.extents import Shape, product
+from distfuse.compile.ir import Value
+from distfuse.compile.pointwise import POINTWISE
+from distfuse.mesh.spmd.placements import Shard, Shards, fits, quotient
+
+RESULT = -1
+Labels = Sequence[Hashable]
+
+
+@dataclass(frozen=True)
+class Way:
+    """How an op runs along one axis of a mesh. With `combine`, each rank's result is a term of that reduction."""
+
+    operands: Shards
+    result: Shard | None
+    combine: str | None = None
+
+
+def _labels(value: Value) -> list[Labels] | None:
+    """As in an einsum, for each operand and then the result. A dimension labelled None must be whole."""
+    op, attrs, args = value.op, value.attrs, value.args
+    if op.startswith("attention"):
+        batch, heads = args[0].shape[:2]
+        # A mask, or a single group of keys, may be the same for every head.
+        labels: list[Labels] = [
+            [0 if x.shape[0] == batch else None, 1 if x.shape[1] != 1 or heads == 1 else None] for x in args
+        ]
+        grouped = op == "attention_backward" and labels[2][1] is None
+        labels.append([0, 1])
+        return [[own[0], None if grouped else own[1]] for own in labels]
+    if op == "grouped_matmul":
+        return [[None, "k"], [None, *("nk" if attrs["options"]["transposed"] else "kn")], [], [None, "n"]]
+    if op == "item" and args[0].op.startswith(("attention", "grouped_matmul")):
+        return [[0, 1], [0, 1]]
+    if op in ("call", "item") or not args:
+        return None
+    dims = list(range(value.rank))
+    if op in POINTWISE or op in ("cast", "bitcast", "store"):
+        return [dims] * (len(args) + 1)
+    if op in ("slice", "cat"):
+        return [[None if dim == attrs["dim"] else dim for dim in dims]] * (len(args) + 1)
+    if op == "broadcast":
+        return [[dim if size == value.shape[dim] else None for dim, size in zip(attrs["dims"], args[0].shape)], dims]
+    if op == "permute":
+        return [dims, attrs["order"]]
+    if op == "reduce":
+        return [range(args[0].rank), [dim for dim in range(args[0].rank) if dim not in attrs["dims"]]]
+    if op == "matmul":
+        return [labels[-value.rank :] for labels in ("bmk", "bkn", "bmn")]
+    if op == "gather":
+        return [[None] * args[0].rank, *[dims] * len(args)]
+    return None
+
+
+def shape_of(value: Value) -> Shape:
+    """For an op with several results, the first one's: they share the dimensions that can be divided."""
+    return next((t.shape for t in value.types if t), ())
+
+
+def _reshaped(shard: Shard, ranks: int, old: Shape, new: Shape) -> Shard | None:
+    if old == new:
+        return shard
+    before = product(old[: shard.dim]) * shard.outer
+    for dim in range(len(new)):
+        outer = quotient(before, product(new[:dim]))
+        # On a single rank any place fits, so take the one where a longer axis would be.
+        innermost = ranks == 1 and old[shard.dim] != 1 and new[dim] == outer
+        if outer is not None and not innermost and fits(Shard(dim, outer), ranks, new):
+            return Shard(dim, outer)
+    return None
+
+
+def way_of(value: Value, position: int, shard: Shard, ranks: int) -> Way | None:
+    """The way in which operand `position`, or the result, is divided by `shard`; None if there is none."""
+    shapes = [shape_of(x) for x in (*value.args, value)]
+    if value.op == "reshape":
+        other = _reshaped(shard, ranks, shapes[position], shapes[RESULT - position])
+        if other is None:
+            return None
+        return Way((other,), shard) if position == RESULT else Way((shard,), other)
+    labels = _labels(value)
+    if labels is None or shard.dim >= len(labels[position]) or (label := labels[position][shard.dim]) is None:
+        return None
+    shards = [Shard(list(own).index(label), shard.outer) if label in own else None for own in labels]
+    if not all(fits(found, ranks, shape) for found, shape in zip(shards, shapes) if found):
+        return None
+    return Way(tuple(shards[:-1]), shards[-1], None if shards[-1] else value.attrs.get("how", "sum"))
