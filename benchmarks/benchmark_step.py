@@ -85,7 +85,7 @@ def unfit(name: str, system: str, peers: Path | None) -> str | None:
     return "it runs the plain workloads only" if system == "unsloth" and workload.variant else None
 
 
-def plan_rows(mode: str, requests: list[str], peers: Path | None) -> list[Row]:
+def list_rows(mode: str, requests: list[str], peers: Path | None) -> list[Row]:
     """Within a workload, the rows that others are compared with come first."""
     pairs = []
     for request in requests:
@@ -240,7 +240,7 @@ def run_wave(rows: list[Row], options: argparse.Namespace, scratch: Path) -> Ite
 
 
 def benchmark(options: argparse.Namespace) -> int:
-    rows = plan_rows(options.mode, options.workloads, options.peers)
+    rows = list_rows(options.mode, options.workloads, options.peers)
     if options.mode == "accuracy" and any(row["workload"].endswith("+dropout") for row in rows):
         raise BenchmarkError("Dropout's masks differ between systems, and would drown rounding. Leave +dropout out.")
     done: list[Row] = []

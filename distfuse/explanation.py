@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from distfuse.capture.log import RECORD, Compilation, Fallback, Record
+from distfuse.capture.log import LOG, Compilation, CompileLog, Fallback
 from distfuse.compile.ops import Kind, kind_of
 
 if TYPE_CHECKING:
@@ -83,22 +83,22 @@ class Explanation:
 
 def explain(compiled: Any) -> Explanation:
     """Report on something that `distfuse.jit` returned, as of now."""
-    record = _record_of(compiled)
-    graphs = tuple(map(_describe, record.compilations))
-    fallbacks = [*record.fallbacks, *record.uncompiled_since()]
-    return Explanation(graphs, fallbacks, list(record.graph_breaks), list(record.outside), list(record.declined))
+    log = _log_of(compiled)
+    graphs = tuple(map(_describe, log.compilations))
+    fallbacks = [*log.fallbacks, *log.uncompiled_since()]
+    return Explanation(graphs, fallbacks, list(log.graph_breaks), list(log.outside), list(log.declined))
 
 
-def _record_of(compiled: Any) -> Record:
-    from distfuse.capture.backend import TORCH_COMPILE_RECORD
+def _log_of(compiled: Any) -> CompileLog:
+    from distfuse.capture.backend import TORCH_COMPILE_LOG
     from distfuse.internals.dynamo_api import came_from_torch_compile
 
     # A wrapper, such as DDP, may have been put around the compiled module.
     for part in compiled.modules() if hasattr(compiled, "modules") else [compiled]:
-        if isinstance(record := getattr(part, RECORD, None), Record):
-            return record
+        if isinstance(log := getattr(part, LOG, None), CompileLog):
+            return log
     if came_from_torch_compile(compiled):
-        return TORCH_COMPILE_RECORD
+        return TORCH_COMPILE_LOG
     raise TypeError(f"this {type(compiled).__name__} is not compiled: pass distfuse.explain what distfuse.jit returned")
 
 

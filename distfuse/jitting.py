@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from distfuse.capture.log import RECORD, Record
+from distfuse.capture.log import LOG, CompileLog
 
 T = TypeVar("T", bound=Callable[..., Any])
 
@@ -32,17 +32,17 @@ def jit(target: Any = None, *, strict: bool = False) -> Any:
     from distfuse.hf.early_loss import spare_trainer_its_wait
     from distfuse.hf.regions import compile_module
 
-    record = Record(strict)
+    log = CompileLog(strict)
     if isinstance(target, torch.nn.Module):
-        compile_module(target, record)
+        compile_module(target, log)
         if "transformers" in sys.modules:
             spare_trainer_its_wait()
         return target
-    region = Region(target, getattr(target, "__qualname__", type(target).__name__), record)
+    region = Region(target, getattr(target, "__qualname__", type(target).__name__), log)
 
     @functools.wraps(target)
     def compiled(*args: Any, **kwargs: Any) -> Any:
         return (target if torch.compiler.is_compiling() else region)(*args, **kwargs)
 
-    setattr(compiled, RECORD, record)
+    setattr(compiled, LOG, log)
     return compiled

@@ -17,7 +17,7 @@ from distfuse.capture.calling import CompiledGraph
 from distfuse.capture.convention import Lowered, lower_joint
 from distfuse.capture.dtensors import with_local_tensors
 from distfuse.capture.floats import unwrap_floats
-from distfuse.capture.log import Compilation, Fallback, Record
+from distfuse.capture.log import Compilation, CompileLog, Fallback
 from distfuse.capture.overlap import guard_against_overlap
 from distfuse.capture.patterns import rewrite_coarsely
 from distfuse.capture.reproducing import script_of_capture
@@ -54,7 +54,7 @@ class Call(NamedTuple):
 class Backend:
     """The backend of one region. With `owns_weights`, its parameters may be moved side by side."""
 
-    record: Record
+    log: CompileLog
     region: str
     owns_weights: bool = False
     why: str = ""
@@ -63,7 +63,7 @@ class Backend:
 
     def __call__(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Function:
         if found := dynamo_api.graph_break_of(module):
-            self.record.graph_breaks[f"{found[0].splitlines()[0]} ({describe_frame(found[1])})"] = None
+            self.log.graph_breaks[f"{found[0].splitlines()[0]} ({describe_frame(found[1])})"] = None
         notes: list[str] = []
 
         def compile_on_bases(function: Function, bases: Sequence[Any]) -> Function:
@@ -111,14 +111,14 @@ class Backend:
         self.why = self.why or reason.splitlines()[0].partition(": ")[2].partition("  #")[0].strip()
 
     def _give_up(self, reason: str) -> None:
-        self.record.give_up(self.region, reason)
+        self.log.give_up(self.region, reason)
 
     def _or_eagerly(self, function: Function, attempt: Callable[[], Function]) -> Function:
         try:
             return attempt()
         except CompileError as error:
-            self.record.give_up(self.region, str(error), cause=error)
-            self.record.compilations.append(Compilation(self.region, self.why, None))
+            self.log.give_up(self.region, str(error), cause=error)
+            self.log.compilations.append(Compilation(self.region, self.why, None))
             return function
         finally:
             self.why = ""
@@ -142,11 +142,11 @@ class Backend:
             for executable in executables:  # A failure must come now, while running eagerly is still a choice.
                 executable.binaries()
         seconds = {"trace": traced - started, "plan": planned - traced, "kernels": time.perf_counter() - planned}
-        self.record.compilations.append(
+        self.log.compilations.append(
             Compilation(self.region, self.why, graph, (*notes, *program.notes), cached, seconds)
         )
         for name, origin in lowered.unknown_ops.items():
-            self.record.fallbacks[Fallback(name, "runs through torch", str(origin or ""))] = None
+            self.log.fallbacks[Fallback(name, "runs through torch", str(origin or ""))] = None
         return graph
 
     def _lower(
@@ -172,11 +172,11 @@ class Backend:
 
 def torch_compile_backend(module: fx.GraphModule, arguments: Sequence[Any], **_options: Any) -> Function:
     """The entry point behind `torch.compile(x, backend="distfuse")`."""
-    return Backend(TORCH_COMPILE_RECORD, "a graph from torch.compile")(module, arguments)
+    return Backend(TORCH_COMPILE_LOG, "a graph from torch.compile")(module, arguments)
 
 
 # Dynamo does not tell a backend which call to torch.compile a graph belongs to.
-TORCH_COMPILE_RECORD = Record()
+TORCH_COMPILE_LOG = CompileLog()
 
 
 def describe_frame(frame: Any) -> str:

@@ -17,7 +17,7 @@ from distfuse.compile.extents import Polynomial, evaluate
 from distfuse.compile.partition import without_tangents
 from distfuse.compile.passes.simplify import simplify
 from distfuse.compile.pipeline import Program, plan
-from distfuse.compile.runtime.cuda_graph import Recording
+from distfuse.compile.runtime.cuda_graph import CudaGraph
 from distfuse.compile.runtime.executable import Executable
 from distfuse.compile.runtime.replay import Replayer, can_replay
 from distfuse.compile.runtime.tuning import tuned
@@ -44,7 +44,7 @@ class Pending:
 
     sizes: Sequence[int]
     caller: int = 0
-    recording: Recording | None = None
+    recording: CudaGraph | None = None
     thread: object = None
 
 

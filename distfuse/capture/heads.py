@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from distfuse.capture.log import Record
+from distfuse.capture.log import CompileLog
 from distfuse.capture.logits import deferred
 from distfuse.capture.region import Region
 from distfuse.internals.distributed_api import managed_by_fsdp
@@ -37,8 +37,8 @@ def _project_and_score(
 class _Score:
     """The loss is linear in its smoothing, so after a few values, two passes with constants serve all the others."""
 
-    def __init__(self, name: str, record: Record) -> None:
-        self.region, self.smoothings = Region(_project_and_score, name, record), set[float]()
+    def __init__(self, name: str, log: CompileLog) -> None:
+        self.region, self.smoothings = Region(_project_and_score, name, log), set[float]()
 
     def __call__(self, head: Any, steps: Any, labels: Tensor, options: dict[str, Any]) -> Tensor:
         def smoothed(amount: float) -> Tensor:
@@ -61,10 +61,10 @@ def _must_be_computed() -> bool:
 class LazyHead:
     """The forward of a linear output layer."""
 
-    def __init__(self, record: Record) -> None:
-        self.record = record
-        self.project: Callable[..., Tensor] = Region(_project, "the head", record)
-        self.score: Callable[..., Tensor] = _Score("the head and its loss", record)
+    def __init__(self, log: CompileLog) -> None:
+        self.log = log
+        self.project: Callable[..., Tensor] = Region(_project, "the head", log)
+        self.score: Callable[..., Tensor] = _Score("the head and its loss", log)
 
     def __call__(self, module: nn.Linear, input: Tensor) -> Tensor:
         weight, bias, device = module.weight, module.bias, input.device.type
@@ -78,7 +78,7 @@ class LazyHead:
         if _must_be_computed() or type(weight) is not nn.Parameter or input.dtype == torch.float64:
             logits = self.project(input, weight, bias, torch.float64 if input.dtype == torch.float64 else dtype)
             if logits.requires_grad and not _must_be_computed():
-                self.record.declined[f"{_APART}the head is float64, or its weight is no plain parameter"] = None
+                self.log.declined[f"{_APART}the head is float64, or its weight is no plain parameter"] = None
             return logits
         if input.shape[-2] == 1 and not torch.is_grad_enabled():  # Generating, so the logits will be read.
             return self.project(input, weight, bias, dtype)
@@ -88,10 +88,10 @@ class LazyHead:
 class OpaqueHead:
     """The forward of any other output layer. It runs at once, and only what follows it is left to the loss's graph."""
 
-    def __init__(self, compiled: Callable[..., Any], record: Record) -> None:
-        self.compiled, self.record = compiled, record
+    def __init__(self, compiled: Callable[..., Any], log: CompileLog) -> None:
+        self.compiled, self.log = compiled, log
         self.project: Callable[..., Tensor] = _project
-        self.score: Callable[..., Tensor] = _Score("the loss", record)
+        self.score: Callable[..., Tensor] = _Score("the loss", log)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         logits = self.compiled(module, *args, **kwargs)
@@ -100,5 +100,5 @@ class OpaqueHead:
         if _must_be_computed() or (logits.shape[-2] == 1 and not torch.is_grad_enabled()):
             return logits
         if logits.requires_grad:
-            self.record.declined[f"{_APART}the head has an adapter, or is no plain linear layer"] = None
+            self.log.declined[f"{_APART}the head has an adapter, or is no plain linear layer"] = None
         return deferred(self, logits, None, None, logits.dtype, False)

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from distfuse.capture.calling import CompiledGraph
 
 
-RECORD = "_distfuse_record"  # The attribute of compiled functions and modules that holds theirs.
-RECORDS: weakref.WeakSet[Record] = weakref.WeakSet()  # For a profiler.
+LOG = "_distfuse_log"  # The attribute of compiled functions and modules that holds theirs.
+LOGS: weakref.WeakSet[CompileLog] = weakref.WeakSet()  # For a profiler.
 
 
 class FallbackWarning(UserWarning):
@@ -46,7 +46,7 @@ class Compilation:
 
 
 @dataclass(eq=False)
-class Record:
+class CompileLog:
     """Shared by all regions of one `jit` call, and by copies of the module."""
 
     strict: bool = False
@@ -61,7 +61,7 @@ class Record:
     )
 
     def __post_init__(self) -> None:
-        RECORDS.add(self)
+        LOGS.add(self)
 
     def give_up(self, region: str, reason: str, source: str = "", cause: Exception | None = None) -> None:
         fallback = Fallback(region, f"runs eagerly, as {reason}", source)
@@ -77,8 +77,8 @@ class Record:
         reason = "runs eagerly, as its forward was replaced after jit: call jit again"
         return [Fallback(name, reason) for name, forward in self.forwards.values() if forward() is None]
 
-    def __deepcopy__(self, _memo: dict[int, Any]) -> Record:
+    def __deepcopy__(self, _memo: dict[int, Any]) -> CompileLog:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Record, (self.strict,)
+        return CompileLog, (self.strict,)

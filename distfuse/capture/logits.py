@@ -18,9 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from distfuse.capture.log import Record
+from distfuse.capture.log import CompileLog
 from distfuse.internals.torch_api import (
-    autograd_records,
+    autograd_tracks,
     outside_inference_mode,
     tree_map,
     version_of,
@@ -66,7 +66,7 @@ def _optimizer_steps() -> list[int]:
 class Regions(Protocol):
     """What is compiled for one output layer."""
 
-    record: Record
+    log: CompileLog
     project: Callable[..., Tensor]
     score: Callable[..., Tensor]
 
@@ -88,7 +88,7 @@ class _Head:
     dtype: torch.dtype
     may_be_freed: bool
     fusable: bool = True
-    recorded: bool = field(default_factory=autograd_records)
+    tracked: bool = field(default_factory=autograd_tracks)
     refusal: str = ""  # Why a cross-entropy was not fused.
     notes: list[weakref.ref[_Note]] = field(default_factory=list)
 
@@ -115,7 +115,7 @@ class _Head:
         """Before `compute`. A loss may have been fused already, and what is said must hold then too."""
         if self.weight is not None and (first := self.notes[0]()) and first.value is None:
             reason = self.refusal or f"`{reader}` read them: only a cross-entropy before that is fused with the head"
-            self.regions.record.declined[f"all the logits were computed in a step with gradients, as {reason}"] = None
+            self.regions.log.declined[f"all the logits were computed in a step with gradients, as {reason}"] = None
 
     def compute(self) -> None:
         """All at once: after this, one of them may be written to, and its copies must not see that."""
@@ -137,7 +137,7 @@ class _Head:
 class _Note:
     """How one lazy tensor comes about. Its tokens are those of `rows(hidden)`, and `steps` then apply to each logit.
 
-    If `turned`, it is [sequences, classes, length], as a cross-entropy takes it. Unless autograd `recorded` all of
+    If `turned`, it is [sequences, classes, length], as a cross-entropy takes it. Unless autograd `tracked` all of
     that, any history that it has is someone else's, such as a custom function's, which a fused loss would bypass.
     """
 
@@ -148,7 +148,7 @@ class _Note:
     steps: tuple[tuple[Any, ...], ...] = ()
     detached: bool = False
     turned: bool = False
-    recorded: bool = True
+    tracked: bool = True
     value: Tensor | None = None
 
     def __post_init__(self) -> None:
@@ -162,7 +162,7 @@ class _Defer(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, head: _Head) -> Tensor:
         ctx.save_for_backward(None if weight is None else hidden, weight)
         shape = hidden.shape if weight is None else (*hidden.shape[:-1], weight.shape[0])
-        note = _Note(head, recorded=head.recorded)
+        note = _Note(head, tracked=head.tracked)
         return LazyLogits(torch.empty(shape, dtype=head.dtype, device="meta"), hidden.device, note)
 
     @staticmethod
@@ -188,9 +188,9 @@ class LazyLogits(Tensor):
         self.note, self.shadow = note, shadow
         return self
 
-    def is_recorded(self) -> bool:
+    def is_tracked(self) -> bool:
         """A custom function that marks a tensor as written to gives it another history, too."""
-        return self.note.recorded and version_of(self) == 0
+        return self.note.tracked and version_of(self) == 0
 
     def computed(self, reader: str) -> Tensor:
         if self.note.value is None:
@@ -256,8 +256,8 @@ def _noted(logits: LazyLogits, op: Any, rest: Sequence[Any], kwargs: dict[str, A
             else (lambda x: x.reshape(*shadow.shape[:-1], x.shape[-1])),
         )
     detached, turned = parent.detached or op is aten.detach.default, parent.turned or op in _TURNS
-    recorded = logits.is_recorded() and autograd_records()
-    note = _Note(parent.head, parent, lambda x: op(x, *rest, **kwargs), rows, steps, detached, turned, recorded)
+    tracked = logits.is_tracked() and autograd_tracks()
+    note = _Note(parent.head, parent, lambda x: op(x, *rest, **kwargs), rows, steps, detached, turned, tracked)
     return LazyLogits(shadow, logits.device, note)
 
 
@@ -267,7 +267,7 @@ def _refusal(logits: LazyLogits, target: Tensor) -> str:
         return "their cross-entropy is not over rows of logits with a class index for each"
     if not head.fusable:
         return "a hook watches them, or their gradient is kept"  # Or they are computed, and that was reported.
-    if not logits.is_recorded() and logits.requires_grad and torch.is_grad_enabled():
+    if not logits.is_tracked() and logits.requires_grad and torch.is_grad_enabled():
         return "they pass through a torch.autograd.Function first, such as DDP's for find_unused_parameters"
     if note.detached or (head.weight is not None and head.weight.requires_grad and not torch.is_grad_enabled()):
         return "a cross-entropy took them without gradients"

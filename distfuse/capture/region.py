@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from distfuse.capture.backend import Backend, Call, describe_frame
-from distfuse.capture.log import Record
+from distfuse.capture.log import CompileLog
 from distfuse.capture.optional_tensors import Newcomers
 from distfuse.internals import dynamo_api
 from distfuse.internals.dynamo_api import set_eval_frame
@@ -25,11 +25,11 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 class Region:
-    def __init__(self, function: Callable[..., Any], name: str, record: Record, owns_weights: bool = False) -> None:
-        self.name, self.record = name, record
+    def __init__(self, function: Callable[..., Any], name: str, log: CompileLog, owns_weights: bool = False) -> None:
+        self.name, self.log = name, log
         traceable = isinstance(function, types.FunctionType) and not dynamo_api.dynamo_skips(function)
         self._function = _with_own_code(function) if traceable else types.MethodType(_with_own_code(_call), function)
-        self._backend = Backend(record, name, owns_weights, code=weakref.ref(self._function.__code__))
+        self._backend = Backend(log, name, owns_weights, code=weakref.ref(self._function.__code__))
         self._captures: Counter[types.CodeType] = Counter()
         self._newcomers: dict[types.CodeType, Newcomers] = defaultdict(Newcomers)
         events = dynamo_api.FrameEvents(self._may_capture, self._varying, self._backend.guard_failed, self._gave_up)
@@ -38,10 +38,10 @@ class Region:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         function = self._function
         if any(GLOBAL_HOOKS):  # Dynamo has no guard on them.
-            self.record.give_up(self.name, "a hook for all modules is registered: remove it, or hook single modules")
+            self.log.give_up(self.name, "a hook for all modules is registered: remove it, or hook single modules")
             return function(*args, **kwargs)
         if is_transformed():  # Dynamo would give up on the function for good.
-            self.record.give_up(self.name, "it is called under torch.func: transform an uncompiled copy")
+            self.log.give_up(self.name, "it is called under torch.func: transform an uncompiled copy")
             return function(*args, **kwargs)
         before = set_eval_frame(self._callback)
         try:
@@ -62,7 +62,7 @@ class Region:
         self._backend.why = ""
         if self._captures[code] == MOST_GRAPHS:
             reason = f"it already has {MOST_GRAPHS} graphs: see why in distfuse.explain, and keep that the same"
-            self.record.give_up(self.name, reason, f"{code.co_filename}:{code.co_firstlineno}")
+            self.log.give_up(self.name, reason, f"{code.co_filename}:{code.co_firstlineno}")
             return False
         self._captures[code] += 1
         return True
@@ -73,7 +73,7 @@ class Region:
     def _gave_up(self, code: types.CodeType, error: Exception) -> None:
         source = describe_frame(dynamo_api.last_user_frame(error)) or f"{code.co_filename}:{code.co_firstlineno}"
         reason = " ".join(str(error).strip().partition("\n  Hint")[0].partition("\n\n")[0].split())
-        self.record.give_up(self.name, f"Dynamo could not capture it: {reason}", source, error)
+        self.log.give_up(self.name, f"Dynamo could not capture it: {reason}", source, error)
 
 
 def _with_own_code(function: Any) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfuse.capture.log import RECORD
+from distfuse.capture.log import LOG
 from distfuse.compile.runtime.memory import send_to_host
 from distfuse.hf.patching import temporarily, when_imported, wrap
 from distfuse.internals.torch_api import tree_map, version_of
@@ -59,7 +59,7 @@ class _Loss(Tensor):
 
 
 def _training_step(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    if RECORD not in vars(trainer.model) or not trainer.args.logging_nan_inf_filter:
+    if LOG not in vars(trainer.model) or not trainer.args.logging_nan_inf_filter:
         return original(trainer, *args, **kwargs)
     sent: list[_Sent] = []
     backward = trainer.accelerator.backward

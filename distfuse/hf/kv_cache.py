@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distfuse.capture.log import Record
+from distfuse.capture.log import CompileLog
 from distfuse.internals.comptime_api import is_traced_attribute
 
 _NUMBER = "layer_idx"
@@ -127,9 +127,9 @@ class WithoutCache:
     """Calls a block's `compiled` forward with a stand-in for its cache, and decodes with its `eager` one."""
 
     def __init__(
-        self, compiled: Callable[..., Any], eager: Callable[..., Any], block: nn.Module, record: Record
+        self, compiled: Callable[..., Any], eager: Callable[..., Any], block: nn.Module, log: CompileLog
     ) -> None:
-        self.compiled, self.eager, self.record = compiled, eager, record
+        self.compiled, self.eager, self.log = compiled, eager, log
         self._numbered = _numbered(block)
 
     def _number(self, block: nn.Module) -> int | None:
@@ -150,7 +150,7 @@ class WithoutCache:
         if stand_in is None:
             if torch.is_grad_enabled():
                 return self.compiled(block, *args, **kwargs)
-            self.record.outside[f"{type(block).__name__} without gradients, on a filled or special cache"] = None
+            self.log.outside[f"{type(block).__name__} without gradients, on a filled or special cache"] = None
             return self.eager(block, *args, **kwargs)
         own = set(vars(stand_in))
         result = self.compiled(

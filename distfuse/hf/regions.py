@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from distfuse.capture.heads import LazyHead, OpaqueHead
-from distfuse.capture.log import RECORD, Record
+from distfuse.capture.log import LOG, CompileLog
 from distfuse.capture.region import Region
 from distfuse.capture.shortcuts import Shortcuts
 from distfuse.capture.walks import forget_walks, remember_walks
@@ -69,7 +69,7 @@ def _call_own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(module, _OWN_FORWARD)(*args, **kwargs)
 
 
-def compile_module(model: nn.Module, record: Record) -> None:
+def compile_module(model: nn.Module, log: CompileLog) -> None:
     for module in model.modules():
         _restore(module)
     _drop_hub_kernels(model)
@@ -81,12 +81,12 @@ def compile_module(model: nn.Module, record: Record) -> None:
         if "forward" in vars(module):
             vars(module)[_OWN_FORWARD], eager = module.forward, _call_own_forward
         if (key := (eager, type(module))) not in regions:
-            regions[key] = Shortcuts(Region(eager, type(module).__name__, record, owns_weights))
+            regions[key] = Shortcuts(Region(eager, type(module).__name__, log, owns_weights))
         compiled: Callable[..., Any] = regions[key] if block and owns_weights else regions[key].region
         if head:
-            compiled = OpaqueHead(compiled, record)
+            compiled = OpaqueHead(compiled, log)
         elif block or number_of(module) is not None or checkpoints_itself(eager):
-            compiled = WithoutCache(compiled, eager, module, record)
+            compiled = WithoutCache(compiled, eager, module, log)
             compiled = Collecting(compiled, any(part._forward_hooks for part in module.modules()))
             compiled = InsideCheckpoint(compiled, eager) if checkpoints_itself(eager) else compiled
         vars(module)["forward"] = CompiledForward(module, eager, compiled, regions[key] if block else None)
@@ -95,19 +95,19 @@ def compile_module(model: nn.Module, record: Record) -> None:
         install(model)
     else:
         heads = _heads(model)
-        for path, module, block in _parts(model, "", heads, record):
+        for path, module, block in _parts(model, "", heads, log):
             if module in heads and type(module).forward is nn.Linear.forward and "forward" not in vars(module):
-                vars(module)["forward"] = CompiledForward(module, nn.Linear.forward, LazyHead(record))
+                vars(module)["forward"] = CompiledForward(module, nn.Linear.forward, LazyHead(log))
             elif module in heads and "forward" in vars(module):
-                record.outside[f"{path} (it has a forward of its own)"] = None
+                log.outside[f"{path} (it has a forward of its own)"] = None
             else:
                 install(module, block, module in heads)
         if owns_weights:  # FSDP swaps its parameters at every step.
             remember_walks(model, _holds_blocks)
     for path, module in model.named_modules():
-        vars(module)[RECORD] = record
+        vars(module)[LOG] = log
         if isinstance(forward := vars(module).get("forward"), CompiledForward):
-            record.forwards[module] = path or type(module).__name__, weakref.ref(forward)
+            log.forwards[module] = path or type(module).__name__, weakref.ref(forward)
     make_adapters_traceable(model)
 
 
@@ -152,11 +152,11 @@ def _holds_blocks(module: nn.Module) -> bool:
 
 
 def _parts(
-    module: nn.Module, path: str, heads: set[nn.Module], record: Record
+    module: nn.Module, path: str, heads: set[nn.Module], log: CompileLog
 ) -> Iterator[tuple[str, nn.Module, bool]]:
     """The modules to compile, and whether each is one of several blocks. The code that strings them together is not."""
     if not _holds_blocks(module):
-        record.outside[f"the code of {type(module).__name__}.forward around its parts"] = None
+        log.outside[f"the code of {type(module).__name__}.forward around its parts"] = None
     for name, child in module.named_children():
         inside = f"{path}.{name}".lstrip(".")
         if _holds_blocks(module) and _is_block(child):
@@ -166,9 +166,9 @@ def _parts(
         elif isinstance(child, nn.ModuleList | nn.ModuleDict) or any(
             _holds_blocks(part) or part in heads for part in child.modules()
         ):
-            yield from _parts(child, inside, heads, record)
+            yield from _parts(child, inside, heads, log)
         elif any(isinstance(part, nn.Embedding) for part in child.modules()):
-            record.outside[f"{inside} (an embedding lookup)"] = None
+            log.outside[f"{inside} (an embedding lookup)"] = None
         elif next(child.parameters(), None) is not None or "norm" in type(child).__name__.lower():
             yield inside, child, False
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import distfuse
-from distfuse.capture.log import RECORD
+from distfuse.capture.log import LOG
 from distfuse.hf.accelerate_config import Refusal, Settings
 from distfuse.hf.patching import when_imported, wrap
 from distfuse.hf.sharded_training import Method, share_batches, teach_trainer_and_accelerator
@@ -29,15 +29,15 @@ class Adopted:
 
     speaks: bool
     models: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)
-    records: list[tuple[str, SimpleNamespace]] = field(default_factory=list)
+    logs: list[tuple[str, SimpleNamespace]] = field(default_factory=list)
 
     def add(self, model: nn.Module) -> None:
         mesh = "".join(f" {axis}={size}" for axis, size in (axes_of(model) or {}).items())
-        record = next(filter(None, (getattr(module, RECORD, None) for module in model.modules())), None)
+        log = next(filter(None, (getattr(module, LOG, None) for module in model.modules())), None)
         self.models.add(model)
-        if record is not None:
+        if log is not None:
             name = f"{type(model).__name__}{' on' * bool(mesh)}{mesh}"
-            self.records.append((name, SimpleNamespace(**{RECORD: record})))
+            self.logs.append((name, SimpleNamespace(**{LOG: log})))
 
     def report(self) -> None:
         if self.speaks:
@@ -45,18 +45,18 @@ class Adopted:
             print(f"distfuse: {self._summary()}", file=sys.stderr, flush=True)
 
     def _summary(self) -> str:
-        if not self.records:
+        if not self.logs:
             return (
                 "warning: nothing was compiled, as the script gave no model to a Trainer or to Accelerator.prepare. "
                 "In a loop of your own, call distfuse.jit(model)."
             )
         parts = []
-        for name, holder in self.records:
+        for name, holder in self.logs:
             if (explained := distfuse.explain(holder)).graphs:
                 regions = ", ".join(dict.fromkeys(graph.region for graph in explained.graphs))
                 parts.append(f"{name} ({regions}): {explained!r}")
         if not parts:
-            return f"warning: nothing was compiled, as no layer of {self.records[-1][0]} was captured."
+            return f"warning: nothing was compiled, as no layer of {self.logs[-1][0]} was captured."
         return f"compiled {'; '.join(parts)}"
 
 
@@ -142,7 +142,7 @@ def adopt_models(settings: Settings, strict: bool, speaks: bool) -> Adopted:
     when_imported("transformers.trainer", patch_trainer)
     if settings.load_once and distfuse.init().size > 1:
         when_imported("transformers.modeling_utils", lambda m: wrap(m.PreTrainedModel, "from_pretrained", _load_once))
-    register_optimizer_step_post_hook(lambda *_: adopted.report() if adopted.records else None)
+    register_optimizer_step_post_hook(lambda *_: adopted.report() if adopted.logs else None)
     return adopted
 
 

@@ -106,7 +106,7 @@ def release_saved_tensors(ctx: Any) -> bool:
     return not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def autograd_records() -> bool:
+def autograd_tracks() -> bool:
     """False in a custom function's forward, even if that turns gradients on: its results get another history."""
     return torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled()
 

@@ -12,7 +12,7 @@ from distfuse.internals.distributed_api import all_gather, all_reduce
 
 
 @dataclass(frozen=True)
-class Team:
+class TensorParallelGroup:
     """The ranks that share each layer, and this one's place among them."""
 
     group: str
@@ -26,9 +26,9 @@ class Team:
         return start, min(most, extent - start)
 
 
-def _gather(part: torch.Tensor, extent: int, team: Team) -> torch.Tensor:
-    missing = -(-extent // team.size) - part.shape[-1]
-    parts = all_gather(F.pad(part, (0, missing)) if missing else part, team.size, team.group)
+def _gather(part: torch.Tensor, extent: int, tp: TensorParallelGroup) -> torch.Tensor:
+    missing = -(-extent // tp.size) - part.shape[-1]
+    parts = all_gather(F.pad(part, (0, missing)) if missing else part, tp.size, tp.group)
     return torch.cat(parts.unbind(), -1)[..., :extent].contiguous()
 
 
@@ -36,8 +36,8 @@ class SumGradient(torch.autograd.Function):
     """For a value that all ranks hold, and that each uses for its own part of the work."""
 
     @staticmethod
-    def forward(ctx: Any, whole: torch.Tensor, team: Team) -> torch.Tensor:
-        ctx.group = team.group
+    def forward(ctx: Any, whole: torch.Tensor, tp: TensorParallelGroup) -> torch.Tensor:
+        ctx.group = tp.group
         return whole.view_as(whole)
 
     @staticmethod
@@ -47,8 +47,8 @@ class SumGradient(torch.autograd.Function):
 
 class Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, term: torch.Tensor, team: Team) -> torch.Tensor:
-        return all_reduce(term, team.group)
+    def forward(ctx: Any, term: torch.Tensor, tp: TensorParallelGroup) -> torch.Tensor:
+        return all_reduce(term, tp.group)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
@@ -59,9 +59,9 @@ class Gather(torch.autograd.Function):
     """Joins the ranks' parts of the last axis."""
 
     @staticmethod
-    def forward(ctx: Any, part: torch.Tensor, extent: int, team: Team) -> torch.Tensor:
-        ctx.start, ctx.length = team.span(extent)
-        return _gather(part, extent, team)
+    def forward(ctx: Any, part: torch.Tensor, extent: int, tp: TensorParallelGroup) -> torch.Tensor:
+        ctx.start, ctx.length = tp.span(extent)
+        return _gather(part, extent, tp)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
@@ -72,10 +72,10 @@ class Split(torch.autograd.Function):
     """Keeps this rank's part of the last axis."""
 
     @staticmethod
-    def forward(ctx: Any, whole: torch.Tensor, team: Team) -> torch.Tensor:
-        ctx.extent, ctx.team = whole.shape[-1], team
-        return whole.narrow(-1, *team.span(whole.shape[-1])).clone(memory_format=torch.contiguous_format)
+    def forward(ctx: Any, whole: torch.Tensor, tp: TensorParallelGroup) -> torch.Tensor:
+        ctx.extent, ctx.tp = whole.shape[-1], tp
+        return whole.narrow(-1, *tp.span(whole.shape[-1])).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
-        return _gather(gradient, ctx.extent, ctx.team), None
+        return _gather(gradient, ctx.extent, ctx.tp), None

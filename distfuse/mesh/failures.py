@@ -1,4 +1,4 @@
-"""A rank's side of failure handling: report to the referee, and obey its verdict."""
+"""A rank's side of failure handling: report to the watchdog, and obey its verdict."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def listen(address: str, port: int = 0) -> socket.socket:
     return socket.create_server(("", port), backlog=4096)
 
 
-def start_referee(address: str, size: int, timeout: float) -> tuple[int, str]:
+def start_watchdog(address: str, size: int, timeout: float) -> tuple[int, str]:
     token = secrets.token_hex(16)
     with listen(address) as listener:
         process = subprocess.Popen(
@@ -86,7 +86,7 @@ def _let_gloo_settle() -> None:
 
 
 class Line:
-    """This rank's connection to the referee."""
+    """This rank's connection to the watchdog."""
 
     def __init__(self, address: str, port: int, token: str, rank: int, timeout: float) -> None:
         self.socket = socket.create_connection((address, port), timeout)
@@ -105,7 +105,7 @@ class Line:
         threading.Thread(target=self._obey, name="distfuse-watch", daemon=True).start()
 
     def enter(self, group: str, members: Sequence[int], op: str, mark: str) -> None:
-        """Announces a collective. A step of the sequence that is new waits for the referee; a familiar one does not."""
+        """Announces a collective. A new step of the sequence waits for the watchdog; a familiar one does not."""
         if self.ended:
             return
         if group not in self.groups:
@@ -179,8 +179,8 @@ class Line:
 def watch(store: dist.Store, address: str, rank: int, size: int, timeout: float, check_collectives: bool) -> Line:
     """Call after the process group is made, whose own excepthook must print before ours reports."""
     if rank == 0:
-        store.set("referee", json.dumps(start_referee(address, size, timeout)))
-    port, token = json.loads(store.get("referee"))
+        store.set("watchdog", json.dumps(start_watchdog(address, size, timeout)))
+    port, token = json.loads(store.get("watchdog"))
     line = Line(address, port, token, rank, timeout)
     show = sys.excepthook
 

@@ -25,8 +25,8 @@ LOOPBACK = "127.0.0.1"
 # Set beside the variables that init() exports, so that a child process does not take them for its own launcher's.
 EXPORTED = "DISTFUSE_EXPORTED_PORT"
 # A rank's process, and its launcher's variables. Another process that inherits those is no rank, and must not join.
-TAKEN = "DISTFUSE_TAKEN_SEAT"
-_OF_A_SEAT = (
+RANK_PROCESS = "DISTFUSE_RANK_PROCESS"
+_IDENTIFYING = (
     *("PMIX_NAMESPACE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_PORT"),
     *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID"),
 )
@@ -34,7 +34,7 @@ _POINT_AT_LIBRARY = "set MPI4PY_LIBMPI to the libmpi.so that belongs to this mpi
 
 
 @dataclass(frozen=True)
-class Seat:
+class Rendezvous:
     rank: int
     size: int
     local_rank: int
@@ -47,8 +47,8 @@ class Seat:
 def find_launcher(env: Mapping[str, str]) -> Launcher:
     """The innermost one: torchrun may run under mpirun, and either under srun."""
     inherited = EXPORTED in env and env[EXPORTED] == env.get("MASTER_PORT")
-    process, _, seat = env.get(TAKEN, "").partition(" ")
-    if inherited and seat == describe_seat(env) and process != str(os.getpid()):
+    process, _, identity = env.get(RANK_PROCESS, "").partition(" ")
+    if inherited and identity == launcher_identity(env) and process != str(os.getpid()):
         return "python"
     has_torch_variables = "RANK" in env and "WORLD_SIZE" in env and not inherited
     if has_torch_variables and "TORCHELASTIC_RUN_ID" in env:
@@ -62,20 +62,20 @@ def find_launcher(env: Mapping[str, str]) -> Launcher:
     return "mpirun" if "PMI_SIZE" in env else "python"
 
 
-def describe_seat(env: Mapping[str, str]) -> str:
-    return ",".join(env.get(name, "") for name in _OF_A_SEAT)
+def launcher_identity(env: Mapping[str, str]) -> str:
+    return ",".join(env.get(name, "") for name in _IDENTIFYING)
 
 
-def take_seat(timeout: float) -> Seat:
+def rendezvous(timeout: float) -> Rendezvous:
     join = {"torchrun": _under_torchrun, "mpirun": _under_mpirun, "srun": _under_srun, "python": _alone}
     return join[find_launcher(os.environ)](timeout)
 
 
-def _alone(timeout: float) -> Seat:
-    return Seat(0, 1, 0, 1, LOOPBACK, 0, dist.HashStore())
+def _alone(timeout: float) -> Rendezvous:
+    return Rendezvous(0, 1, 0, 1, LOOPBACK, 0, dist.HashStore())
 
 
-def _under_torchrun(timeout: float) -> Seat:
+def _under_torchrun(timeout: float) -> Rendezvous:
     env = os.environ
     rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
     if size == 1:
@@ -91,7 +91,7 @@ def _under_torchrun(timeout: float) -> Seat:
     # torchrun keeps its store when it restarts the ranks.
     attempt = dist.PrefixStore(f"attempt{env.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     local_rank, local_size = int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size))
-    return Seat(rank, size, local_rank, local_size, address, port, attempt)
+    return Rendezvous(rank, size, local_rank, local_size, address, port, attempt)
 
 
 def first_host(node_list: str) -> str:
@@ -104,7 +104,7 @@ def tasks_per_node(counts: str) -> list[int]:
     return [int(n) for n, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts) for _ in range(int(times or 1))]
 
 
-def _under_srun(timeout: float) -> Seat:
+def _under_srun(timeout: float) -> Rendezvous:
     env = os.environ
     rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
     if size == 1:
@@ -115,10 +115,10 @@ def _under_srun(timeout: float) -> Seat:
     # Ranks cannot talk yet, so the port follows from the step. It lies below those that the kernel hands out.
     port = int(env.get("MASTER_PORT") or 12000 + (job * 61 + step) % 20000)
     store = dist.PrefixStore(f"{job}.{step}", (_serve if rank == 0 else _connect)(address, port, timeout))
-    return Seat(rank, size, int(env["SLURM_LOCALID"]), counts[int(env["SLURM_NODEID"])], address, port, store)
+    return Rendezvous(rank, size, int(env["SLURM_LOCALID"]), counts[int(env["SLURM_NODEID"])], address, port, store)
 
 
-def _under_mpirun(timeout: float) -> Seat:
+def _under_mpirun(timeout: float) -> Rendezvous:
     env = os.environ
     # With -pmi-port, MPICH tells only how many ranks this host has.
     exact = env.get("OMPI_COMM_WORLD_SIZE") or env.get("PMI_SIZE")
@@ -151,7 +151,7 @@ def _under_mpirun(timeout: float) -> Seat:
     elif ours:
         MPI.Finalize()
     store = server or _connect(address, port, timeout)
-    return Seat(rank, size, hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank]), address, port, store)
+    return Rendezvous(rank, size, hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank]), address, port, store)
 
 
 def _import_mpi(first: bool) -> Any:

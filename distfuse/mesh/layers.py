@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distfuse.mesh.collectives import Gather, Split, Sum, SumGradient, Team
+from distfuse.mesh.collectives import Gather, Split, Sum, SumGradient, TensorParallelGroup
 from distfuse.mesh.logits import Logits
 from distfuse.mesh.vocabulary import Recipe
 
@@ -23,7 +23,7 @@ Behaviour = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Share:
-    team: Team
+    tp: TensorParallelGroup
     extent: int = 0  # Of the axis that the behaviour cares about, before it is split.
 
 
@@ -33,13 +33,13 @@ class Inputs:
     def __init__(self) -> None:
         self.met: list[tuple[Tensor, Tensor]] | None = None
 
-    def enter(self, x: Tensor, team: Team) -> Tensor:
+    def enter(self, x: Tensor, tp: TensorParallelGroup) -> Tensor:
         if not x.requires_grad:
             return x
         for earlier, entered in self.met or ():
             if earlier is x:
                 return entered
-        entered = SumGradient.apply(x, team)
+        entered = SumGradient.apply(x, tp)
         if self.met is not None:
             self.met.append((x, entered))
         return entered
@@ -54,25 +54,25 @@ def parent_of_columns(module: Any, forward: Behaviour, *args: Any, **kwargs: Any
 
 
 def column(module: Any, forward: Behaviour, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return forward(module, module.sibling_inputs.enter(x, module.tp_share.team), *args, **kwargs)
+    return forward(module, module.sibling_inputs.enter(x, module.tp_share.tp), *args, **kwargs)
 
 
 def column_then_gather(module: Any, forward: Behaviour, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return Gather.apply(column(module, forward, x, *args, **kwargs), module.tp_share.extent, module.tp_share.team)
+    return Gather.apply(column(module, forward, x, *args, **kwargs), module.tp_share.extent, module.tp_share.tp)
 
 
 def row(module: Any, forward: Behaviour, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     share = module.tp_share
-    if x.shape[-1] != share.team.span(share.extent)[1]:
+    if x.shape[-1] != share.tp.span(share.extent)[1]:
         raise ValueError(
             f"A rowwise layer got {x.shape[-1]} features, not this rank's part of {share.extent}. "
             "Make the layer before it colwise, or this one rowwise_split_input."
         )
-    return Sum.apply(forward(module, x, *args, **kwargs), share.team)
+    return Sum.apply(forward(module, x, *args, **kwargs), share.tp)
 
 
 def split_then_row(module: Any, forward: Behaviour, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return row(module, forward, Split.apply(x, module.tp_share.team), *args, **kwargs)
+    return row(module, forward, Split.apply(x, module.tp_share.tp), *args, **kwargs)
 
 
 def dropout_of_part(module: Any, forward: Behaviour, x: Tensor) -> Tensor:
@@ -81,22 +81,22 @@ def dropout_of_part(module: Any, forward: Behaviour, x: Tensor) -> Tensor:
         return forward(module, x)
     share = module.tp_share
     kept = forward(module, x.new_ones(*x.shape[:-1], share.extent)) != 0
-    return x * kept.narrow(-1, *share.team.span(share.extent)) * (1 / (1 - module.p))
+    return x * kept.narrow(-1, *share.tp.span(share.extent)) * (1 / (1 - module.p))
 
 
 def shared_tail(module: Any, forward: Behaviour, *args: Any, **kwargs: Any) -> Tensor:
     """A whole layer whose last features go straight to every head, as latent attention's rotary key does."""
     out, tail = forward(module, *args, **kwargs), module.tp_share.extent
-    return torch.cat([out[..., :-tail], SumGradient.apply(out[..., -tail:], module.tp_share.team)], -1)
+    return torch.cat([out[..., :-tail], SumGradient.apply(out[..., -tail:], module.tp_share.tp)], -1)
 
 
 def lookup(module: Any, forward: Behaviour, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     share = module.tp_share
-    start, length = share.team.span(share.extent)
+    start, length = share.tp.span(share.extent)
     # An id outside the vocabulary stays on every rank, for the lookup to refuse.
     elsewhere = ((ids < start) | (ids >= start + length)) & (ids >= 0) & (ids < share.extent)
     rows = forward(module, (ids - start).masked_fill(elsewhere, 0), *args, **kwargs)
-    return Sum.apply(rows.masked_fill(elsewhere.unsqueeze(-1), 0), share.team)
+    return Sum.apply(rows.masked_fill(elsewhere.unsqueeze(-1), 0), share.tp)
 
 
 def defer_logits(module: Any, forward: Behaviour, x: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ def defer_logits(module: Any, forward: Behaviour, x: Tensor) -> Tensor:
     weight, bias = (None if t is None else t.to(dtype, copy=t.requires_grad) for t in (module.weight, module.bias))
     assert weight is not None
     share = module.tp_share
-    return Logits.of(Recipe((x.to(dtype),), (weight,), bias, (), dtype, share.extent, share.team))
+    return Logits.of(Recipe((x.to(dtype),), (weight,), bias, (), dtype, share.extent, share.tp))
 
 
 def behave(module: nn.Module, behaviour: Behaviour, traced: bool = True) -> None:

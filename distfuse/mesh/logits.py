@@ -26,7 +26,7 @@ class Logits(Tensor):
     def gathered(self) -> Tensor:
         if self.value is None:
             with torch.no_grad(), api.labelled("reading the logits, which every rank of tp must do"):
-                self.value = Gather.apply(self.recipe.local(), self.recipe.vocabulary, self.recipe.team)
+                self.value = Gather.apply(self.recipe.local(), self.recipe.vocabulary, self.recipe.tp)
         return self.value
 
     def read(self) -> Tensor:
@@ -126,7 +126,7 @@ class _Defer(torch.autograd.Function):
         recipe = ctx.recipe.with_tensors(ctx.saved_tensors).detached()
         with torch.enable_grad():
             logits = recipe.local()
-        return None, *recipe.gradients(logits, gradient.narrow(-1, *recipe.team.span(recipe.vocabulary)))
+        return None, *recipe.gradients(logits, gradient.narrow(-1, *recipe.tp.span(recipe.vocabulary)))
 
 
 class _Read(torch.autograd.Function):

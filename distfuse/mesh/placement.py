@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from distfuse.internals import distributed_api as api
-from distfuse.mesh.collectives import Team
+from distfuse.mesh.collectives import TensorParallelGroup
 
 Slot = tuple[nn.Module, str]
 
@@ -37,23 +37,23 @@ class _ToLocal(torch.autograd.Function):
     """One node for all of a block's trainable parameters, so that their partial gradients share one all-reduce."""
 
     @staticmethod
-    def forward(ctx: Any, partial: Sequence[bool], team: Team, *parameters: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, partial: Sequence[bool], tp: TensorParallelGroup, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.partial, ctx.team, ctx.parameters = partial, team, parameters
+        ctx.partial, ctx.tp, ctx.parameters = partial, tp, parameters
         return tuple(api.local_tensor(parameter).detach() for parameter in parameters)
 
     @staticmethod
     def backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
         gradients = list(given)
         if terms := [i for i, gradient in enumerate(given) if gradient is not None and ctx.partial[i]]:
-            total = api.all_reduce(torch.cat([given[i].flatten() for i in terms]), ctx.team.group)
+            total = api.all_reduce(torch.cat([given[i].flatten() for i in terms]), ctx.tp.group)
             for i, part in zip(terms, total.split([given[i].numel() for i in terms])):
                 gradients[i] = part.view_as(given[i]).to(given[i].dtype)
         placed = (g if g is None else api.placed_like(g.contiguous(), p) for g, p in zip(gradients, ctx.parameters))
         return None, None, *placed
 
 
-def run_on_local_tensors(unit: nn.Module, layouts: Mapping[Slot, Layout], team: Team) -> None:
+def run_on_local_tensors(unit: nn.Module, layouts: Mapping[Slot, Layout], tp: TensorParallelGroup) -> None:
     """While `unit` runs, these parameters are local tensors. Call before FSDP, whose hooks must be the outer ones."""
     slots = [(api.parameter_slots(module), name, layout) for (module, name), layout in layouts.items()]
     swapped: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
@@ -80,9 +80,9 @@ def run_on_local_tensors(unit: nn.Module, layouts: Mapping[Slot, Layout], team: 
         tensors = [api.local_tensor(parameter) for parameter in parameters]
         if trained := [i for i, parameter in enumerate(parameters) if parameter.requires_grad]:
             partial = [slots[i][2].partial_gradient for i in trained]
-            for i, tensor in zip(trained, _ToLocal.apply(partial, team, *(parameters[i] for i in trained))):
+            for i, tensor in zip(trained, _ToLocal.apply(partial, tp, *(parameters[i] for i in trained))):
                 tensors[i] = tensor
-        tensors = [tensor / team.size if layout.summed else tensor for (*_, layout), tensor in zip(slots, tensors)]
+        tensors = [tensor / tp.size if layout.summed else tensor for (*_, layout), tensor in zip(slots, tensors)]
         swap_in(list(map(api.as_parameter, tensors)))  # The compiler's rewrites of linear layers look for parameters.
 
     def after_forward(module: nn.Module, args: Any, output: Any) -> None:
@@ -127,6 +127,6 @@ def part_of(tensor: Tensor, like: Tensor) -> Tensor:
     mesh = like.device_mesh
     for axis, placement in reversed(list(enumerate(like.placements))):
         if (dim := getattr(placement, "dim", None)) is not None:
-            team = Team("", mesh.get_local_rank(axis), mesh.size(axis))
-            tensor = tensor.narrow(dim, *team.span(tensor.shape[dim]))
+            tp = TensorParallelGroup("", mesh.get_local_rank(axis), mesh.size(axis))
+            tensor = tensor.narrow(dim, *tp.span(tensor.shape[dim]))
     return api.placed_like(tensor.to(like.device, like.dtype, copy=True).contiguous(), like)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distfuse.internals import distributed_api as api
-from distfuse.mesh.collectives import Team
+from distfuse.mesh.collectives import TensorParallelGroup
 
 CHUNK_ELEMENTS = 1 << 26
 
@@ -26,7 +26,7 @@ class Recipe:
     steps: tuple[Callable[[Tensor], Tensor], ...]
     dtype: torch.dtype
     vocabulary: int
-    team: Team
+    tp: TensorParallelGroup
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         return (*self.inputs, *self.weights, self.bias)
@@ -94,7 +94,7 @@ def cross_entropy(
     target = target.masked_fill(~counted, 0)
     classes = torch.ones(recipe.vocabulary, device=rows.device) if weight is None else weight
     share = classes.gather(0, target) * counted  # Also refuses a label outside the vocabulary.
-    mine = classes.narrow(0, *recipe.team.span(recipe.vocabulary)) if label_smoothing else None
+    mine = classes.narrow(0, *recipe.tp.span(recipe.vocabulary)) if label_smoothing else None
     normalizer, picked, total = _Statistics.apply(recipe, target, mine, *recipe.tensors())
     losses = (normalizer - picked) * share
     if label_smoothing:
@@ -183,12 +183,12 @@ class _Statistics(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, recipe: Recipe, target: Tensor, classes: Tensor | None, *tensors: Any) -> tuple[Tensor, ...]:
-        start, length = recipe.team.span(recipe.vocabulary)
+        start, length = recipe.tp.span(recipe.vocabulary)
         here = (target >= start) & (target < start + length)
         column = (target - start).clamp(0, length - 1).unsqueeze(1)
         own = torch.cat([_statistics(recipe.rows(rows), column[rows], classes) for rows in _chunks(recipe)], 1)
         own[1].masked_fill_(~here, 0)
-        ranks = api.all_gather(own, recipe.team.size, recipe.team.group)
+        ranks = api.all_gather(own, recipe.tp.size, recipe.tp.group)
         normalizer = ranks[:, 0].logsumexp(0)
         ctx.recipe = recipe.with_tensors([None])
         ctx.save_for_backward(normalizer, own[0], column, here, classes, *tensors)

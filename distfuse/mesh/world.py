@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 if TYPE_CHECKING:
-    from distfuse.mesh.launchers import Seat
+    from distfuse.mesh.launchers import Rendezvous
 
 DEFAULT_TIMEOUT = 600.0
 # The backend's own timeout names no rank, so it must come after ours.
@@ -68,42 +68,42 @@ def _join(timeout: float) -> World:
     from distfuse.mesh import failures, launchers
 
     adopted = dist.is_initialized()
-    seat = _seat_in_existing_group() if adopted else launchers.take_seat(timeout)
+    job = _rendezvous_of_existing_group() if adopted else launchers.rendezvous(timeout)
     device = torch.device("cpu")
     cpu_only = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
     if torch.cuda.is_available() and ("nccl" in dist.get_backend() if adopted else not cpu_only):
-        device = torch.device("cuda", seat.local_rank % torch.cuda.device_count())
+        device = torch.device("cuda", job.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    store = dist.PrefixStore("distfuse", seat.store)
-    places = _meet(store, seat, device, timeout) if seat.size > 1 else []
+    store = dist.PrefixStore("distfuse", job.store)
+    places = _meet(store, job, device, timeout) if job.size > 1 else []
     one_host = len({host for host, _ in places}) == 1
     if places and not adopted:
-        _export(seat, device)
-        if device.type == "cuda" and len(set(places)) < seat.size:
-            _share_gpus(seat.rank, one_host)
+        _export(job, device)
+        if device.type == "cuda" and len(set(places)) < job.size:
+            _share_gpus(job.rank, one_host)
     _warn_if_bound()
-    _suit_trainer(seat.size, device)
+    _suit_trainer(job.size, device)
     if not adopted:
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=dist.PrefixStore("default_pg", seat.store),
-            rank=seat.rank,
-            world_size=seat.size,
+            store=dist.PrefixStore("default_pg", job.store),
+            rank=job.rank,
+            world_size=job.size,
             timeout=timedelta(seconds=timeout + BACKEND_MARGIN),
-            device_id=device if device.type == "cuda" and seat.size > 1 else None,
+            device_id=device if device.type == "cuda" and job.size > 1 else None,
         )
-        if seat.size == 1:
+        if job.size == 1:
             atexit.register(_leave_alone, os.getpid())
     if places:
-        address = launchers.LOOPBACK if one_host else seat.address or places[0][0]
+        address = launchers.LOOPBACK if one_host else job.address or places[0][0]
         check_collectives = os.environ.get("DISTFUSE_CHECK_COLLECTIVES") != "0"
-        failures.watch(store, address, seat.rank, seat.size, timeout, check_collectives)
+        failures.watch(store, address, job.rank, job.size, timeout, check_collectives)
         # Rank 0 holds the store, so it may not leave before the others have read from it.
-        if store.add("watched", 1) == seat.size:
+        if store.add("watched", 1) == job.size:
             store.set("all watched", "")
-        if seat.rank == 0:
+        if job.rank == 0:
             store.wait(["all watched"])
-    return World(seat.rank, seat.size, seat.local_rank, device, timeout)
+    return World(job.rank, job.size, job.local_rank, device, timeout)
 
 
 def _leave_alone(process: int) -> None:
@@ -112,23 +112,23 @@ def _leave_alone(process: int) -> None:
         dist.destroy_process_group()
 
 
-def _seat_in_existing_group() -> Seat:
+def _rendezvous_of_existing_group() -> Rendezvous:
     from distfuse.internals.distributed_api import default_store
-    from distfuse.mesh.launchers import Seat
+    from distfuse.mesh.launchers import Rendezvous
 
     env, rank, size = os.environ, dist.get_rank(), dist.get_world_size()
     local_rank = int(env.get("LOCAL_RANK", torch.cuda.current_device() if torch.cuda.is_available() else rank))
     local_size = int(env.get("LOCAL_WORLD_SIZE", size))
-    return Seat(rank, size, local_rank, local_size, env.get("MASTER_ADDR", ""), 0, default_store())
+    return Rendezvous(rank, size, local_rank, local_size, env.get("MASTER_ADDR", ""), 0, default_store())
 
 
-def _meet(store: dist.Store, seat: Seat, device: torch.device, timeout: float) -> list[tuple[str, str]]:
+def _meet(store: dist.Store, job: Rendezvous, device: torch.device, timeout: float) -> list[tuple[str, str]]:
     """Every rank's host and GPU."""
     from distfuse.mesh.launchers import never_arrived
 
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-    keys = [f"place/{rank}" for rank in range(seat.size)]
-    store.set(keys[seat.rank], json.dumps([socket.gethostname(), gpu]))
+    keys = [f"place/{rank}" for rank in range(job.size)]
+    store.set(keys[job.rank], json.dumps([socket.gethostname(), gpu]))
     try:
         store.wait(keys, timedelta(seconds=timeout))
     except dist.DistStoreError:
@@ -137,24 +137,24 @@ def _meet(store: dist.Store, seat: Seat, device: torch.device, timeout: float) -
     return [tuple(json.loads(place)) for place in store.multi_get(keys)]
 
 
-def _export(seat: Seat, device: torch.device) -> None:
+def _export(job: Rendezvous, device: torch.device) -> None:
     """Without these, accelerate and Trainer silently train one copy per rank."""
-    from distfuse.mesh.launchers import EXPORTED, TAKEN, describe_seat, find_launcher
+    from distfuse.mesh.launchers import EXPORTED, RANK_PROCESS, find_launcher, launcher_identity
 
     if find_launcher(os.environ) != "torchrun":
-        os.environ.update({EXPORTED: str(seat.port), TAKEN: f"{os.getpid()} {describe_seat(os.environ)}"})
+        os.environ.update({EXPORTED: str(job.port), RANK_PROCESS: f"{os.getpid()} {launcher_identity(os.environ)}"})
     os.environ.update(
-        RANK=str(seat.rank),
-        WORLD_SIZE=str(seat.size),
-        LOCAL_RANK=str(seat.local_rank),
-        LOCAL_WORLD_SIZE=str(seat.local_size),
-        MASTER_ADDR=seat.address,
-        MASTER_PORT=str(seat.port),
+        RANK=str(job.rank),
+        WORLD_SIZE=str(job.size),
+        LOCAL_RANK=str(job.local_rank),
+        LOCAL_WORLD_SIZE=str(job.local_size),
+        MASTER_ADDR=job.address,
+        MASTER_PORT=str(job.port),
     )
     if device.type == "cpu":
         os.environ["ACCELERATE_USE_CPU"] = "true"
         if "OMP_NUM_THREADS" not in os.environ:  # Each rank would start a thread for every core of the host.
-            threads = max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // seat.local_size))
+            threads = max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // job.local_size))
             torch.set_num_threads(threads)
             os.environ["OMP_NUM_THREADS"] = str(threads)
 

@@ -14,7 +14,7 @@ Typed = tuple[int | None, torch.dtype]
 
 
 class Ref:
-    """One result of a step. It belongs to one recording, and never changes."""
+    """One result of a step. It belongs to one builder, and never changes."""
 
     __slots__ = ("dtype", "name", "rank", "step")
 
@@ -48,7 +48,7 @@ class Definition:
     annotations: tuple[Annotation, ...] = field(compare=False)
 
 
-class Recording:
+class Builder:
     """One `FusionDefinition`'s own steps. `compiled` is dropped whenever they change."""
 
     __slots__ = ("annotations", "compiled", "counts", "inputs", "open", "outputs", "steps")

@@ -19,8 +19,8 @@ def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> l
     values, given = fd.fusion.inputs(), {n: x for n, x in enumerate(in_dtensors) if isinstance(x, DTensor)}
     need(len(values) == len(in_dtensors), f"the fusion takes {len(values)} inputs, but got {len(in_dtensors)}")
     need(given, "execute_with_dtensors needs a DTensor among its inputs: for plain tensors, call fd.execute")
-    recording, meshes = fd.fusion.recording, {}
-    unannotated = not recording.annotations
+    builder, meshes = fd.fusion.builder, {}
+    unannotated = not builder.annotations
     for n, x in given.items():
         need(values[n].is_tensor() and values[n].ndim == x.ndim, f"input {n} must be like {values[n]}, not {x.shape}")
         plain = all(type(placement) in (Replicate, Shard) for placement in x.placements)
@@ -36,7 +36,7 @@ def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> l
             for splits, (dim, axis) in enumerate(shards):
                 values[n].outer_split(dim + splits, mesh.shape[axis])
                 values[n].axis(dim + splits).parallelize(ParallelType(axis))
-        loops = loops_of(recording.inputs[n], recording.steps, recording.annotations)
+        loops = loops_of(builder.inputs[n], builder.steps, builder.annotations)
         stated = [(loop.dim, loop.parallel.value) for loop in loops.axes if loop.parallel.value]
         need(
             stated == shards and loops.mesh in (mesh, *[None] * (not shards)),

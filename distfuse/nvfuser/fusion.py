@@ -1,4 +1,4 @@
-"""`FusionDefinition`: records a fusion, and runs it through the compiled variants that equal definitions share."""
+"""`FusionDefinition`: defines a fusion, and runs it through the compiled variants that equal definitions share."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import torch
 
-from distfuse.capture.log import Compilation, Record
+from distfuse.capture.log import Compilation, CompileLog
 from distfuse.compile.errors import CompileError
 from distfuse.nvfuser import inspecting
 from distfuse.nvfuser.arguments import checked, flattened, indexed
-from distfuse.nvfuser.definition import Definition, Output, Recording
+from distfuse.nvfuser.definition import Builder, Definition, Output
 from distfuse.nvfuser.descriptors import compute_tensor_descriptor, memory_order
 from distfuse.nvfuser.dtypes import PYTHON_DTYPES, DataType, as_dtype, python_type
 from distfuse.nvfuser.handles import Scalar, Tensor, Vector, as_ints, as_number, as_tensor, handle, own, wrong_kind
@@ -33,16 +33,16 @@ _TENSOR_SIGNATURES = "(shape, contiguity, dtype, is_cpu, stride_order) or (sizes
 class Fusion:
     """`fd.fusion`: the definition's values, for annotating them."""
 
-    recording: Recording
+    builder: Builder
 
     def inputs(self) -> list[Any]:
-        return [handle(self.recording, ref) for ref in self.recording.inputs]
+        return [handle(self.builder, ref) for ref in self.builder.inputs]
 
     def outputs(self) -> list[Tensor]:
-        return [handle(self.recording, output.value) for output in self.recording.outputs]
+        return [handle(self.builder, output.value) for output in self.builder.outputs]
 
     def vals(self) -> list[Any]:
-        return [handle(self.recording, ref) for _, _, refs in self.recording.steps for ref in refs]
+        return [handle(self.builder, ref) for _, _, refs in self.builder.steps for ref in refs]
 
 
 @functools.cache
@@ -61,7 +61,7 @@ def _argument(where: str, convert: Callable[..., Any], *args: Any) -> Any:
 class FusionDefinition:
     """Define a fusion inside `with FusionDefinition() as fd:`, or in a subclass's `definition()`."""
 
-    _recording: Recording
+    _builder: Builder
     _defined: bool
     _last: list[Any]
     _variant: Variant | None = None
@@ -82,8 +82,8 @@ class FusionDefinition:
             raise NotImplementedError("distfuse finds a compiled fusion by its content, not by an id: define it again")
 
     def _reset(self) -> None:
-        self._recording, self._defined, self._last, self._variant = Recording(), False, [None], None
-        self.ops, self.sched = Ops(self._recording), Sched(self._recording)
+        self._builder, self._defined, self._last, self._variant = Builder(), False, [None], None
+        self.ops, self.sched = Ops(self._builder), Sched(self._builder)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy finds the compiled code again by content."""
@@ -92,11 +92,11 @@ class FusionDefinition:
     def __enter__(self) -> Self:
         if self._defined:
             self._reset()
-        self._recording.open = self._defined = True
+        self._builder.open = self._defined = True
         return self
 
     def __exit__(self, kind: type | None, *_error: object) -> None:
-        self._recording.open = False
+        self._builder.open = False
         if kind is None:
             self.multidevice_schedule()
 
@@ -130,8 +130,8 @@ class FusionDefinition:
         is_cpu: bool = False,
         stride_order: Sequence[int] | None = None,
     ) -> Tensor:
-        recording = self._recording
-        shape = _argument("define_tensor: shape", as_ints, recording, shape)
+        builder = self._builder
+        shape = _argument("define_tensor: shape", as_ints, builder, shape)
         element = _argument("define_tensor: dtype", as_dtype, dtype)
         need(element, "define_tensor: dtype must not be DataType.Null")
         if shape and min(shape) < -1:
@@ -139,7 +139,7 @@ class FusionDefinition:
         rank = len(shape)
         order: Sequence[int] = range(rank)
         if stride_order:
-            order = memory_order(_argument("define_tensor: stride_order", as_ints, recording, stride_order), rank)
+            order = memory_order(_argument("define_tensor: stride_order", as_ints, builder, stride_order), rank)
         if isinstance(contiguity, bool):
             contiguity = [None if shape[dim] == 1 else contiguity for dim in order]
         elif not isinstance(contiguity, list | tuple):
@@ -147,9 +147,9 @@ class FusionDefinition:
         need(len(contiguity) == rank, f"define_tensor: contiguity must have {rank} entries, not {len(contiguity)}")
         flags = tuple([None if flag is None else bool(flag) for flag in contiguity])
         places = None if list(order) == sorted(order) else tuple(rank - 1 - order.index(d) for d in range(rank))
-        (ref,) = recording.add("define_tensor", (shape, flags, element, bool(is_cpu), places), (rank, element))
-        recording.inputs.append(ref)
-        return Tensor(recording, ref)
+        (ref,) = builder.add("define_tensor", (shape, flags, element, bool(is_cpu), places), (rank, element))
+        builder.inputs.append(ref)
+        return Tensor(builder, ref)
 
     def _define_strided(
         self,
@@ -185,10 +185,10 @@ class FusionDefinition:
                 except (TypeError, ValueError, OverflowError):
                     raise Misfit(f"define_scalar: {value} is no {dtype!r}") from None
         element = element or torch.float64
-        (ref,) = self._recording.add("define_scalar", (value, element), (None, element))
+        (ref,) = self._builder.add("define_scalar", (value, element), (None, element))
         if value is None:
-            self._recording.inputs.append(ref)
-        return Scalar(self._recording, ref)
+            self._builder.inputs.append(ref)
+        return Scalar(self._builder, ref)
 
     define_constant = define_scalar
 
@@ -200,38 +200,38 @@ class FusionDefinition:
         if not isinstance(values, list | tuple):
             raise TypeError(f"define_vector takes a size or a list of integers and scalars, not {values!r}")
         scalars = [x if isinstance(x, Scalar) else self.define_scalar(x, dtype) for x in values]
-        return Vector(handle(self._recording, own(self._recording, scalar)) for scalar in scalars)
+        return Vector(handle(self._builder, own(self._builder, scalar)) for scalar in scalars)
 
     def add_output(self, output: Tensor, alias_input: Any = None, stride_order: Sequence[int] | None = None) -> None:
         """With `alias_input`, the value is written to that input and not returned."""
-        recording = self._recording
-        recording.require_open("add_output")
+        builder = self._builder
+        builder.require_open("add_output")
         if isinstance(alias_input, list | tuple):
             alias_input, stride_order = None, alias_input
-        value, target = _argument("add_output: output", as_tensor, recording, output), None
+        value, target = _argument("add_output: output", as_tensor, builder, output), None
         if alias_input is not None:
-            target = _argument("add_output: alias_input", as_tensor, recording, alias_input)
-            need(target in recording.inputs, f"add_output: alias_input must be an input of the fusion, not {target}")
+            target = _argument("add_output: alias_input", as_tensor, builder, alias_input)
+            need(target in builder.inputs, f"add_output: alias_input must be an input of the fusion, not {target}")
             need(
                 target.rank == value.rank, f"add_output: alias_input must have the rank {value.rank}, not {target.rank}"
             )
-            need(all(x.alias_input is not target for x in recording.outputs), f"add_output: {target} is written twice")
-        order = _argument("add_output: stride_order", as_ints, recording, stride_order) if stride_order else None
+            need(all(x.alias_input is not target for x in builder.outputs), f"add_output: {target} is written twice")
+        order = _argument("add_output: stride_order", as_ints, builder, stride_order) if stride_order else None
         if order:
             memory_order(order, value.rank)
-        recording.outputs.append(Output(value, target, order))
+        builder.outputs.append(Output(value, target, order))
 
     @property
     def fusion(self) -> Fusion:
         self._define()
-        return Fusion(self._recording)
+        return Fusion(self._builder)
 
     @property
     def fec(self) -> Self:
         """Where nvFuser keeps `get_output_shardings`."""
         return self
 
-    def _define(self) -> Recording:
+    def _define(self) -> Builder:
         if not self._defined:
             try:
                 with self:
@@ -239,20 +239,20 @@ class FusionDefinition:
             except BaseException:
                 self._reset()
                 raise
-        return self._recording
+        return self._builder
 
     def _frozen(self) -> Definition:
         return self._define().frozen()
 
     def _compiled(self) -> Compiled:
-        recording = self._define()
-        if recording.compiled is None:
+        builder = self._define()
+        if builder.compiled is None:
             if callable(getattr(self, "schedule", None)):
                 refuse_scheduling("schedule()")
-            if not recording.outputs:
+            if not builder.outputs:
                 raise NotImplementedError("the fusion has no output: call add_output")
-            recording.compiled = compiled_for(recording.frozen())
-        return recording.compiled
+            builder.compiled = compiled_for(builder.frozen())
+        return builder.compiled
 
     def _prepare(self, inputs: Any, device: Device) -> tuple[Variant, list[Any]]:
         compiled = self._compiled()
@@ -283,7 +283,7 @@ class FusionDefinition:
         """The last five options are nvFuser's own, and change nothing here."""
         if not (profile or print_repro or capture_debug_output) and type(inputs) in (list, tuple):
             place = None if device is None else _device(device)
-            for variant in (self._recording.compiled or self._compiled()).variants:
+            for variant in (self._builder.compiled or self._compiled()).variants:
                 outputs = variant.call(inputs, place, variant.plan, self._last)
                 if outputs is not None:
                     self._variant = variant
@@ -368,13 +368,13 @@ class FusionDefinition:
         return script(definition, inputs, variant.devices)
 
     @property
-    def _distfuse_record(self) -> Record:
+    def _distfuse_log(self) -> CompileLog:
         """What `distfuse.explain` reports: the variants of this definition, whichever object compiled them."""
         variants = self._compiled().variants[::-1]
         why = ["", *["its inputs fit no earlier variant"] * len(variants)]
         made = [Compilation("fusion", w, v, v.program.notes, v.cached) for w, v in zip(why, variants)]  # type: ignore[arg-type]
-        return Record(compilations=made)
+        return CompileLog(compilations=made)
 
     def __repr__(self) -> str:
         subclassed = type(self).definition is not FusionDefinition.definition
-        return function_text(self._frozen() if subclassed else self._recording.frozen())
+        return function_text(self._frozen() if subclassed else self._builder.frozen())

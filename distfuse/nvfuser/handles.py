@@ -1,4 +1,4 @@
-"""The values that users hold while they define a fusion, and the recording of ops on them."""
+"""The values that users hold while they define a fusion, and the ops that they append to it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from distfuse.nvfuser import rules  # noqa: F401  Importing it fills the table.
-from distfuse.nvfuser.definition import Recording, Ref
+from distfuse.nvfuser.definition import Builder, Ref
 from distfuse.nvfuser.dtypes import DataType, as_dtype
 from distfuse.nvfuser.meshes import DeviceMesh, ParallelType, loops_of, refuse_scheduling
 from distfuse.nvfuser.sizes import Misfit
@@ -18,10 +18,10 @@ from distfuse.nvfuser.table import REQUIRED, ROWS
 
 
 class Val:
-    __slots__ = ("_recording", "_ref", "_truth")
+    __slots__ = ("_builder", "_ref", "_truth")
 
-    def __init__(self, recording: Recording, ref: Ref) -> None:
-        self._recording, self._ref = recording, ref
+    def __init__(self, builder: Builder, ref: Ref) -> None:
+        self._builder, self._ref = builder, ref
         self._truth: bool | None = True  # What `if value:` finds, or None where that would be a guess.
 
     def dtype(self) -> DataType:
@@ -31,15 +31,15 @@ class Val:
         return self._ref.rank is not None
 
     def is_symbolic(self) -> bool:
-        op, args, _ = self._recording.steps[self._ref.step]
+        op, args, _ = self._builder.steps[self._ref.step]
         return op != "define_scalar" or args[0] is None
 
     def _compared(self, name: str, other: object, same: bool) -> Any:
-        """Records the op, and still answers `value in values`."""
+        """Appends the op, and still answers `value in values`."""
         truth = (isinstance(other, Val) and other._ref is self._ref) == same
-        if not self._recording.open or not isinstance(other, Val | numbers.Number):
+        if not self._builder.open or not isinstance(other, Val | numbers.Number):
             return truth
-        result = record(self._recording, name, (self, other), {})
+        result = append_op(self._builder, name, (self, other), {})
         result._truth = truth
         return result
 
@@ -66,12 +66,12 @@ class Val:
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
-    return lambda *operands: record(operands[0]._recording, name, operands[::-1] if reflected else operands, {})
+    return lambda *operands: append_op(operands[0]._builder, name, operands[::-1] if reflected else operands, {})
 
 
 def _inequality(name: str) -> Callable[[Val, Any], Val]:
     def compare(a: Val, b: Any) -> Val:
-        result = record(a._recording, name, (a, b), {})
+        result = append_op(a._builder, name, (a, b), {})
         result._truth = None
         return result
 
@@ -108,17 +108,17 @@ class Tensor(Val):
         return self._ref.rank
 
     def size(self, dim: int) -> Scalar:
-        return record(self._recording, "size", (self, dim), {})
+        return append_op(self._builder, "size", (self, dim), {})
 
     def shape(self) -> Vector:
         return Vector(map(self.size, range(self.ndim)))
 
     def _annotate(self, method: str, *args: Any) -> None:
-        recording = self._recording
+        builder = self._builder
         annotation = (self._ref, method, args)
-        loops_of(self._ref, recording.steps, [*recording.annotations, annotation])
-        recording.annotations.append(annotation)
-        recording.compiled = None
+        loops_of(self._ref, builder.steps, [*builder.annotations, annotation])
+        builder.annotations.append(annotation)
+        builder.compiled = None
 
     def set_device_mesh(self, mesh: DeviceMesh) -> None:
         """The tensor is whole on every rank of the mesh, but for the axes that are parallelized."""
@@ -140,8 +140,8 @@ class Tensor(Val):
         return Axis(self, operator.index(index))
 
     def get_loop_domain(self) -> list[Axis]:
-        recording = self._recording
-        return list(map(self.axis, range(len(loops_of(self._ref, recording.steps, recording.annotations).axes))))
+        builder = self._builder
+        return list(map(self.axis, range(len(loops_of(self._ref, builder.steps, builder.annotations).axes))))
 
     def set_allocation_domain(self, *_domain: Any, **_contiguity: Any) -> None:
         """Each rank always holds just its own part."""
@@ -162,8 +162,8 @@ class Axis:
         self._tensor._annotate("parallelize", self._index, parallel_type)
 
 
-def handle(recording: Recording, ref: Ref) -> Any:
-    return (Scalar if ref.rank is None else Tensor)(recording, ref)
+def handle(builder: Builder, ref: Ref) -> Any:
+    return (Scalar if ref.rank is None else Tensor)(builder, ref)
 
 
 # Each converter gives an argument as a step holds it, or raises a TypeError that says what it expected.
@@ -174,16 +174,16 @@ def wrong_kind(where: str, expected: TypeError, value: Any) -> TypeError:
     return TypeError(f"{where} must be {expected}, not {came}")
 
 
-def own(recording: Recording, value: Val) -> Ref:
-    if value._recording is not recording:
+def own(builder: Builder, value: Val) -> Ref:
+    if value._builder is not builder:
         raise Misfit(f"{value!r} belongs to another FusionDefinition: define it in this one")
     return value._ref
 
 
-def as_tensor(recording: Recording, value: Any) -> Ref:
+def as_tensor(builder: Builder, value: Any) -> Ref:
     if not isinstance(value, Tensor):
         raise TypeError("a tensor of this fusion, as from fd.define_tensor or fd.from_pytorch")
-    return own(recording, value)
+    return own(builder, value)
 
 
 def as_number(value: Any) -> Any:
@@ -199,43 +199,43 @@ def as_number(value: Any) -> Any:
     raise TypeError("a number")
 
 
-def as_scalar(recording: Recording, value: Any) -> Any:
+def as_scalar(builder: Builder, value: Any) -> Any:
     if isinstance(value, Scalar):
-        return own(recording, value)
+        return own(builder, value)
     if not isinstance(value, numbers.Number):
         raise TypeError("a number, or a scalar of this fusion")
     return as_number(value)
 
 
-def _operand(recording: Recording, value: Any) -> Any:
+def _operand(builder: Builder, value: Any) -> Any:
     if isinstance(value, Val):
-        return own(recording, value)
+        return own(builder, value)
     if not isinstance(value, numbers.Number):
         raise TypeError("a number, or a tensor or scalar of this fusion")
     return as_number(value)
 
 
-def as_int(_recording: Recording, value: Any) -> int:
+def as_int(_builder: Builder, value: Any) -> int:
     if type(value) is not int and not isinstance(value, numbers.Integral):
         raise TypeError("an integer")
     return value if type(value) is bool else int(value)
 
 
-def _flag(_recording: Recording, value: Any) -> bool:
+def _flag(_builder: Builder, value: Any) -> bool:
     if not isinstance(value, int | numbers.Integral):
         raise TypeError("a bool")
     return bool(value)
 
 
-def _dims(recording: Recording, dims: Any) -> tuple[int, ...] | None:
-    return None if dims is None else as_ints(recording, [dims] if isinstance(dims, int | numbers.Integral) else dims)
+def _dims(builder: Builder, dims: Any) -> tuple[int, ...] | None:
+    return None if dims is None else as_ints(builder, [dims] if isinstance(dims, int | numbers.Integral) else dims)
 
 
-def _several(convert: Callable[[Recording, Any], Any], what: str) -> Callable[[Recording, Any], tuple[Any, ...]]:
-    def convert_all(recording: Recording, values: Any) -> tuple[Any, ...]:
+def _several(convert: Callable[[Builder, Any], Any], what: str) -> Callable[[Builder, Any], tuple[Any, ...]]:
+    def convert_all(builder: Builder, values: Any) -> tuple[Any, ...]:
         try:
             if isinstance(values, list | tuple | range):
-                return tuple([convert(recording, value) for value in values])
+                return tuple([convert(builder, value) for value in values])
         except TypeError:
             pass
         raise TypeError(f"a list of {what}")
@@ -244,7 +244,7 @@ def _several(convert: Callable[[Recording, Any], Any], what: str) -> Callable[[R
 
 
 as_ints = _several(as_int, "integers")
-_CONVERTERS: dict[str, Callable[[Recording, Any], Any]] = {
+_CONVERTERS: dict[str, Callable[[Builder, Any], Any]] = {
     "Value": as_tensor,
     "Scalar": as_scalar,
     "Operand": _operand,
@@ -291,17 +291,17 @@ def _bound(name: str, args: Sequence[Any], keywords: dict[str, Any]) -> list[Any
     return bound
 
 
-def record(recording: Recording, name: str, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+def append_op(builder: Builder, name: str, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     row = ROWS[name]
     converted: list[Any] = []
     if keywords or len(args) != len(row.names):
         args = _bound(name, args, keywords)
     for parameter, (convert, optional), value in zip(row.names, _PLANS[name], args):
-        if type(value) is Tensor and convert in _TAKING_TENSORS and value._recording is recording:
+        if type(value) is Tensor and convert in _TAKING_TENSORS and value._builder is builder:
             converted.append(value._ref)  # The usual case, without its calls: definitions are made at every step.
             continue
         try:
-            converted.append(None if optional and value is None else convert(recording, value))
+            converted.append(None if optional and value is None else convert(builder, value))
         except TypeError as error:
             raise wrong_kind(f"fd.ops.{name}: {parameter}", error, value) from None
         except Misfit as error:
@@ -311,5 +311,5 @@ def record(recording: Recording, name: str, args: Sequence[Any], keywords: dict[
     except ValueError as error:
         raise Misfit(f"fd.ops.{name}: {error}") from None
     if isinstance(typed, list):
-        return tuple(handle(recording, ref) for ref in recording.add(name, tuple(converted), *typed))
-    return handle(recording, recording.add(name, tuple(converted), typed)[0])
+        return tuple(handle(builder, ref) for ref in builder.add(name, tuple(converted), *typed))
+    return handle(builder, builder.add(name, tuple(converted), typed)[0])

@@ -15,7 +15,7 @@ from distfuse.compile.runtime.executable import Executable
 from distfuse.compile.runtime.memory import realign
 from distfuse.compile.target import Target
 from distfuse.nvfuser.eager import through_torch
-from distfuse.nvfuser.variants import Unrecorded, Variant
+from distfuse.nvfuser.variants import Variant, WithoutAutograd
 from distfuse.profiling.recorder import Recorder
 
 # By the narrowest float that the fusion rounds to.
@@ -77,7 +77,7 @@ def unfused(variant: Variant, inputs: Sequence[Any]) -> tuple[list[Tensor], list
     for n in updates:
         copies[n] = copies[n].as_subclass(type(inputs[n]))
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        outputs = variant.call(copies, device, Unrecorded(Executable(program.forward, device)), [None])
+        outputs = variant.call(copies, device, WithoutAutograd(Executable(program.forward, device)), [None])
     return outputs, [copies[n] for n in updates]
 
 

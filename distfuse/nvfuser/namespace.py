@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from distfuse.nvfuser.definition import Recording
+from distfuse.nvfuser.definition import Builder
 from distfuse.nvfuser.dtypes import DataType
-from distfuse.nvfuser.handles import Scalar, Tensor, Vector, as_tensor, handle, record
+from distfuse.nvfuser.handles import Scalar, Tensor, Vector, append_op, as_tensor, handle
 from distfuse.nvfuser.meshes import DeviceMesh, ParallelType, refuse_scheduling
 from distfuse.nvfuser.sizes import Misfit
 from distfuse.nvfuser.table import ROWS
@@ -24,15 +24,15 @@ LEFT_OUT = (
 class Ops:
     """Has a method for each row of the table, besides those below."""
 
-    __slots__ = ("_recording",)
+    __slots__ = ("_builder",)
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
 
     def shape(self, arg: Tensor) -> Vector:
         if not isinstance(arg, Tensor):
             raise TypeError(f"fd.ops.shape: arg must be a tensor of this fusion, not {type(arg)}")
-        return handle(self._recording, as_tensor(self._recording, arg)).shape()
+        return handle(self._builder, as_tensor(self._builder, arg)).shape()
 
     tensor_sizes = shape
 
@@ -57,12 +57,12 @@ class Ops:
                 names = names[2:]
         if len(rest) > len(names) or any(name in keywords for name, x in zip(names, rest) if x is not None):
             raise TypeError(f"fd.ops.sdpfa_fwd takes query, key, value, {', '.join(names)}, each at most once")
-        return record(self._recording, "sdpfa_fwd", args[:3], dict(zip(names, rest)) | keywords)
+        return append_op(self._builder, "sdpfa_fwd", args[:3], dict(zip(names, rest)) | keywords)
 
     def grouped_mm(self, *args: Any, **keywords: Any) -> Tensor:
         if len(args) + len(keywords) > 3:
             _refuse("grouped_mm with scales")
-        return record(self._recording, "grouped_mm", args, keywords)
+        return append_op(self._builder, "grouped_mm", args, keywords)
 
     def __getattr__(self, name: str) -> Any:
         if name in LEFT_OUT or name.startswith("cutlass"):
@@ -79,7 +79,7 @@ def _refuse(name: str) -> None:
 
 def _method(name: str) -> Callable[..., Any]:
     def op(self: Ops, *args: Any, **keywords: Any) -> Any:
-        return record(self._recording, name, args, keywords)
+        return append_op(self._builder, name, args, keywords)
 
     def reduction(self: Ops, *args: Any, **keywords: Any) -> Any:
         if len(args) == 2 and isinstance(args[1], DataType):
@@ -98,13 +98,13 @@ for _name in ROWS.keys() - vars(Ops).keys():
 class Sched:
     """The older form's way to annotate tensors."""
 
-    __slots__ = ("_recording",)
+    __slots__ = ("_builder",)
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
 
     def _own(self, tensor: Tensor) -> Tensor:
-        as_tensor(self._recording, tensor)
+        as_tensor(self._builder, tensor)
         return tensor
 
     def _create_device_mesh(self, devices: Iterable[int]) -> DeviceMesh:

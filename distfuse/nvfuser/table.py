@@ -1,7 +1,7 @@
 """The table of `fd.ops`. A row is one function: its signature is the op's, and its body builds the IR.
 
 Each parameter's annotation names the kind of argument that it takes. The row's `typed` gets the same arguments as
-refs when the op is recorded, and gives the rank and dtype of each result.
+refs when the op is defined, and gives the rank and dtype of each result.
 """
 
 from __future__ import annotations

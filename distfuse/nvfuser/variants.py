@@ -36,7 +36,7 @@ class Runnable(Protocol):
 
 
 @dataclass(frozen=True)
-class Unrecorded:
+class WithoutAutograd:
     """Runs a plan that calls torch, where autograd and autocast would otherwise join in."""
 
     plan: Runnable
@@ -110,7 +110,7 @@ def _compile(definition: Definition, inputs: Sequence[Any], device: torch.device
     names |= {"deterministic": torch.are_deterministic_algorithms_enabled, "strided": torch.strided}
     exec(compile(source, "<distfuse definition>", "exec"), scope := names | lowered.sizes.constants)
     devices = tuple(x.device if isinstance(x, Tensor) else None for x in inputs)
-    plan = executable if kernels_only else Unrecorded(executable)
+    plan = executable if kernels_only else WithoutAutograd(executable)
     return Variant(scope["call"], plan, executable, program, lowered, source, devices, cached)  # type: ignore[arg-type]
 
 

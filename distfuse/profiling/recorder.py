@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from distfuse.capture.log import RECORDS, Compilation
+from distfuse.capture.log import LOGS, Compilation
 from distfuse.compile.runtime import replay
 from distfuse.compile.runtime.executable import LIVING, OBSERVERS, Executable, Run
 from distfuse.internals.profiler_api import Span, profiler_is_running
@@ -56,7 +56,7 @@ class Recorder:
 
     def prepare(self) -> None:
         """Binds the marked launchers of what `jit` has compiled, which would otherwise slow the first step down."""
-        for graph in (x.graph for record in list(RECORDS) for x in record.compilations if x.graph):
+        for graph in (x.graph for log in list(LOGS) for x in log.compilations if x.graph):
             for executable in filter(None, (graph.forward, graph.backward)):
                 seen = self._seen.setdefault(executable, _Seen(len(self._seen)))
                 seen.marked = _marked(executable, seen.number)
@@ -108,8 +108,8 @@ class Recorder:
         return replace(profile, compilations=compilations, notes=notes)
 
     def _note_compilations(self, while_recording: bool) -> None:
-        for record in list(RECORDS):
-            for compilation in record.compilations:
+        for log in list(LOGS):
+            for compilation in log.compilations:
                 self._compilations.setdefault(compilation, while_recording)
 
     def _count(self, executable: Executable, sizes: Sequence[int]) -> _Seen:

@@ -24,7 +24,7 @@ from distfuse.profiling import files, limits
 from distfuse.profiling.recorder import Recorder, mark
 
 # A launcher's variables for the rank and the number of ranks, for jobs without a process group.
-SEATS = (
+RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
@@ -38,7 +38,7 @@ class _Recording:
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self.directory = _writable(directory)
         self.recorder = Recorder()
-        self.seat = _seat()
+        self.rank_and_size = _rank_and_size()
         self.recorder.prepare()
         self.recorder.start()
 
@@ -53,7 +53,7 @@ class _Recording:
         bandwidth, rates = limits.measure(device, {row.subject.dtype for row in found.rows})
         notes = ["No memory was free to measure the device's limits: record a smaller batch."] * (not bandwidth)
         # The group may have been made, or destroyed, while recording.
-        rank, ranks = max(self.seat, _seat(), key=lambda seat: seat[1])
+        rank, ranks = max(self.rank_and_size, _rank_and_size(), key=lambda pair: pair[1])
         job = os.environ.get("MASTER_PORT", "")
         found = replace(found, rank=rank, ranks=ranks, job=job, host=socket.gethostname(), device=name)
         found = replace(found, bandwidth=bandwidth, matrix_rates=rates, peak_memory=memory, notes=found.notes + notes)
@@ -127,7 +127,7 @@ class _Schedule:
         recording, self.recording = self.recording, None
         if recording:
             recording.finish()
-            if recording.seat[0] == 0:
+            if recording.rank_and_size[0] == 0:
                 print(f"distfuse: profile written. See `distfuse report {self.directory}`.", file=sys.stderr)
 
     def at_exit(self) -> None:
@@ -171,8 +171,8 @@ def _writable(directory: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _seat() -> tuple[int, int]:
+def _rank_and_size() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
-    found = ((os.environ.get(rank, ""), os.environ.get(ranks, "")) for rank, ranks in SEATS)
+    found = ((os.environ.get(rank, ""), os.environ.get(ranks, "")) for rank, ranks in RANK_VARIABLES)
     return next(((int(rank), int(ranks)) for rank, ranks in found if rank.isdigit() and ranks.isdigit()), (0, 1))

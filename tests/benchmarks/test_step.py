@@ -84,7 +84,7 @@ def test_the_floor_multiplies_every_weight_of_the_model_once():
 
 
 def test_accuracy_compares_eager_and_distfuse_with_fp32():
-    assert [row["system"] for row in benchmark_step.plan_rows("accuracy", ["tiny"], None)] == [
+    assert [row["system"] for row in benchmark_step.list_rows("accuracy", ["tiny"], None)] == [
         "fp32",
         "eager",
         "distfuse",
@@ -94,7 +94,7 @@ def test_accuracy_compares_eager_and_distfuse_with_fp32():
 @pytest.mark.parametrize("request_", ["llama-2b", "tiny+r8", "tiny:fast", "tiny-ragged:floor", "tiny+qv:unsloth"])
 def test_a_row_that_cannot_run_is_refused_before_any_starts(request_):
     with pytest.raises(BenchmarkError):
-        benchmark_step.plan_rows("time", [request_], None)
+        benchmark_step.list_rows("time", [request_], None)
 
 
 def test_the_chart_is_to_scale_keeps_text_as_text_and_leaves_out_wrong_rows():

@@ -136,7 +136,7 @@ REASONS = {
 def notes_of_a_step(models, loss):
     """Compares the loss and its gradients with eager's."""
     batch, losses = tokens(padded=True), []
-    models[1]._distfuse_record.declined.clear()
+    models[1]._distfuse_log.declined.clear()
     for model in models:
         model.zero_grad()
         losses.append(loss(model(batch["input_ids"]).logits, batch["labels"]))
@@ -183,7 +183,7 @@ def test_a_training_steps_logits_can_be_read_in_inference_mode(name, models):
 
 
 def test_reading_them_without_gradients_needs_no_note(models):
-    models[1]._distfuse_record.declined.clear()
+    models[1]._distfuse_log.declined.clear()
     with torch.no_grad():
         models[1](**tokens()).logits.argmax(-1)
     assert not distfuse.explain(models[1]).declined

@@ -23,9 +23,9 @@ def without_a_gpu(monkeypatch):
 
 @pytest.fixture
 def replays(monkeypatch):
-    seen, original = [], cuda_graph.Recording.replay
+    seen, original = [], cuda_graph.CudaGraph.replay
     monkeypatch.setattr(
-        cuda_graph.Recording, "replay", lambda self, inputs: (seen.append(id(self)), original(self, inputs))
+        cuda_graph.CudaGraph, "replay", lambda self, inputs: (seen.append(id(self)), original(self, inputs))
     )
     return seen
 
@@ -111,9 +111,9 @@ def test_replaced_weights_are_seen(models):
 
 
 def test_only_the_first_block_copies_what_all_blocks_read(models, monkeypatch):
-    copying, original = [], cuda_graph.Recording.replay
+    copying, original = [], cuda_graph.CudaGraph.replay
     monkeypatch.setattr(
-        cuda_graph.Recording, "replay", lambda self, x: (copying.append(self.copied), original(self, x))
+        cuda_graph.CudaGraph, "replay", lambda self, x: (copying.append(self.copied), original(self, x))
     )
     loss = models[1](**tokens()).loss
     assert list(map(len, copying[:3])) == [3, 0, 0]  # The hidden states, and the rotation's cosines and sines.

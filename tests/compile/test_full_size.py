@@ -38,7 +38,7 @@ def plans(request):
         patch.setattr(CompiledGraph, "__call__", stop)
         block(hidden, position_embeddings=(cos, sin))
     assert not distfuse.explain(block).fallbacks
-    (compilation,) = block._distfuse_record.compilations
+    (compilation,) = block._distfuse_log.compilations
     return compilation.graph.program.forward, compilation.graph.program.backward
 
 

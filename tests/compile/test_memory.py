@@ -2,21 +2,21 @@
 
 import torch
 
-from distfuse.compile.runtime.memory import Roomy, note_shortage
+from distfuse.compile.runtime.memory import SizeClassAllocator, note_shortage
 
 
 def test_nearby_sizes_reuse_the_largest_request_and_much_smaller_ones_do_not():
-    roomy = Roomy(lambda shape, _strides, dtype: torch.empty(shape, dtype=dtype))
-    buffers = [roomy(0, (rows, 8), (8, 1), torch.uint8) for rows in (600, 750, 700, 590, 768, 100, 730)]
+    empty_rounded = SizeClassAllocator(lambda shape, _strides, dtype: torch.empty(shape, dtype=dtype))
+    buffers = [empty_rounded(0, (rows, 8), (8, 1), torch.uint8) for rows in (600, 750, 700, 590, 768, 100, 730)]
     assert [buffer.untyped_storage().nbytes() // 8 for buffer in buffers] == [640, 768, 768, 768, 768, 104, 768]
     assert buffers[2].shape == (700, 8)
 
 
 def test_after_memory_ran_out_anywhere_a_slightly_smaller_batch_asks_for_less():
-    roomy = Roomy(lambda shape, _strides, dtype: torch.empty(shape, dtype=dtype))
-    roomy(0, (1024,), (1,), torch.uint8)
+    empty_rounded = SizeClassAllocator(lambda shape, _strides, dtype: torch.empty(shape, dtype=dtype))
+    empty_rounded(0, (1024,), (1,), torch.uint8)
     note_shortage()
-    assert roomy(0, (768,), (1,), torch.uint8).untyped_storage().nbytes() == 768
+    assert empty_rounded(0, (768,), (1,), torch.uint8).untyped_storage().nbytes() == 768
 
 
 def test_a_buffer_that_fits_only_without_its_spare_room_is_allocated():
@@ -25,4 +25,4 @@ def test_a_buffer_that_fits_only_without_its_spare_room_is_allocated():
             raise torch.OutOfMemoryError
         return torch.empty(shape, dtype=dtype)
 
-    assert Roomy(empty)(0, (600,), (1,), torch.uint8).untyped_storage().nbytes() == 600
+    assert SizeClassAllocator(empty)(0, (600,), (1,), torch.uint8).untyped_storage().nbytes() == 600

@@ -6,7 +6,15 @@ import pytest
 
 import distfuse
 from distfuse.mesh.axes import fit
-from distfuse.mesh.launchers import EXPORTED, TAKEN, describe_seat, find_launcher, first_host, take_seat, tasks_per_node
+from distfuse.mesh.launchers import (
+    EXPORTED,
+    RANK_PROCESS,
+    find_launcher,
+    first_host,
+    launcher_identity,
+    rendezvous,
+    tasks_per_node,
+)
 
 TORCH = dict(RANK="0", WORLD_SIZE="2", MASTER_PORT="5")
 SRUN = dict(SLURM_STEP_NUM_TASKS="2", SLURM_PROCID="0")
@@ -14,7 +22,7 @@ OPEN_MPI = dict(OMPI_COMM_WORLD_SIZE="2")
 
 
 def child_of_a_rank(launched):
-    return launched | TORCH | {EXPORTED: "5", TAKEN: f"0 {describe_seat(launched)}"}
+    return launched | TORCH | {EXPORTED: "5", RANK_PROCESS: f"0 {launcher_identity(launched)}"}
 
 
 @pytest.mark.parametrize(
@@ -74,7 +82,7 @@ def test_an_mpi_that_cannot_be_used_is_refused_with_the_cure(launched, contents,
     for name, value in launched.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(RuntimeError, match=cure):
-        take_seat(1)
+        rendezvous(1)
 
 
 def test_slurms_lists_are_read():

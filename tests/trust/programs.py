@@ -269,7 +269,7 @@ def _switch_to_reference(compiled):
     def regenerated(plan):
         return plan and generate(plan.schedule, replace(plan.target, executor="reference"))
 
-    for graph in (compilation.graph for compilation in compiled._distfuse_record.compilations):
+    for graph in (compilation.graph for compilation in compiled._distfuse_log.compilations):
         program = replace(
             graph.program, forward=regenerated(graph.program.forward), backward=regenerated(graph.program.backward)
         )
@@ -337,7 +337,7 @@ def check(program, source, for_gpu=False):
                 return "declined"
             error.add_note(f"On the executor {executor}")
             raise
-    record = compiled._distfuse_record
+    record = compiled._distfuse_log
     outside = [*record.fallbacks, *record.graph_breaks]
     assert record.compilations and not outside, outside
     return outcome

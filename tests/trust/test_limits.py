@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import distfuse
-from distfuse.capture.log import Record
+from distfuse.capture.log import CompileLog
 from distfuse.internals import dynamo_api
 from tests.support import assert_as_eager, data
 
@@ -47,7 +47,7 @@ def test_a_capture_ends_at_the_limit_and_is_not_tried_again(monkeypatch):
 
 def test_too_many_ops_from_torch_compile_are_refused_before_they_are_traced(monkeypatch):
     monkeypatch.setattr(dynamo_api, "MOST_CAPTURED_OPS", 20)
-    monkeypatch.setattr("distfuse.capture.backend.TORCH_COMPILE_RECORD", Record())
+    monkeypatch.setattr("distfuse.capture.backend.TORCH_COMPILE_LOG", CompileLog())
     monkeypatch.setattr("distfuse.internals.tracing_api.trace_joint", None)
     with pytest.warns(distfuse.FallbackWarning, match="more ops than the limit of 20"):
         assert torch.equal(torch.compile(chain, backend="distfuse")(x := data(3), 30), chain(x, 30))

@@ -118,7 +118,7 @@ class _Writer:
             # Buffers of ever new sizes would fragment the allocator's memory.
             varies = isinstance(self.schedule.resolve(buffer.numel), Polynomial) and hint(buffer.numel) >= 2**18
             geometry = f"{self.sizes(buffer.shape)}, {self.sizes(own_strides(buffer))}"
-            allocate = f"roomy({self.numbers[buffer]}, " if varies else "empty("
+            allocate = f"empty_rounded({self.numbers[buffer]}, " if varies else "empty("
             lines.append(f"{self.name(buffer)} = {allocate}{geometry}, {buffer.dtype})")
         return lines
 

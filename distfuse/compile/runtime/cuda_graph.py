@@ -22,10 +22,10 @@ from distfuse.internals.python_api import uses_reader
 from distfuse.internals.torch_api import alias, copy_all
 
 _dropped = [False]  # The allocator keeps a dropped recording's memory, but never uses it again.
-RECORDED_ADDRESSES: set[int] = set()  # Inputs at these addresses will come again, and so need no copy.
+STATIC_ADDRESSES: set[int] = set()  # Inputs at these addresses will come again, and so need no copy.
 
 
-class Recording:
+class CudaGraph:
     """The `copied` inputs have no lasting address, so they are read from buffers of its own."""
 
     def __init__(
@@ -55,13 +55,13 @@ class Recording:
         self._idle_uses = self._uses()
         self.output_addresses = list(map(Tensor.data_ptr, self.outputs))
         addresses = [*map(Tensor.data_ptr, self.copies), *self.output_addresses]
-        RECORDED_ADDRESSES.update(addresses)
+        STATIC_ADDRESSES.update(addresses)
         weakref.finalize(self, _note_dropped, addresses)
 
     def fits(self, addresses: list[int]) -> bool:
         """An input that has come to lie in another recording is better read there, by a new one, than copied."""
         if self.copied:
-            if not self.pool and any(addresses[n] in RECORDED_ADDRESSES for n in self.copied):
+            if not self.pool and any(addresses[n] in STATIC_ADDRESSES for n in self.copied):
                 return False
             addresses = addresses.copy()
             for n in self.copied:
@@ -92,7 +92,7 @@ def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def _note_dropped(addresses: list[int]) -> None:
-    RECORDED_ADDRESSES.difference_update(addresses)
+    STATIC_ADDRESSES.difference_update(addresses)
     _dropped[0] = True
 
 
@@ -119,7 +119,7 @@ def _capture(
 ) -> tuple[Callable[[], None], list[Tensor]]:
     """Without `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time."""
     graph = torch.cuda.CUDAGraph()
-    stream, lasting = _recording_stream(executable.device)
+    stream, lasting = _capture_stream(executable.device)
     # What runs before the capture begins writes to memory that replays use: cuBLAS's workspace, the generator's offset.
     current = torch.cuda.current_stream(executable.device)
     stream.wait_stream(current)
@@ -138,6 +138,6 @@ def _capture(
 
 
 @functools.cache
-def _recording_stream(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
+def _capture_stream(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
     """The stream, and a pool whose memory is never given back."""
     return torch.cuda.Stream(device), torch.cuda.MemPool()

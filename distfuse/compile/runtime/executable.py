@@ -22,7 +22,7 @@ from distfuse.compile.library.loss import linear_cross_entropy, linear_cross_ent
 from distfuse.compile.library.softmax import softmax_statistics
 from distfuse.compile.pipeline import Plan, generate
 from distfuse.compile.runtime.building import start_building, wait_for
-from distfuse.compile.runtime.memory import Roomy, check_shape, conform, pack, realign
+from distfuse.compile.runtime.memory import SizeClassAllocator, check_shape, conform, pack, realign
 from distfuse.compile.runtime.reference import reference_kernel
 from distfuse.compile.verifying.kernels import verifier
 from distfuse.compile.verifying.library import verified
@@ -96,7 +96,7 @@ class Executable:
             "view": reinterpret,
             "zero_all": zero_all,
             "empty": empty,
-            "roomy": Roomy(empty),
+            "empty_rounded": SizeClassAllocator(empty),
             "leaves": lambda result: (result,) if isinstance(result, Tensor) else tree_leaves(result),
             "constants": plan.constants,
             "callees": _Callees(plan.constants),

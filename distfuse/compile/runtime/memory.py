@@ -61,7 +61,7 @@ def check_shape(result: Tensor, traced: tuple[int, ...], op: object) -> None:
         )
 
 
-class Roomy:
+class SizeClassAllocator:
     """Allocates buffers whose sizes vary, so that the allocator gets the same few requests at every step.
 
     Otherwise short batches cut up the blocks that long ones need, and it reserves about 40% more than is ever in use.

@@ -18,8 +18,8 @@ from distfuse.compile.ir import Value
 from distfuse.compile.library.loss import WORTH_A_SYNC
 from distfuse.compile.pipeline import Plan
 from distfuse.compile.runtime.cuda_graph import (
-    RECORDED_ADDRESSES,
-    Recording,
+    STATIC_ADDRESSES,
+    CudaGraph,
     release_dropped,
     without_garbage_collection,
 )
@@ -33,11 +33,11 @@ FEWEST_STEPS = 6
 MOST_BYTES_PER_STEP = 6 * 2**20  # A recording keeps all that it allocates, and large steps hide their launches.
 MOST_POOLED_BYTES_PER_STEP = 20 * 2**20  # Forward passes have the shortest kernels, and share a pool up to this.
 MOST_LOGIT_BYTES = 192 * 2**20  # A head's one recording keeps its logits' memory.
-RUNS_BEFORE_RECORDING = 2
+WARMUP_RUNS = 2
 RUNS_AFTER_A_SHORTAGE = 4
-MOST_RECORDINGS = 8
+MOST_CUDA_GRAPHS = 8
 # Calls that neither wait for the GPU nor talk to other ranks.
-RECORDABLE_CALLS = frozenset(
+CAPTURABLE_CALLS = frozenset(
     f"aten.{name}"
     for name in ("randint", "rand", "randn", "rand_like", "sort", "topk", "cumsum", "searchsorted", "clone", "histc")
 )
@@ -59,7 +59,7 @@ def can_replay(plan: Plan) -> bool:
     # A head with its loss is one step, but several launches.
     enough = len(plan.schedule.steps) >= FEWEST_STEPS or bool(_heads(plan))
     wanted = setting == "1" and plan.target.executor in REPLAYED_EXECUTORS
-    return wanted and enough and not on_host and RECORDABLE_CALLS.issuperset(calls)
+    return wanted and enough and not on_host and CAPTURABLE_CALLS.issuperset(calls)
 
 
 @dataclass(eq=False)
@@ -69,8 +69,8 @@ class _Caller:
     state: tuple[Any, ...] = ()
     runs: int = 0
     threads: set[int] = field(default_factory=set)  # Those that have launched it.
-    recordings: dict[tuple[Any, ...], list[Recording]] = field(default_factory=dict)
-    last: Recording | None = None
+    recordings: dict[tuple[Any, ...], list[CudaGraph]] = field(default_factory=dict)
+    last: CudaGraph | None = None
     last_forms: tuple[Any, ...] = ()
     pool: Pool | None = None
 
@@ -87,7 +87,7 @@ class Replayer:
         self._data = [n for n, value in enumerate(inputs) if value.attrs["role"] not in ("weight", "parameter")]
         self._parameters = [n for n in range(len(inputs)) if n not in self._data]
         self._tangents = [n for n, value in enumerate(inputs) if value.attrs["role"] == "tangent"]
-        self._most = 1 if _heads(executable.plan) else MOST_RECORDINGS
+        self._most = 1 if _heads(executable.plan) else MOST_CUDA_GRAPHS
         self._callers: dict[object, _Caller] = {}
         self._runs_before_pooling: dict[object, int] = {}
 
@@ -99,7 +99,7 @@ class Replayer:
 
     def run(
         self, caller: object, inputs: Sequence[Tensor], addresses: list[int], sizes: Sequence[int], handed_out: int
-    ) -> tuple[Recording, list[Tensor]] | None:
+    ) -> tuple[CudaGraph, list[Tensor]] | None:
         """The recording that ran, and aliases of its first `handed_out` outputs and of its lease. None if none ran."""
         if raw_stream(self.executable.device.index):  # Side streams, and others' recordings, keep their own order.
             return None
@@ -137,11 +137,11 @@ class Replayer:
         sizes: Sequence[int],
         addresses: list[int],
         layouts: list[Any],
-    ) -> Recording | None:
+    ) -> CudaGraph | None:
         """An idle recording for these inputs, made now if it is time to."""
-        key = (*[addresses[n] if addresses[n] in RECORDED_ADDRESSES else 0 for n in self._data], *layouts)
+        key = (*[addresses[n] if addresses[n] in STATIC_ADDRESSES else 0 for n in self._data], *layouts)
         known.runs += 1
-        recording = next(filter(Recording.is_idle, known.recordings.get(key, ())), None)
+        recording = next(filter(CudaGraph.is_idle, known.recordings.get(key, ())), None)
         if recording is None and self._is_due(known):
             recording = self._record(caller, known, inputs, sizes, key)
         if recording is None:
@@ -151,7 +151,7 @@ class Replayer:
         return recording
 
     def _is_due(self, known: _Caller) -> bool:
-        if known.runs <= RUNS_BEFORE_RECORDING or known.pool:
+        if known.runs <= WARMUP_RUNS or known.pool:
             return False
         if self._saves and is_in_backward():  # A checkpoint's second run, whose results are not meant to last.
             return False
@@ -160,7 +160,7 @@ class Replayer:
 
     def _record(
         self, caller: object, known: _Caller, inputs: Sequence[Tensor], sizes: Sequence[int], key: tuple[Any, ...]
-    ) -> Recording | None:
+    ) -> CudaGraph | None:
         plan, device = self.executable.plan, self.executable.device
         copied = [n for n, address in zip(self._data, key) if not address]
         copies = sum(whole_span(inputs[n]).nbytes for n in copied)
@@ -179,7 +179,7 @@ class Replayer:
         with without_garbage_collection(), without_autocast(), on_device(device):
             pool = POOLS.setdefault(device, Pool(device)) if large else None
             try:
-                recording = Recording(self.executable, inputs, sizes, copied, pool)
+                recording = CudaGraph(self.executable, inputs, sizes, copied, pool)
             except torch.OutOfMemoryError:  # A recording cannot use the allocator's cached blocks, and a launch can.
                 if pool:
                     pool.end()

@@ -15,7 +15,7 @@ from torch import nn
 from distfuse.internals import distributed_api as api
 from distfuse.internals.torch_api import storage_identity
 from distfuse.mesh import axes, replicas
-from distfuse.mesh.collectives import Team
+from distfuse.mesh.collectives import TensorParallelGroup
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -66,15 +66,15 @@ def lay_out(
 ) -> Model:
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
-    from distfuse.hf.sharding import tp_plan as plans
+    from distfuse.hf.sharding import tp_plan
     from distfuse.mesh import placement
 
     sizes = _check_arguments(model, mesh)
     _check_memory(model)
     groups = {axis: mesh.get_group(axis) for axis in sizes}
     device = torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else torch.device("cpu")
-    plan = plans.resolve(model, patterns, sizes["tp"]) if "tp" in sizes else plans.Plan([], {})
-    team = Team(groups["tp"].group_name, groups["tp"].rank(), sizes["tp"]) if "tp" in sizes else None
+    plan = tp_plan.resolve(model, patterns, sizes["tp"]) if "tp" in sizes else tp_plan.TensorParallelPlan([], {})
+    tp = TensorParallelGroup(groups["tp"].group_name, groups["tp"].rank(), sizes["tp"]) if "tp" in sizes else None
     read = open_reader()
     summary = _summary(model, [(layer.name, layer.style) for layer in plan.layers], sizes)
     for group in groups.values():
@@ -82,11 +82,11 @@ def lay_out(
 
     # From here on the model changes.
     blocks, stacks, others = _structure(model)
-    if team:
+    if tp:
         from distfuse.hf.regions import make_adapters_traceable  # It imports Dynamo.
 
         make_adapters_traceable(model)  # A split layer's class is built on the one that it has now.
-        plans.install(plan, team)
+        tp_plan.install(plan, tp)
     placed: dict[nn.Parameter, nn.Parameter] = {}
     owners = _owners(model)
     shared = {slot for slots in owners.values() if len(slots) > 1 for slot in slots}
@@ -96,17 +96,17 @@ def lay_out(
         module, name = slot
         old = api.parameter_slots(module)[name]
         if (new := placed.get(old)) is None:
-            layout = plan.layouts.get(slot, plans.WHOLE)
+            layout = plan.layouts.get(slot, tp_plan.WHOLE)
             index: tuple[slice, ...] = ()
-            if team and layout.axis is not None:
-                start, length = team.span(old.shape[layout.axis])
+            if tp and layout.axis is not None:
+                start, length = tp.span(old.shape[layout.axis])
                 index = (*[slice(None)] * layout.axis, slice(start, start + length))
             if old.is_meta:
                 local = read(slot, index).to(device, old.dtype).contiguous()
             else:
                 local = replicas.copy_from_first(old.to(device), groups.values())
                 local = local[index].clone(memory_format=torch.contiguous_format) if index else local
-            if team:
+            if tp:
                 new = placement.distributed(local, old, layout, mesh["tp"])
             elif old.is_meta:
                 new = nn.Parameter(local, old.requires_grad)
@@ -119,8 +119,8 @@ def lay_out(
     def place_unit(unit: nn.Module, slots: list[Slot]) -> None:
         for slot in slots:
             place(slot)
-        if team and slots:
-            placement.run_on_local_tensors(unit, {slot: plan.layouts.get(slot, plans.WHOLE) for slot in slots}, team)
+        if tp and slots:
+            placement.run_on_local_tensors(unit, {slot: plan.layouts.get(slot, tp_plan.WHOLE) for slot in slots}, tp)
 
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
@@ -135,12 +135,12 @@ def lay_out(
         if data_mesh is not None:
             # A parameter that other modules share goes to the root's group.
             fully_shard(block, mesh=data_mesh, ignored_params={getattr(*slot) for slot in slots if slot in shared})
-        if team or data_mesh is not None:
+        if tp or data_mesh is not None:
             _label_collectives(block, name)
     average = None
     if data_mesh is not None:
         # A frozen head is in use when memory peaks, so splitting it would save nothing. Lazy logits read it late.
-        head = plans.head_of(model)
+        head = tp_plan.head_of(model)
         frozen_head = {p for p in head.parameters() if not p.requires_grad} if head is not None else set()
         fully_shard(model, mesh=data_mesh, ignored_params=frozen_head)
         if hasattr(model, "generate"):
@@ -151,11 +151,11 @@ def lay_out(
         _guard_parameters(model, stacks, must_stay_frozen=set())
         if "dp" in sizes:
             average = _average_gradients(model, groups["dp"])
-    if team:
-        _refuse_unwrapping(stacks, plans.without_peft(model))
-    if team and inspect_values:
-        _refuse_split_dropout(stacks, plans.split_dropouts(plan))
-        _keep_in_step(stacks, plans.has_dropout(model), groups["tp"], device)
+    if tp:
+        _refuse_unwrapping(stacks, tp_plan.without_peft(model))
+    if tp and inspect_values:
+        _refuse_split_dropout(stacks, tp_plan.split_dropouts(plan))
+        _keep_in_step(stacks, tp_plan.has_dropout(model), groups["tp"], device)
     model.__dict__["no_sync"] = _NoSync(model if data_mesh is not None else None, average)
     model.__dict__["_distfuse_axes"] = sizes
     return model

@@ -14,7 +14,7 @@ from torch import nn
 
 from distfuse.mesh import layers
 from distfuse.mesh.axes import divisors
-from distfuse.mesh.collectives import Team
+from distfuse.mesh.collectives import TensorParallelGroup
 from distfuse.mesh.placement import Layout, Slot
 
 WHOLE, PARTIAL = Layout(), Layout(partial_gradient=True)
@@ -69,7 +69,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TensorParallelPlan:
     layers: list[Layer]
     layouts: dict[Slot, Layout]  # Parameters that are absent are whole.
 
@@ -95,13 +95,13 @@ def head_of(model: nn.Module) -> nn.Module | None:
     return base.get_output_embeddings() if hasattr(base, "get_output_embeddings") else None
 
 
-def resolve(model: nn.Module, patterns: Mapping[str, str] | None, size: int) -> Plan:
+def resolve(model: nn.Module, patterns: Mapping[str, str] | None, size: int) -> TensorParallelPlan:
     """Checks all that can be checked, and changes nothing."""
     base = without_peft(model)
     modules = dict(base.named_modules())
     styles = _match(modules, _own_patterns(base) if patterns is None else patterns, must_match=patterns is not None)
     _add_vocabulary(styles, modules, head_of(model), own_plan=patterns is None)
-    plan = Plan([], {})
+    plan = TensorParallelPlan([], {})
     for name, style in styles.items():
         module, parent = modules[name], modules[name.rpartition(".")[0]]
         extent = _lay_out(name, module, style, size, plan.layouts)
@@ -112,8 +112,8 @@ def resolve(model: nn.Module, patterns: Mapping[str, str] | None, size: int) -> 
     _check_prefixes(model, plan)
     for layer in plan.layers:
         splits = isinstance(STYLES[layer.style].layouts, Mapping)
-        if splits and Team("", size - 1, size).span(layer.extent)[1] == 0:
-            fits = [n for n in range(1, size) if Team("", n - 1, n).span(layer.extent)[1]]
+        if splits and TensorParallelGroup("", size - 1, size).span(layer.extent)[1] == 0:
+            fits = [n for n in range(1, size) if TensorParallelGroup("", n - 1, n).span(layer.extent)[1]]
             raise ValueError(f"{layer.name} has {layer.extent} features, too few for tp={size}. tp can be {fits}.")
     _check_ties(modules, plan)
     extents = {layer.extent for layer in plan.layers if layer.style.startswith(("colwise", "rowwise"))}
@@ -135,7 +135,7 @@ def has_dropout(model: nn.Module) -> bool:
     )
 
 
-def split_dropouts(plan: Plan) -> list[tuple[str, Any, str]]:
+def split_dropouts(plan: TensorParallelPlan) -> list[tuple[str, Any, str]]:
     """The rates of dropout on split activations: each one's name, its holder, and its attribute there."""
     found = []
     for prefix, parent in {x.name.rpartition(".")[0]: x.parent for x in plan.layers if x.style == "colwise"}.items():
@@ -241,7 +241,7 @@ def _lay_out(name: str, module: nn.Module, style: str, size: int, layouts: dict[
     return extent
 
 
-def _check_heads(plan: Plan, size: int) -> None:
+def _check_heads(plan: TensorParallelPlan, size: int) -> None:
     counts: dict[str, int] = {}
     for layer in plan.layers:
         parent = layer.parent
@@ -266,7 +266,7 @@ def _check_heads(plan: Plan, size: int) -> None:
         )
 
 
-def _check_prefixes(model: nn.Module, plan: Plan) -> None:
+def _check_prefixes(model: nn.Module, plan: TensorParallelPlan) -> None:
     kinds = {config.peft_type for config in getattr(model, "peft_config", {}).values()}
     splits_heads = any(layer.style == "colwise" and _is_attention(layer.parent) for layer in plan.layers)
     if splits_heads and kinds & {"PREFIX_TUNING", "CARTRIDGE"}:
@@ -276,7 +276,7 @@ def _check_prefixes(model: nn.Module, plan: Plan) -> None:
         )
 
 
-def _check_ties(modules: Mapping[str, nn.Module], plan: Plan) -> None:
+def _check_ties(modules: Mapping[str, nn.Module], plan: TensorParallelPlan) -> None:
     seen: dict[int, tuple[str, int | None]] = {}
     for name, module in modules.items():
         for leaf, parameter in module.named_parameters(recurse=False):
@@ -286,7 +286,7 @@ def _check_ties(modules: Mapping[str, nn.Module], plan: Plan) -> None:
                 raise ValueError(f"{first} and {name}.{leaf} are one parameter. Split both alike in plan=, or neither.")
 
 
-def install(plan: Plan, team: Team) -> None:
+def install(plan: TensorParallelPlan, tp: TensorParallelGroup) -> None:
     """Gives each layer its behaviour."""
     for layer in plan.layers:
         module: Any = layer.module
@@ -294,8 +294,8 @@ def install(plan: Plan, team: Team) -> None:
         behaviour = STYLES[layer.style].behaviour
         if behaviour is None:
             continue
-        module.tp_share = layers.Share(team, layer.extent)
-        start, length = team.span(layer.extent)
+        module.tp_share = layers.Share(tp, layer.extent)
+        start, length = tp.span(layer.extent)
         for inner in layer.module.modules():
             layout = plan.layouts.get((inner, "weight"), WHOLE)
             if _is_transposed(inner) and layout.axis == 1:

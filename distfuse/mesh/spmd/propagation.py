@@ -11,32 +11,34 @@ from dataclasses import dataclass
 
 from distfuse.compile.ir import Graph, Value
 from distfuse.mesh.spmd.placements import Mesh, Placement, Shard, disjoint
-from distfuse.mesh.spmd.rules import RESULT, Way, way_of
+from distfuse.mesh.spmd.rules import RESULT, Strategy, strategy_of
 
 
 @dataclass
 class Choice:
-    """A `Way` for each axis of the mesh. Where one combines terms, `scattered` tells which part each rank keeps."""
+    """A `Strategy` for each mesh axis. Where one combines terms, `scattered` has the part that each rank keeps."""
 
     mesh: Mesh | None
-    ways: list[Way]
+    strategies: list[Strategy]
     scattered: dict[int, Shard]
 
     def operand(self, position: int) -> Placement:
-        return Placement(self.mesh, tuple(way.operands[position] for way in self.ways))
+        return Placement(self.mesh, tuple(strategy.operands[position] for strategy in self.strategies))
 
     def result(self) -> Placement:
-        return Placement(self.mesh, tuple(self.scattered.get(axis, way.result) for axis, way in enumerate(self.ways)))
+        return Placement(
+            self.mesh, tuple(self.scattered.get(axis, strategy.result) for axis, strategy in enumerate(self.strategies))
+        )
 
-    def take(self, axis: int, way: Way | None) -> bool:
+    def take(self, axis: int, strategy: Strategy | None) -> bool:
         """Unless it divides what another axis already does."""
         assert self.mesh is not None
-        if way is None:
+        if strategy is None:
             return False
-        trial = Choice(self.mesh, [*self.ways[:axis], way, *self.ways[axis + 1 :]], self.scattered)
-        placements = [trial.result(), *map(trial.operand, range(len(way.operands)))]
+        trial = Choice(self.mesh, [*self.strategies[:axis], strategy, *self.strategies[axis + 1 :]], self.scattered)
+        placements = [trial.result(), *map(trial.operand, range(len(strategy.operands)))]
         if taken := all(disjoint(placement.shards, self.mesh.shape) for placement in placements):
-            self.ways = trial.ways
+            self.strategies = trial.strategies
         return taken
 
 
@@ -45,8 +47,8 @@ def choose(graph: Graph, given: Mapping[Value, Placement]) -> dict[Value, Choice
     choices: dict[Value, Choice] = {}
     for value in graph.values:
         if value in given:
-            ways = [Way((shard,), shard) for shard in given[value].shards]
-            choices[value] = Choice(given[value].mesh, ways, {})
+            strategies = [Strategy((shard,), shard) for shard in given[value].shards]
+            choices[value] = Choice(given[value].mesh, strategies, {})
         else:
             choices[value] = _follow_operands(value, [choices[arg].result() for arg in value.args])
     users = graph.users()
@@ -60,13 +62,13 @@ def choose(graph: Graph, given: Mapping[Value, Placement]) -> dict[Value, Choice
 
 def _follow_operands(value: Value, operands: list[Placement]) -> Choice:
     mesh = next((placement.mesh for placement in operands if placement.mesh), None)
-    choice = Choice(mesh, [Way((None,) * len(operands), None)] * len(mesh.shape) if mesh else [], {})
+    choice = Choice(mesh, [Strategy((None,) * len(operands), None)] * len(mesh.shape) if mesh else [], {})
     # A product's second operand is usually a weight: it stays in place, and the activations move.
     order = [1, 0] if value.op == "matmul" else range(len(operands))
     for axis, ranks in enumerate(mesh.shape if mesh else ()):
         for position in order:
             shard = operands[position].shards[axis] if operands[position].mesh == mesh else None
-            if shard and choice.take(axis, way_of(value, position, shard, ranks)):
+            if shard and choice.take(axis, strategy_of(value, position, shard, ranks)):
                 break
     return choice
 
@@ -75,13 +77,13 @@ def _follow_users(value: Value, choice: Choice, wanted: Placement) -> None:
     if wanted.mesh is None or choice.mesh not in (None, wanted.mesh):
         return
     if choice.mesh is None:
-        choice.mesh, choice.ways = wanted.mesh, [Way((None,) * len(value.args), None)] * len(wanted.shards)
+        choice.mesh, choice.strategies = wanted.mesh, [Strategy((None,) * len(value.args), None)] * len(wanted.shards)
     for axis, shard in enumerate(wanted.shards):
         shards = list(choice.result().shards)
         if shard is None or shards[axis] is not None:
             continue
         shards[axis] = shard
-        if not choice.ways[axis].combine:
-            choice.take(axis, way_of(value, RESULT, shard, wanted.mesh.shape[axis]))
+        if not choice.strategies[axis].combine:
+            choice.take(axis, strategy_of(value, RESULT, shard, wanted.mesh.shape[axis]))
         elif disjoint(shards, wanted.mesh.shape):
             choice.scattered[axis] = shard

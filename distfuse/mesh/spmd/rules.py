@@ -15,7 +15,7 @@ Labels = Sequence[Hashable]
 
 
 @dataclass(frozen=True)
-class Way:
+class Strategy:
     """How an op runs along one axis of a mesh. With `combine`, each rank's result is a term of that reduction."""
 
     operands: Shards
@@ -77,18 +77,18 @@ def _reshaped(shard: Shard, ranks: int, old: Shape, new: Shape) -> Shard | None:
     return None
 
 
-def way_of(value: Value, position: int, shard: Shard, ranks: int) -> Way | None:
-    """The way in which operand `position`, or the result, is divided by `shard`; None if there is none."""
+def strategy_of(value: Value, position: int, shard: Shard, ranks: int) -> Strategy | None:
+    """The strategy under which operand `position`, or the result, is divided by `shard`; None if there is none."""
     shapes = [shape_of(x) for x in (*value.args, value)]
     if value.op == "reshape":
         other = _reshaped(shard, ranks, shapes[position], shapes[RESULT - position])
         if other is None:
             return None
-        return Way((other,), shard) if position == RESULT else Way((shard,), other)
+        return Strategy((other,), shard) if position == RESULT else Strategy((shard,), other)
     labels = _labels(value)
     if labels is None or shard.dim >= len(labels[position]) or (label := labels[position][shard.dim]) is None:
         return None
     shards = [Shard(list(own).index(label), shard.outer) if label in own else None for own in labels]
     if not all(fits(found, ranks, shape) for found, shape in zip(shards, shapes) if found):
         return None
-    return Way(tuple(shards[:-1]), shards[-1], None if shards[-1] else value.attrs.get("how", "sum"))
+    return Strategy(tuple(shards[:-1]), shards[-1], None if shards[-1] else value.attrs.get("how", "sum"))

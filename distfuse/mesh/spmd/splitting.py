@@ -77,20 +77,20 @@ class _Builder:
         args = [x for x in operands if x]
         if given:
             return args[0]
-        terms = Placement(choice.mesh, tuple(way.result for way in choice.ways))
+        terms = Placement(choice.mesh, tuple(strategy.result for strategy in choice.strategies))
         result = self._same_op(value, args, terms)
         if value.op == "item" and value.args[0].attrs.get("ordered") and not value.args[0].args:
             # One seed for all, and positions in the whole tensor: shards draw differently, and replicas alike.
             return self.call(exchange.broadcast, [result, 0], result.type)
         shards = list(terms.shards)
-        for axis, way in enumerate(choice.ways):
-            if way.combine and choice.mesh:
+        for axis, strategy in enumerate(choice.strategies):
+            if strategy.combine and choice.mesh:
                 line, shard = choice.mesh.line(self.rank, axis), choice.scattered.get(axis)
                 if len(line) > 1 and shard:
                     stack = _stacked(result, shard, len(line), shards, choice.mesh)
-                    result = self.call(exchange.reduce_scatter, [stack, line, way.combine], _part_of(stack))
+                    result = self.call(exchange.reduce_scatter, [stack, line, strategy.combine], _part_of(stack))
                 elif len(line) > 1 and result.numel != 0:
-                    result = self.call(exchange.all_reduce, [result, line, way.combine], result.type)
+                    result = self.call(exchange.all_reduce, [result, line, strategy.combine], result.type)
                 shards[axis] = shard
         return result
 

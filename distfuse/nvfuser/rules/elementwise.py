@@ -24,7 +24,7 @@ from distfuse.nvfuser.table import Context, Operand, need, row
 Described = tuple[tuple[int | None, torch.dtype], ...]
 Promotion = Callable[[torch.dtype, bool], torch.dtype]
 
-# Neither torch nor a kernel can compute these, so they are refused when they are recorded.
+# Neither torch nor a kernel can compute these, so they are refused when they are defined.
 _NOT_ON_BOOLS = {"neg", "sub", "sub_alpha", "div", "ceilDiv", "mod", "fmod", "remainder", "pow", "gcd"}
 _NOT_ON_BOOLS |= {"bitwise_left_shift", "bitwise_right_shift", "logical_right_shift"}
 _NOT_ON_COMPLEX = {"lt", "le", "gt", "ge", "maximum", "minimum", "clamp", "relu", "threshold", "nextafter", "signbit"}
