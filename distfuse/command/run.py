@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import distfuse
 from distfuse.hf.accelerate_config import Refusal, Settings, launched_by_accelerate, read_file, take_from_environment
-from distfuse.hf.patching import wrap
+from distfuse.hf.patches import wrap
 from distfuse.hf.unmodified import adopt_models
 from distfuse.mesh import axes
 from distfuse.mesh.launchers import find_launcher

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from distfuse.capture.log import LOG
 from distfuse.compile.runtime.memory import send_to_host
-from distfuse.hf.patching import temporarily, when_imported, wrap
+from distfuse.hf.patches import temporarily, when_imported, wrap
 from distfuse.internals.torch_api import tree_map, version_of
 
 _TRAINER = "transformers.trainer"

@@ -18,9 +18,9 @@ from distfuse.capture.heads import LazyHead, OpaqueHead
 from distfuse.capture.log import LOG, CompileLog
 from distfuse.capture.region import Region
 from distfuse.capture.shortcuts import Shortcuts
-from distfuse.capture.walks import forget_walks, remember_walks
 from distfuse.hf.blocks import Collecting, InsideCheckpoint, checkpoints_itself
 from distfuse.hf.kv_cache import WithoutCache, number_of
+from distfuse.hf.walks import forget_walks, remember_walks
 from distfuse.internals.torch_api import apply_function, is_transformed
 
 

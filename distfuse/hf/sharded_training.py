@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfuse.hf.patching import temporarily, when_imported, wrap
+from distfuse.hf.patches import temporarily, when_imported, wrap
 from distfuse.hf.sharding import checkpoint
 from distfuse.hf.sharding.apply import axes_of, is_split
 from distfuse.internals import distributed_api as api

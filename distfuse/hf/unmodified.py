@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import distfuse
 from distfuse.capture.log import LOG
 from distfuse.hf.accelerate_config import Refusal, Settings
-from distfuse.hf.patching import when_imported, wrap
+from distfuse.hf.patches import when_imported, wrap
 from distfuse.hf.sharded_training import Method, share_batches, teach_trainer_and_accelerator
 from distfuse.hf.sharding.apply import axes_of
 
