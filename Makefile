@@ -14,6 +14,25 @@ OLDEST_TESTS ?= -k "not static and not reentrant" tests/capture/patterns tests/c
 	tests/compile/test_generated.py tests/compile/test_full_size.py tests/hf/test_accelerate_config.py \
 	$(addprefix tests/kernels/test_,binary.py driver.py interpreter.py launch.py machine_code.py prelude.py)
 
+# `make test-gpu PYTHON=python` uses that interpreter as it is, and installs nothing.
+ifeq ($(origin PYTHON),command line)
+GPU_PYTHON := $(shell command -v $(PYTHON))
+GPU_FLAGS := -k "not finds_the_backend_by_name"
+else
+GPU_PYTHON := $(BIN)/python
+GPU_READY := $(READY)
+endif
+GPU_TESTS ?= tests/capture tests/hf tests/compile tests/kernels tests/models/test_experts.py \
+	tests/profiling/test_recording.py $(addprefix tests/trust/test_,histories.py hooks.py long_runs.py verify.py) \
+	--ignore tests/compile/test_extents.py --ignore tests/hf/test_unmodified.py
+GPU_RANK_TESTS ?= tests/mesh/test_sharding.py tests/hf/test_sharded_training.py tests/profiling/test_recording.py
+GPU_WORKERS ?= $(shell cores=$$(getconf _NPROCESSORS_ONLN); echo $$(( cores > 16 ? 12 : cores > 5 ? cores - 4 : 2 )))
+# An interrupted pytest still reports what it has run.
+GPU_SECONDS ?= 300
+ON_GPU = OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" \
+	timeout --verbose --signal INT --kill-after 20 $(GPU_SECONDS) "$(GPU_PYTHON)"
+GPU_PYTEST = -m pytest --gpu -q --tb short --durations 10 -p no:cacheprovider $(GPU_FLAGS)
+
 export PATH := $(BIN):$(PATH)
 # Installing compiles no bytecode. Python keeps that of the few modules that are imported.
 unexport PYTHONDONTWRITEBYTECODE
@@ -30,7 +49,7 @@ RANKS ?= 2
 THREADS = $(shell echo $$(( $$(nproc) > $(RANKS) ? $$(nproc) / $(RANKS) : 1 )))
 DEMO_FLAGS ?=
 
-.PHONY: demo test setup lint types test-one-rank test-ranks test-oldest
+.PHONY: demo test setup lint types test-one-rank test-ranks test-oldest test-gpu test-gpu-one-rank test-gpu-ranks
 
 demo: $(READY)
 	rm -rf out/demo
@@ -62,6 +81,16 @@ test-ranks: $(READY)
 
 test-oldest: $(OLDEST_VENV)/.ready
 	PATH="$(OLDEST_BIN):$$PATH" OMP_NUM_THREADS=1 "$(OLDEST_BIN)/pytest" -n 2 $(OLDEST_TESTS)
+
+test-gpu: $(GPU_READY)
+	$(MAKE) -j2 --keep-going --output-sync test-gpu-one-rank test-gpu-ranks
+
+test-gpu-one-rank: $(GPU_READY)
+	$(ON_GPU) $(GPU_PYTEST) -n $(GPU_WORKERS) --dist worksteal $(GPU_TESTS)
+
+test-gpu-ranks: $(GPU_READY)
+	$(ON_GPU) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
+		$(GPU_PYTEST) --only-mpi $(GPU_RANK_TESTS)
 
 $(READY): pyproject.toml
 	test -x "$(BIN)/python" || $(PYTHON) -m venv $(VENV)

@@ -29,10 +29,13 @@ def kernels(monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--only-mpi", action="store_true", help="run the tests marked mpi, and only those")
+    parser.addoption("--gpu", action="store_true", help="fail without a GPU, where its tests would be skipped")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "mpi: runs on every rank, under `mpirun pytest --only-mpi`")
+    if config.getoption("--gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError(f"--gpu: torch {torch.__version__} finds no CUDA GPU")
     if config.getoption("--only-mpi"):
         import distfuse
 
