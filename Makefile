@@ -8,7 +8,7 @@ TORCH := torch==2.13.0 triton==3.7.1
 # The oldest releases that distfuse supports, and the tests that depend most on their private names and compilers.
 OLDEST_VENV := .venv-oldest
 OLDEST_BIN := $(CURDIR)/$(OLDEST_VENV)/bin
-OLDEST := torch==2.11.0 triton==3.6.0 transformers==5.17.0 accelerate==1.15.0
+OLDEST := torch==2.11.0 triton==3.6.0 transformers==5.17.0 peft==0.22.0 accelerate==1.15.0
 OLDEST_TESTS ?= -k "not static and not reentrant" tests/capture/patterns tests/capture/test_semantics.py \
 	tests/capture/test_logits.py tests/capture/test_modules.py::test_no_layer_runs_eagerly_and_all_blocks_share_one_graph \
 	tests/compile/test_generated.py tests/compile/test_full_size.py tests/hf/test_accelerate_config.py \
