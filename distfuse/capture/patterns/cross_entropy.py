@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from distfuse.capture.patterns.matching import example, is_pure_between, is_used_elsewhere, name_of, replace
 from distfuse.capture.patterns.scoring import keeps_precision, read_loss, shaping_of, slices_of, with_constant_settings
-from distfuse.compile.library.softmax import shaped, statistics_by_torch
+from distfuse.compile.library import cross_entropy as formula
 from distfuse.compile.schedule.tiling import LONGEST_HELD_ROW
 
 
@@ -27,39 +27,26 @@ class _Loss(torch.autograd.Function):
         shaping = {"scale": options["scale"], "softcap": options["softcap"]}
         # A generated kernel reads a row once only if it can hold it.
         held = isinstance(classes, int) and classes <= LONGEST_HELD_ROW
-        statistics = statistics_by_torch if held or logits.stride(2) != 1 else torch.ops.distfuse.softmax_statistics
-        top, log_sum, *spread = statistics(logits, class_weight if smoothing else None, **shaping, spread=smoothing > 0)
-
-        scored = labels != options["ignore_index"]
-        target = labels * scored
-        picked = shaped(logits.gather(2, target[..., None])[..., 0], **shaping)
-        shares = scored.float() if class_weight is None else class_weight[target] * scored
-        on_target = mass = shares * (1 - smoothing)
-        losses = on_target * (top - picked + log_sum)
-        if smoothing:
-            elsewhere = smoothing if class_weight is None else smoothing * class_weight.mean()
-            losses = losses + elsewhere * log_sum - smoothing * spread[0] / classes
-            mass = on_target + elsewhere
-        losses, count = torch.where(scored, losses, 0), shares.sum()
-        ctx.save_for_backward(logits, class_weight, target, scored, top, log_sum, on_target, mass, count)
-        ctx.reduction, ctx.smoothing, ctx.shaping = reduction, smoothing, shaping
-        return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / count
+        weights, spread = class_weight if smoothing else None, smoothing > 0
+        if held or logits.stride(2) != 1:
+            top, log_sum, total = formula.statistics(formula.shaped(logits, **shaping), weights, spread)
+        else:
+            top, log_sum, *totals = torch.ops.distfuse.softmax_statistics(logits, weights, **shaping, spread=spread)
+            total = totals[0] if spread else None
+        targets = formula.targets_of(labels, class_weight, options["ignore_index"])
+        picked = formula.shaped(logits.gather(2, targets.labels[..., None])[..., 0], **shaping) - top
+        losses = formula.losses_from_statistics(log_sum, picked, total, targets, classes, smoothing)
+        count = targets.shares.sum()
+        ctx.save_for_backward(logits, top, log_sum, count, *targets)
+        ctx.reduction, ctx.options = reduction, options
+        return formula.reduced(losses, count, reduction)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        logits, class_weight, *of_rows, count = ctx.saved_tensors
-        target, scored, top, log_sum, on_target, mass = (x[..., None] for x in of_rows)
-        classes, z = logits.shape[2], shaped(logits, **ctx.shaping)
-        # An ignored token has no gradient, even when the factor is infinite.
-        factor = torch.where(scored, (grad / count if ctx.reduction == "mean" else grad)[..., None], 0)
-        factor = factor * ctx.shaping["scale"]
-        is_target = torch.arange(classes, device=z.device, dtype=torch.int32) == target.int()
-        gradient = (z - top).exp() * (factor * mass * (-log_sum).exp()) - torch.where(is_target, factor * on_target, 0)
-        if ctx.smoothing:
-            each = factor * ctx.smoothing / classes
-            gradient = gradient - (each if class_weight is None else each * class_weight)
-        if softcap := ctx.shaping["softcap"]:
-            gradient = gradient * (1 - (z * (1 / softcap)).square())
+        logits, top, log_sum, count, *targets = ctx.saved_tensors
+        smoothing, scale, softcap = (ctx.options[name] for name in ("smoothing", "scale", "softcap"))
+        z, factors = formula.shaped(logits, scale, softcap), (grad / count if ctx.reduction == "mean" else grad) * scale
+        gradient = formula.logit_gradients(z, top, log_sum, factors, formula.Targets(*targets), smoothing, softcap)
         return gradient.to(logits.dtype), None, None, None, None
 
 

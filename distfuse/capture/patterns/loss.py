@@ -16,6 +16,7 @@ from distfuse.capture.patterns.scoring import (
     slices_of,
     with_constant_settings,
 )
+from distfuse.compile.library.cross_entropy import reduced, targets_of
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -38,12 +39,11 @@ class _HeadLoss(torch.autograd.Function):
         operands = hidden, weight, bias, labels, class_weight
         flags = dict(zip(("hidden_grad", "weight_grad", "bias_grad"), ahead))
         losses, *gradients = torch.ops.distfuse.linear_cross_entropy(*operands, **options, **flags)
-        scored = labels != options["ignore_index"]
-        shares = scored if class_weight is None else class_weight[labels * scored] * scored
-        count = shares.sum(dtype=torch.float32)
+        scored, _, shares, _ = targets_of(labels, class_weight, options["ignore_index"])
+        count = shares.sum()
         ctx.save_for_backward(*operands, scored, count, *gradients)
         ctx.reduction, ctx.options, ctx.wanted = reduction, options, wanted
-        return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / count
+        return reduced(losses, count, reduction)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from distfuse.compile.library import cross_entropy as formula
 from distfuse.compile.runtime.memory import send_to_host
 from distfuse.kernels.cross_entropy import LossOptions, cross_entropy
 
@@ -113,7 +114,7 @@ def _run(
     bounded = class_weight is None and upstream is None
     gain = _FP16_GAIN if hidden.dtype == torch.float16 and bounded else 1.0
     alpha = options.scale / gain
-    row_losses = cross_entropy if kernels else _cross_entropy_reference
+    row_losses = cross_entropy if kernels else _cross_entropy_by_torch
 
     for rows in chunks(count, most_rows):
         x = hidden[rows]
@@ -189,7 +190,7 @@ def _rows_worth_keeping(seen: Tensor, classes: int, ignore_index: int, tile: int
     return None if _round_up(len(kept), tile) == _round_up(len(seen), tile) else kept
 
 
-def _cross_entropy_reference(
+def _cross_entropy_by_torch(
     logits: Tensor,
     labels: Tensor,
     class_weight: Tensor | None,
@@ -199,33 +200,18 @@ def _cross_entropy_reference(
     gain: float | None,
 ) -> None:
     """What `cross_entropy` does, through torch ops."""
-    classes = logits.shape[1]
-    z = logits.to(losses.dtype)
-    if options.scale != 1:
-        z = z * options.scale
-    if options.softcap:
-        z = options.softcap * torch.tanh(z / options.softcap)
-    log_p = z.log_softmax(1)
-    ignored = labels == options.ignore_index
-    target = labels.clamp(0, classes - 1)
-    weights = log_p.new_ones(classes) if class_weight is None else class_weight
-    on_target = ((1 - options.smoothing) * weights[target]).masked_fill_(target != labels, math.nan)
-    on_target.masked_fill_(ignored, 0)
-    spread = weights * (options.smoothing / classes)
-    loss = -on_target * log_p.gather(1, target[:, None])[:, 0]
-    if options.smoothing:
-        loss -= (log_p * spread).sum(1)
-    losses.copy_(loss.masked_fill_(ignored, 0))
-    if gain is None:
-        return
-    gradient = log_p.exp_().mul_((on_target + spread.sum())[:, None])
-    gradient.scatter_add_(1, target[:, None], -on_target[:, None])
-    if options.smoothing:
-        gradient -= spread
-    if options.softcap:
-        gradient *= 1 - (z / options.softcap).square_()
-    factors = torch.full_like(losses, gain) if upstream is None else gain * upstream
-    torch.mul(gradient, factors.masked_fill_(ignored, 0)[:, None], out=logits)
+    classes, smoothing = logits.shape[1], options.smoothing
+    wrong = (labels != options.ignore_index) & ((labels < 0) | (labels >= classes))
+    targets = formula.targets_of(labels.masked_fill(wrong, options.ignore_index), class_weight, options.ignore_index)
+    z = formula.shaped(logits, options.scale, options.softcap)
+    top, log_sum, total = formula.statistics(z, class_weight, smoothing != 0)
+    picked = z.gather(1, targets.labels[:, None])[:, 0] - top
+    losses.copy_(formula.losses_from_statistics(log_sum, picked, total, targets, classes, smoothing))
+    losses.masked_fill_(wrong, math.nan)
+    if gain is not None:
+        factors = torch.full_like(losses, gain) if upstream is None else gain * upstream
+        logits.copy_(formula.logit_gradients(z, top, log_sum, factors, targets, smoothing, options.softcap))
+        logits.masked_fill_(wrong[:, None], math.nan)
 
 
 def _accumulate_product(total: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha: float) -> None:

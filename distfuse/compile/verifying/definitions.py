@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from distfuse.compile.library.cross_entropy import shaped, statistics
 from distfuse.compile.verifying.comparing import TOLERANCE
 
 MOST_LOGITS = 2**25
@@ -100,11 +101,6 @@ def attention_backward_doubt(
     return [x * (TOLERANCE[out.dtype] / 8) for x in (dq, dk, dv)]
 
 
-def _shaped(logits: Tensor, scale: float, softcap: float) -> Tensor:
-    z = _wide(logits) * scale
-    return softcap * (z / softcap).tanh() if softcap else z
-
-
 def _chunks(tokens: int, classes: int) -> list[slice]:
     step = max(1, MOST_LOGITS // classes)
     return [slice(start, start + step) for start in range(0, tokens, step)]
@@ -133,7 +129,7 @@ def _head_and_loss(
     class_weight = None if class_weight is None else class_weight.to(losses.dtype)
     for rows in _chunks(len(hidden), len(weight)):
         with _autograd():
-            z = _shaped(F.linear(leaves[0][rows], *leaves[1:]), scale, softcap)
+            z = shaped(F.linear(leaves[0][rows], *leaves[1:]), scale, softcap)
             options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": smoothing, "reduction": "none"}
             part = F.cross_entropy(z, labels[rows], class_weight, **options)
             if part.requires_grad:
@@ -149,13 +145,11 @@ def _head_and_loss(
 def softmax_statistics(
     logits: Tensor, class_weight: Tensor | None, *, scale: float, softcap: float, spread: bool
 ) -> list[Tensor | None]:
-    top, log_sum, total = (_wide(logits.new_empty(logits.shape[:2])) for _ in range(3))
+    results: list[Any] = [_wide(logits.new_empty(logits.shape[:2])) for _ in range(2 + spread)]
     for place in itertools.product(range(len(logits)), _chunks(*logits.shape[1:])):
-        z = _shaped(logits[place], scale, softcap)
-        top[place] = z.amax(1)
-        z = z - z.amax(1, keepdim=True)
-        log_sum[place], total[place] = z.logsumexp(1), (z if class_weight is None else z * class_weight).sum(1)
-    return [top, log_sum, total if spread else None]
+        for result, part in zip(results, statistics(shaped(logits[place], scale, softcap), class_weight, spread)):
+            result[place] = part
+    return [*results, None][:3]
 
 
 def _groups(ends: Tensor) -> list[slice]:
