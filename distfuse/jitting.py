@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -29,14 +28,11 @@ def jit(target: Any = None, *, strict: bool = False) -> Any:
         raise TypeError(f"distfuse.jit takes a function or an instance of torch.nn.Module, not {target!r}")
     # These import Dynamo, which takes a second or two.
     from distfuse.capture.region import Region
-    from distfuse.hf.early_loss import spare_trainer_its_wait
     from distfuse.hf.regions import compile_module
 
     log = CompileLog(strict)
     if isinstance(target, torch.nn.Module):
         compile_module(target, log)
-        if "transformers" in sys.modules:
-            spare_trainer_its_wait()
         return target
     region = Region(target, getattr(target, "__qualname__", type(target).__name__), log)
 

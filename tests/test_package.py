@@ -2,15 +2,28 @@
 
 import ast
 import os
+import pkgutil
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import torch
+
 import distfuse
+from distfuse.hf.patches import PATCHES
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["internals", "kernels", "compile", "mesh"]  # Whatever else is in the package lies above them all.
+LAYERS = [
+    "internals",
+    "kernels",
+    "compile",
+    "mesh",
+    "capture",
+    "hf",
+]  # The rest lies above them all.
 
 
 def imports_of(path):
@@ -35,6 +48,42 @@ def test_layers_import_only_downwards_and_private_names_only_in_internals():
             private = package in ("torch", "triton") and any(part.startswith("_") for part in rest)
             wrong += [f"{path}: {name}"] * (upwards or (private and layer != "internals"))
     assert wrong == []
+
+
+OTHERS = re.compile(r"transformers|peft|accelerate|\btrl|bitsandbytes|\blora_|base_layer", re.IGNORECASE)
+
+
+def names_and_strings_of(path):
+    """All of its code but comments and docstrings."""
+    tree = ast.parse(path.read_text())
+    prose = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        if node not in prose:
+            yield from (value for _, value in ast.iter_fields(node) if isinstance(value, str))
+
+
+def test_only_hf_knows_the_hugging_face_libraries():
+    paths = [path for path in (ROOT / "distfuse").rglob("*.py") if path.relative_to(ROOT).parts[1] != "hf"]
+    found = {(path.name, text) for path in paths for text in names_and_strings_of(path) if OTHERS.search(text)}
+    assert found == {("run.py", "an accelerate config to honour"), ("run.py", "distfuse.hf.accelerate_config")}
+
+
+def test_no_two_modules_of_hf_import_each_other():
+    paths = (ROOT / "distfuse").rglob("*.py")
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
+    edges = {(name, x) for name, path in modules.items() for i in imports_of(path) for x in (i, i.rpartition(".")[0])}
+    assert sorted(pair for pair in edges if pair[::-1] in edges and pair[0].startswith("distfuse.hf")) == []
+
+
+@pytest.mark.parametrize("target", PATCHES)
+def test_what_the_table_of_patches_lists_exists(target):
+    assert callable(pkgutil.resolve_name(target))
+
+
+def test_a_compiled_module_that_the_first_release_pickled_loads_and_compiles_again():
+    model, x, want = torch.load(ROOT / "tests" / "released" / "compiled_module.pt", weights_only=False)
+    torch.testing.assert_close(model(x), want)
+    torch.testing.assert_close(distfuse.jit(model, strict=True)(x), want)
 
 
 def test_the_public_surface_is_listed_in_the_docs():

@@ -29,7 +29,6 @@ from distfuse.compile.reproducing import leaving_script, script_of
 from distfuse.compile.runtime.memory import can_be_moved
 from distfuse.compile.runtime.tuning import start_tuning
 from distfuse.compile.target import target_for
-from distfuse.hf.kv_cache import only_fills
 from distfuse.internals import dynamo_api, tracing_api, writes_api
 
 # Beyond torch's core set.
@@ -42,6 +41,12 @@ DECOMPOSED = (
 )
 
 Function = Callable[..., Sequence[Any]]
+# Whether setting these attributes of this object is a side effect that the region's caller looks after.
+Excuse = Callable[[Any, Any], bool]
+
+
+def no_excuse(_thing: Any, _attributes: Any) -> bool:
+    return False
 
 
 class Call(NamedTuple):
@@ -59,6 +64,7 @@ class Backend:
     owns_weights: bool = False
     why: str = ""
     code: weakref.ref[types.CodeType] | None = None  # The region's own. Weak, as Dynamo keeps us on it.
+    excused: Excuse = no_excuse
     observer: threading.local = field(default_factory=threading.local)
 
     def __call__(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Function:
@@ -90,7 +96,7 @@ class Backend:
 
             return with_local_tensors(function, arguments, examples, compile_locally)
 
-        whole = not found and self.code and dynamo_api.pure_frame_being_captured(only_fills) is self.code()
+        whole = not found and self.code and dynamo_api.pure_frame_being_captured(self.excused) is self.code()
         compiled = self._or_eagerly(module.forward, attempt)
         return self._observable(compiled) if whole else compiled
 

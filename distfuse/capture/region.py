@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from distfuse.capture.backend import Backend, Call, describe_frame
+from distfuse.capture.backend import Backend, Call, Excuse, describe_frame, no_excuse
 from distfuse.capture.log import CompileLog
 from distfuse.capture.optional_tensors import Newcomers
 from distfuse.internals import dynamo_api
@@ -25,11 +25,18 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 class Region:
-    def __init__(self, function: Callable[..., Any], name: str, log: CompileLog, owns_weights: bool = False) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        log: CompileLog,
+        owns_weights: bool = False,
+        excused: Excuse = no_excuse,
+    ) -> None:
         self.name, self.log = name, log
         traceable = isinstance(function, types.FunctionType) and not dynamo_api.dynamo_skips(function)
         self._function = _with_own_code(function) if traceable else types.MethodType(_with_own_code(_call), function)
-        self._backend = Backend(log, name, owns_weights, code=weakref.ref(self._function.__code__))
+        self._backend = Backend(log, name, owns_weights, code=weakref.ref(self._function.__code__), excused=excused)
         self._captures: Counter[types.CodeType] = Counter()
         self._newcomers: dict[types.CodeType, Newcomers] = defaultdict(Newcomers)
         events = dynamo_api.FrameEvents(self._may_capture, self._varying, self._backend.guard_failed, self._gave_up)

@@ -13,7 +13,7 @@ from distfuse.capture.log import LOG
 from distfuse.internals.python_api import versions_reader
 from distfuse.internals.torch_api import CALL_HOOKS, tensors_guard
 
-SLOT = "_distfuse_shortcut"
+SLOT = "_distfuse_route"
 IMMUTABLE = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 # Our own attributes, and torch's bookkeeping that a call does not read.
 _UNREAD = {SLOT, LOG, *vars(nn.Module())} - {*CALL_HOOKS, "_parameters", "_buffers", "_modules"}

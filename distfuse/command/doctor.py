@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 import distfuse
+from distfuse.hf import TRAINING_PACKAGES
 from distfuse.kernels import storage
 from distfuse.mesh.launchers import find_launcher
 
@@ -84,7 +85,7 @@ def _launched() -> bool:
 
 def _packages() -> Finding:
     found, missing = [], []
-    for name in ("torch", "triton", "transformers", "peft", "accelerate"):
+    for name in ("torch", "triton", *TRAINING_PACKAGES):
         try:
             found.append(f"{name} {importlib.metadata.version(name)}")
         except importlib.metadata.PackageNotFoundError:

@@ -1,1 +1,3 @@
-"""What knows transformers' Trainer and accelerate. Nothing here imports them: it waits until the user does."""
+"""All that knows transformers, PEFT, accelerate, trl or bitsandbytes. It imports none of them before the user does."""
+
+TRAINING_PACKAGES = ("transformers", "peft", "accelerate")

@@ -16,15 +16,15 @@ from torch import Tensor
 
 from distfuse.capture.log import LOG
 from distfuse.compile.runtime.memory import send_to_host
-from distfuse.hf.patches import temporarily, when_imported, wrap
+from distfuse.hf.patches import TRAINER, patch, temporarily
 from distfuse.internals.torch_api import tree_map, version_of
 
-_TRAINER = "transformers.trainer"
+_TRAINER_MODULE = "transformers.trainer"
 
 
 @functools.cache
-def spare_trainer_its_wait() -> None:
-    when_imported(_TRAINER, lambda module: wrap(module.Trainer, "training_step", _training_step))
+def patch_training_step() -> None:
+    patch(f"{TRAINER}.training_step", _training_step)
 
 
 class _Sent:
@@ -47,7 +47,7 @@ class _Loss(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        asks = function in (torch.isnan, torch.isinf) and sys._getframe(1).f_globals.get("__name__") == _TRAINER
+        asks = function in (torch.isnan, torch.isinf) and sys._getframe(1).f_globals.get("__name__") == _TRAINER_MODULE
         if asks and args[0].sent:
             return function(args[0].sent.wait())
         args, kwargs = tree_map(lambda x: x.give_up() if isinstance(x, _Loss) else x, (args, kwargs or {}))

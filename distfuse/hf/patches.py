@@ -1,19 +1,59 @@
-"""Changing another library's methods, for good or for one call."""
+"""Everything of another library that distfuse wraps or replaces, with the reason, and the means to do so."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import importlib.util
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+ACCELERATOR, TRAINER = "accelerate.accelerator:Accelerator", "transformers.trainer:Trainer"
+PRETRAINED = "transformers.modeling_utils:PreTrainedModel"
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """From now on, `owner.name(...)` is `wrapper(original, ...)`."""
+PATCHES = {
+    # Under `jit`.
+    f"{TRAINER}.training_step": "Its test for a NaN loss would wait for the whole backward pass.",
+    f"{PRETRAINED}.num_parameters": "On the instance. Trainer walks all modules for it at every step.",
+    "transformers.utils.output_capturing:_active_collector.get": "Dynamo cannot read its context variable.",
+    "peft.tuners.lora.layer:ParamWrapper.forward": "In a subclass. It makes a class at every call.",
+    "peft.utils.integrations:dequantize_module_weight": "While Dynamo traces, which gives up on its test of a class.",
+    # Under `shard`.
+    f"{ACCELERATOR}.prepare": "Data loaders must know of tp before they are split.",
+    f"{ACCELERATOR}.prepare_model": "A sharded model is neither moved nor wrapped in DDP.",
+    f"{ACCELERATOR}.prepare_optimizer": "Each rank loads its part of a whole optimizer state.",
+    f"{ACCELERATOR}.prepare_data_loader": "The ranks of tp get one batch.",
+    f"{ACCELERATOR}.gather_for_metrics": "The samples that the ranks of tp share count once.",
+    f"{ACCELERATOR}.get_state_dict": "Checkpoints hold whole tensors.",
+    f"{ACCELERATOR}.save_state": "So do optimizers' states.",
+    f"{ACCELERATOR}.load_state": "It finds tied parameters by their addresses, and a DTensor has none.",
+    f"{TRAINER}.__init__": "It prepares its data before its model. Under `distfuse run`, it must get a sharded one.",
+    f"{TRAINER}._move_model_to_device": "A sharded model stays where it is.",
+    f"{TRAINER}.get_total_train_batch_size": "The ranks of tp get one batch.",
+    f"{TRAINER}.save_model": "Checkpoints hold whole tensors.",
+    f"{TRAINER}._save_optimizer_and_scheduler": "So do optimizers' states.",
+    f"{PRETRAINED}.save_pretrained": "On the instance, and on PEFT's. It writes whole tensors.",
+    # Under `distfuse run`, which also compiles the models that `prepare` and `prepare_model` get.
+    f"{ACCELERATOR}.__init__": "The script's settings must agree with the config's.",
+    f"{TRAINER}.call_model_init": "A model that Trainer makes itself is sharded and compiled too.",
+    f"{PRETRAINED}.from_pretrained": "With `fsdp_cpu_ram_efficient_loading`, one rank of each host reads the weights.",
+    "torch.distributed:init_process_group": "The ranks have joined already.",
+}
+
+
+def patch(target: str, wrapper: Callable[..., Any]) -> None:
+    """Once its module is imported, `target(...)` is `wrapper(original, ...)`."""
+    assert target in PATCHES, f"{target} needs a row in PATCHES"
+    module, _, path = target.partition(":")
+    owner, _, name = path.rpartition(".")
+    when_imported(module, lambda found: _wrap(operator.attrgetter(owner)(found) if owner else found, name, wrapper))
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     if not hasattr(owner, name):
         raise RuntimeError(
             f"distfuse builds on {owner.__name__}.{name}, which this release of {owner.__module__.split('.')[0]} "
@@ -46,18 +86,21 @@ def when_imported(name: str, action: Callable[[Any], None]) -> None:
     """A script may set variables, such as HF_HOME, that count only before its own imports."""
     if name in sys.modules:
         action(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+        return
+    _WATCHER.actions.setdefault(name, []).append(action)
+    if _WATCHER not in sys.meta_path:
+        sys.meta_path.insert(0, _WATCHER)
 
 
 class _Watcher:
-    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
-        self.name, self.action, self.searching = name, action, False
+    def __init__(self) -> None:
+        self.actions: dict[str, list[Callable[[Any], None]]] = {}
+        self.searching = ""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self.name or self.searching:
+        if name not in self.actions or name == self.searching:
             return None
-        with temporarily(self, searching=True):
+        with temporarily(self, searching=name):
             spec = importlib.util.find_spec(name)
         if spec is None or spec.loader is None:
             return None
@@ -65,8 +108,11 @@ class _Watcher:
 
         def execute_then_act(module: ModuleType) -> None:
             execute(module)
-            if module.__name__ == name:  # A loader may serve other modules too.
-                self.action(module)
+            for action in self.actions[name] if module.__name__ == name else ():  # A loader may serve others too.
+                action(module)
 
         spec.loader.exec_module = execute_then_act  # type: ignore[method-assign]
         return spec
+
+
+_WATCHER = _Watcher()

@@ -17,9 +17,11 @@ from torch import Tensor, nn
 from distfuse.capture.heads import LazyHead, OpaqueHead
 from distfuse.capture.log import LOG, CompileLog
 from distfuse.capture.region import Region
-from distfuse.capture.shortcuts import Shortcuts
 from distfuse.hf.blocks import Collecting, InsideCheckpoint, checkpoints_itself
-from distfuse.hf.kv_cache import WithoutCache, number_of
+from distfuse.hf.early_loss import patch_training_step
+from distfuse.hf.kv_cache import WithoutCache, number_of, only_fills
+from distfuse.hf.shortcuts import Shortcuts
+from distfuse.hf.structure import blocks_of, heads_of
 from distfuse.hf.walks import forget_walks, remember_walks
 from distfuse.internals.torch_api import apply_function, is_transformed
 
@@ -81,7 +83,7 @@ def compile_module(model: nn.Module, log: CompileLog) -> None:
         if "forward" in vars(module):
             vars(module)[_OWN_FORWARD], eager = module.forward, _call_own_forward
         if (key := (eager, type(module))) not in regions:
-            regions[key] = Shortcuts(Region(eager, type(module).__name__, log, owns_weights))
+            regions[key] = Shortcuts(Region(eager, type(module).__name__, log, owns_weights, only_fills))
         compiled: Callable[..., Any] = regions[key] if block and owns_weights else regions[key].region
         if head:
             compiled = OpaqueHead(compiled, log)
@@ -91,10 +93,10 @@ def compile_module(model: nn.Module, log: CompileLog) -> None:
             compiled = InsideCheckpoint(compiled, eager) if checkpoints_itself(eager) else compiled
         vars(module)["forward"] = CompiledForward(module, eager, compiled, regions[key] if block else None)
 
-    if not any(map(_holds_blocks, model.modules())):
+    if not any(map(blocks_of, model.modules())):
         install(model)
     else:
-        heads = _heads(model)
+        heads = heads_of(model)
         for path, module, block in _parts(model, "", heads, log):
             if module in heads and type(module).forward is nn.Linear.forward and "forward" not in vars(module):
                 vars(module)["forward"] = CompiledForward(module, nn.Linear.forward, LazyHead(log))
@@ -103,12 +105,14 @@ def compile_module(model: nn.Module, log: CompileLog) -> None:
             else:
                 install(module, block, module in heads)
         if owns_weights:  # FSDP swaps its parameters at every step.
-            remember_walks(model, _holds_blocks)
+            remember_walks(model)
     for path, module in model.named_modules():
         vars(module)[LOG] = log
         if isinstance(forward := vars(module).get("forward"), CompiledForward):
             log.forwards[module] = path or type(module).__name__, weakref.ref(forward)
     make_adapters_traceable(model)
+    if "transformers" in sys.modules:
+        patch_training_step()
 
 
 def make_adapters_traceable(model: nn.Module) -> None:
@@ -120,7 +124,8 @@ def make_adapters_traceable(model: nn.Module) -> None:
 
 def _restore(module: nn.Module) -> None:
     forget_walks(module)
-    if isinstance(vars(module).get("forward"), CompiledForward):
+    forward = vars(module).get("forward")
+    if isinstance(forward, CompiledForward) or getattr(forward, "func", None) is _call_own_forward:  # Or unpickled.
         del vars(module)["forward"]
         if _OWN_FORWARD in vars(module):
             vars(module)["forward"] = vars(module).pop(_OWN_FORWARD)
@@ -139,47 +144,26 @@ def _is_sharded(module: nn.Module) -> bool:
     return fsdp is not None and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel)
 
 
-def _is_block(module: nn.Module) -> bool:
-    """It has layers of its own. An adapter around one layer does not count."""
-    layers = [child for child in module.children() if next(child.parameters(), None) is not None]
-    return bool(layers) and not hasattr(module, "base_layer") and not isinstance(module, nn.ModuleList | nn.ModuleDict)
-
-
-def _holds_blocks(module: nn.Module) -> bool:
-    if isinstance(module, nn.Sequential):
-        return len(module) > 1 and len(set(map(type, module))) == 1 and all(map(_is_block, module))
-    return isinstance(module, nn.ModuleList) and any(map(_is_block, module))
-
-
 def _parts(
     module: nn.Module, path: str, heads: set[nn.Module], log: CompileLog
 ) -> Iterator[tuple[str, nn.Module, bool]]:
     """The modules to compile, and whether each is one of several blocks. The code that strings them together is not."""
-    if not _holds_blocks(module):
+    if not (blocks := blocks_of(module)):
         log.outside[f"the code of {type(module).__name__}.forward around its parts"] = None
     for name, child in module.named_children():
         inside = f"{path}.{name}".lstrip(".")
-        if _holds_blocks(module) and _is_block(child):
+        if name in blocks:
             yield inside, child, len(module) > 1  # type: ignore[arg-type]
         elif child in heads:
             yield inside, child, False
         elif isinstance(child, nn.ModuleList | nn.ModuleDict) or any(
-            _holds_blocks(part) or part in heads for part in child.modules()
+            blocks_of(part) or part in heads for part in child.modules()
         ):
             yield from _parts(child, inside, heads, log)
         elif any(isinstance(part, nn.Embedding) for part in child.modules()):
             log.outside[f"{inside} (an embedding lookup)"] = None
         elif next(child.parameters(), None) is not None or "norm" in type(child).__name__.lower():
             yield inside, child, False
-
-
-def _heads(model: nn.Module) -> set[nn.Module]:
-    """Output layers, by the convention of transformers. PEFT's `modules_to_save` only picks one of its copies."""
-    owners = (module for module in model.modules() if hasattr(type(module), "get_output_embeddings"))
-    heads = {head for owner in owners if (head := owner.get_output_embeddings()) is not None}  # type: ignore[operator]
-    for wrapper in [head for head in heads if isinstance(getattr(head, "modules_to_save", None), nn.ModuleDict)]:
-        heads ^= {wrapper, wrapper.original_module, *wrapper.modules_to_save.values()}
-    return heads
 
 
 def _lacks_a_gradient(hidden: Any) -> bool:

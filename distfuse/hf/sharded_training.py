@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfuse.hf.patches import temporarily, when_imported, wrap
+from distfuse.hf.patches import ACCELERATOR, TRAINER, patch, temporarily
 from distfuse.hf.sharding import checkpoint
 from distfuse.hf.sharding.apply import axes_of, is_split
 from distfuse.internals import distributed_api as api
@@ -24,14 +24,10 @@ _SAVING = "saving a sharded model, which every rank must do"
 
 
 @functools.cache
-def teach_trainer_and_accelerator() -> None:
-    when_imported("accelerate.accelerator", lambda module: _wrap_all(module.Accelerator, _ACCELERATOR))
-    when_imported("transformers.trainer", lambda module: _wrap_all(module.Trainer, _TRAINER))
-
-
-def _wrap_all(owner: type, wrappers: dict[str, Method]) -> None:
-    for name, wrapper in wrappers.items():
-        wrap(owner, name, wrapper)
+def patch_for_sharded_models() -> None:
+    for owner, wrappers in ((ACCELERATOR, _ACCELERATOR), (TRAINER, _TRAINER)):
+        for name, wrapper in wrappers.items():
+            patch(f"{owner}.{name}", wrapper)
 
 
 def _tp(accelerator: Any) -> int:

@@ -15,12 +15,15 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-import distfuse
-from distfuse.capture.log import LOG
+from distfuse.capture.explanation import explain
+from distfuse.capture.log import LOG, CompileLog
 from distfuse.hf.accelerate_config import Refusal, Settings
-from distfuse.hf.patches import when_imported, wrap
-from distfuse.hf.sharded_training import Method, share_batches, teach_trainer_and_accelerator
+from distfuse.hf.patches import ACCELERATOR, PRETRAINED, TRAINER, patch
+from distfuse.hf.sharded_training import Method, patch_for_sharded_models, share_batches
 from distfuse.hf.sharding.apply import axes_of
+from distfuse.hf.sharding.shard import shard as shard_model
+from distfuse.mesh.axes import device_mesh
+from distfuse.mesh.world import init
 
 
 @dataclass
@@ -52,7 +55,7 @@ class Adopted:
             )
         parts = []
         for name, holder in self.logs:
-            if (explained := distfuse.explain(holder)).graphs:
+            if (explained := explain(holder)).graphs:
                 regions = ", ".join(dict.fromkeys(graph.region for graph in explained.graphs))
                 parts.append(f"{name} ({regions}): {explained!r}")
         if not parts:
@@ -62,7 +65,7 @@ class Adopted:
 
 def _is_compiled(model: nn.Module) -> bool:
     try:
-        distfuse.explain(model)
+        explain(model)
     except TypeError:
         return False
     return True
@@ -71,7 +74,7 @@ def _is_compiled(model: nn.Module) -> bool:
 def adopt_models(settings: Settings, strict: bool, speaks: bool) -> Adopted:
     """Call before the script starts, and after `init` if there are several ranks."""
     adopted = Adopted(speaks)
-    mesh = distfuse.device_mesh(**settings.mesh) if settings.mesh else None
+    mesh = device_mesh(**settings.mesh) if settings.mesh else None
 
     def shard(model: Any, optimizers: Iterable[Any]) -> None:
         if mesh is not None and isinstance(model, nn.Module) and model not in adopted.models:
@@ -79,7 +82,11 @@ def adopt_models(settings: Settings, strict: bool, speaks: bool) -> Adopted:
 
     def compile_once(model: Any) -> None:
         if isinstance(model, nn.Module) and model not in adopted.models:
-            adopted.add(model if _is_compiled(model) else distfuse.jit(model, strict=strict))
+            from distfuse.hf.regions import compile_module  # It imports Dynamo.
+
+            if not _is_compiled(model):
+                compile_module(model, CompileLog(strict))
+            adopted.add(model)
 
     def accelerator_init(original: Method, accelerator: Any, *args: Any, **kwargs: Any) -> None:
         _agree("gradient_accumulation_steps", settings.accumulation, kwargs.get("gradient_accumulation_steps", 1), 1)
@@ -127,21 +134,15 @@ def adopt_models(settings: Settings, strict: bool, speaks: bool) -> Adopted:
             compile_once(model)
         return model
 
-    def patch_accelerator(module: Any) -> None:
-        wrap(module.Accelerator, "__init__", accelerator_init)
-        wrap(module.Accelerator, "prepare", prepare)
-        wrap(module.Accelerator, "prepare_model", prepare_model)
-
-    def patch_trainer(module: Any) -> None:
-        wrap(module.Trainer, "__init__", trainer_init)
-        wrap(module.Trainer, "call_model_init", call_model_init)
-
     if mesh is not None:
-        teach_trainer_and_accelerator()  # First, so that those wrappers are the inner ones and meet sharded models.
-    when_imported("accelerate.accelerator", patch_accelerator)
-    when_imported("transformers.trainer", patch_trainer)
-    if settings.load_once and distfuse.init().size > 1:
-        when_imported("transformers.modeling_utils", lambda m: wrap(m.PreTrainedModel, "from_pretrained", _load_once))
+        patch_for_sharded_models()  # First, so that those wrappers are the inner ones and meet sharded models.
+    patch(f"{ACCELERATOR}.__init__", accelerator_init)
+    patch(f"{ACCELERATOR}.prepare", prepare)
+    patch(f"{ACCELERATOR}.prepare_model", prepare_model)
+    patch(f"{TRAINER}.__init__", trainer_init)
+    patch(f"{TRAINER}.call_model_init", call_model_init)
+    if settings.load_once and init().size > 1:
+        patch(f"{PRETRAINED}.from_pretrained", _load_once)
     register_optimizer_step_post_hook(lambda *_: adopted.report() if adopted.logs else None)
     return adopted
 
@@ -179,7 +180,7 @@ def _shard(model: Any, mesh: Any, settings: Settings, optimizers: list[Optimizer
     ]
     if any(optimizer.state for optimizer, *_ in held):
         raise Refusal("The optimizer has state already, which sharding would lose. Load it after prepare().")
-    distfuse.shard(model, mesh)
+    shard_model(model, mesh)
     for _, parameters, index, name in held:  # Sharding makes new parameters.
         parameters[index] = model.get_parameter(name)
     units = [module for module in model.modules() if isinstance(module, FSDPModule)]

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distfuse.hf.structure import blocks_of
 from distfuse.internals.python_api import versions_reader
 
 _MEMBERS = operator.itemgetter("_modules", "_parameters")
@@ -129,16 +130,16 @@ class Remembering:
         return tree.recall((args, *kwargs.items(), facts), lambda: self.__wrapped__(*args, **kwargs))
 
 
-def remember_walks(model: nn.Module, holds_blocks: Callable[[nn.Module], bool]) -> None:
+def remember_walks(model: nn.Module) -> None:
     """For the modules around the blocks. Those inside a region must look as usual to Dynamo."""
 
     def install(module: nn.Module, name: str) -> None:
         vars(module).setdefault(name, Remembering(module, name))
 
     def visit(module: nn.Module) -> None:
-        if holds_blocks(module):
+        if blocks_of(module):
             install(module, "train")
-        elif any(map(holds_blocks, module.modules())):
+        elif any(map(blocks_of, module.modules())):
             if getattr(getattr(type(module), "num_parameters", None), "__module__", "").startswith("transformers."):
                 install(module, "num_parameters")
             for child in module.children():

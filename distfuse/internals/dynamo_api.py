@@ -103,7 +103,7 @@ def _without_asides() -> Iterator[None]:
 
 
 def _unseen_by_other_threads() -> Any:
-    """torch 2.13 tells all threads that they are being compiled, and transformers then keeps their state in globals."""
+    """torch 2.13 tells all threads that they are being compiled, and libraries then keep their state in globals."""
     return mock.patch.object(torch.compiler, "_compile_session_context", contextlib.nullcontext, create=True)
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import atexit
 import json
-import logging
 import math
 import os
 import socket
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -32,6 +32,10 @@ class World:
     device: torch.device
     timeout: float = DEFAULT_TIMEOUT
 
+
+# Other libraries' part in start-up. Listeners hear the job's size, the device, and whether its variables were exported.
+ASKS_FOR_CPU: list[Callable[[], bool]] = []
+ON_JOINING: list[Callable[[int, torch.device, bool], None]] = []
 
 _world: World | None = None
 
@@ -70,7 +74,7 @@ def _join(timeout: float) -> World:
     adopted = dist.is_initialized()
     job = _rendezvous_of_existing_group() if adopted else launchers.rendezvous(timeout)
     device = torch.device("cpu")
-    cpu_only = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
+    cpu_only = any(asks() for asks in ASKS_FOR_CPU)
     if torch.cuda.is_available() and ("nccl" in dist.get_backend() if adopted else not cpu_only):
         device = torch.device("cuda", job.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
@@ -82,7 +86,8 @@ def _join(timeout: float) -> World:
         if device.type == "cuda" and len(set(places)) < job.size:
             _share_gpus(job.rank, one_host)
     _warn_if_bound()
-    _suit_trainer(job.size, device)
+    for listener in ON_JOINING:
+        listener(job.size, device, bool(places) and not adopted)
     if not adopted:
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
@@ -138,7 +143,7 @@ def _meet(store: dist.Store, job: Rendezvous, device: torch.device, timeout: flo
 
 
 def _export(job: Rendezvous, device: torch.device) -> None:
-    """Without these, accelerate and Trainer silently train one copy per rank."""
+    """Without torchrun's variables, training libraries silently train one copy per rank."""
     from distfuse.mesh.launchers import EXPORTED, RANK_PROCESS, find_launcher, launcher_identity
 
     if find_launcher(os.environ) != "torchrun":
@@ -151,25 +156,10 @@ def _export(job: Rendezvous, device: torch.device) -> None:
         MASTER_ADDR=job.address,
         MASTER_PORT=str(job.port),
     )
-    if device.type == "cpu":
-        os.environ["ACCELERATE_USE_CPU"] = "true"
-        if "OMP_NUM_THREADS" not in os.environ:  # Each rank would start a thread for every core of the host.
-            threads = max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // job.local_size))
-            torch.set_num_threads(threads)
-            os.environ["OMP_NUM_THREADS"] = str(threads)
-
-
-def _suit_trainer(size: int, device: torch.device) -> None:
-    if size == 1:
-        # Trainer takes any process group, even of one rank, for a sign that the job was launched wrongly.
-        logging.getLogger("transformers.training_args").addFilter(
-            lambda record: "process group is initialized, but parallel_mode" not in str(record.msg)
-        )
-    elif device.type == "cpu":
-        # Resuming, older Trainers ask torch.load for the device "cpu:0", which it does not know.
-        torch.serialization.register_package(
-            13, lambda storage: None, lambda storage, location: storage if location.startswith("cpu:") else None
-        )
+    if device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ:  # Each rank would take every core of the host.
+        threads = max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // job.local_size))
+        torch.set_num_threads(threads)
+        os.environ["OMP_NUM_THREADS"] = str(threads)
 
 
 def _share_gpus(rank: int, one_host: bool) -> None:

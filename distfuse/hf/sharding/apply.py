@@ -1,10 +1,9 @@
-"""`shard`: lay a model out on a mesh, in place."""
+"""Lays a model out on a mesh, in place."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import nn
 
+from distfuse.hf.structure import blocks_of, is_called
 from distfuse.internals import distributed_api as api
 from distfuse.internals.torch_api import storage_identity
 from distfuse.mesh import axes, replicas
@@ -24,28 +24,6 @@ if TYPE_CHECKING:
 
 Model = TypeVar("Model", bound=nn.Module)
 Slot = tuple[nn.Module, str]
-
-
-def shard(
-    model: Model,
-    mesh: DeviceMesh,
-    plan: Mapping[str, str] | None = None,
-    weights: str | os.PathLike[str] | None = None,
-) -> Model:
-    """Lays `model` out on `mesh`, in place, and returns it. Adapters come before; `jit` and the optimizer after.
-
-    `plan` maps name patterns to tensor-parallel styles, in place of the model's own plan.
-    `weights` is a safetensors file or folder that fills the parameters on the meta device, a block at a time.
-    The model gains `no_sync()`, as DDP has it.
-    """
-    from distfuse.hf.sharded_training import teach_trainer_and_accelerator
-    from distfuse.hf.sharding.checkpoint import open_weights, save_and_load_whole
-
-    lay_out(model, mesh, plan, lambda: open_weights(model, weights), inspect_values=True)
-    if is_split(model):
-        save_and_load_whole(model)
-    teach_trainer_and_accelerator()
-    return model
 
 
 def axes_of(model: object) -> dict[str, int] | None:
@@ -219,24 +197,20 @@ def _structure(model: nn.Module) -> tuple[dict[str, nn.Module], list[nn.Module],
     others: list[tuple[nn.Module, list[Slot]]] = []
     visited: set[nn.Module] = set()
 
-    def is_list(module: nn.Module) -> bool:
-        return isinstance(module, nn.ModuleList) and all(type(b).forward is not nn.Module.forward for b in module)
-
     def visit(prefix: str, module: nn.Module, caller: nn.Module) -> None:
         if module in visited:  # PEFT's prompt learning gives the embedding a second name.
             return
         visited.add(module)
-        # Containers such as ModuleDict and ParameterList are never called, so hooks on them would never run.
-        is_called = type(module).forward is not nn.Module.forward
-        caller = module if is_called else caller
-        if is_list(module):
-            blocks.update({f"{prefix}{name}": block for name, block in module.named_children()})
-            stacks.extend([caller] * (caller not in stacks))
-        elif is_called and not any(map(is_list, module.modules())):
+        caller = module if is_called(module) else caller
+        if is_called(module) and not any(blocks_of(part, single_layers=True) for part in module.modules()):
             others.append((module, _slots(module)))
-        else:
-            others.append((caller, _slots(module, recurse=False)))
-            for name, child in module.named_children():
+            return
+        found = blocks_of(module, single_layers=True)
+        blocks.update({f"{prefix}{name}": block for name, block in found.items()})
+        stacks.extend([caller] * (bool(found) and caller not in stacks))
+        others.append((caller, _slots(module, recurse=False)))
+        for name, child in module.named_children():
+            if name not in found:
                 visit(f"{prefix}{name}.", child, caller)
 
     visit("", model, model)

@@ -1,0 +1,35 @@
+"""Finds a model's repeated blocks and its heads, for `jit` and for `shard`."""
+
+from __future__ import annotations
+
+from torch import nn
+
+
+def is_called(module: nn.Module) -> bool:
+    """Containers such as ModuleDict and ParameterList are not, so hooks on them would never run."""
+    return type(module).forward is not nn.Module.forward
+
+
+def _has_layers(module: nn.Module) -> bool:
+    """An adapter around one layer does not count."""
+    weighted = any(next(child.parameters(), None) is not None for child in module.children())
+    return weighted and not hasattr(module, "base_layer")
+
+
+def blocks_of(stack: nn.Module, single_layers: bool = False) -> dict[str, nn.Module]:
+    """The blocks that a ModuleList, or a Sequential of one kind, holds. A block has layers of its own, unless
+    `single_layers` count too: those are worth gathering one by one, but not compiling one by one."""
+    children = dict(stack.named_children())
+    if isinstance(stack, nn.ModuleList):
+        return {name: x for name, x in children.items() if is_called(x) and (single_layers or _has_layers(x))}
+    alike = isinstance(stack, nn.Sequential) and len(stack) > 1 and len(set(map(type, stack))) == 1
+    return children if alike and all(map(_has_layers, stack.children())) else {}
+
+
+def heads_of(model: nn.Module) -> set[nn.Module]:
+    """Output layers, by the convention of transformers. PEFT's `modules_to_save` only picks one of its copies."""
+    owners = (module for module in model.modules() if hasattr(type(module), "get_output_embeddings"))
+    heads = {head for owner in owners if (head := owner.get_output_embeddings()) is not None}  # type: ignore[operator]
+    for wrapper in [head for head in heads if isinstance(getattr(head, "modules_to_save", None), nn.ModuleDict)]:
+        heads ^= {wrapper, wrapper.original_module, *wrapper.modules_to_save.values()}
+    return heads
