@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from distfuse.compile import library_ops, ops  # noqa: F401  Importing library_ops registers its ops.
+from distfuse.compile import ops
 from distfuse.compile.cache import cached
 from distfuse.compile.codegen.kernels import Kernel, generate_kernel
 from distfuse.compile.codegen.launcher import generate_launcher

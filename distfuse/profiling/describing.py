@@ -11,36 +11,14 @@ from distfuse.compile import ops
 from distfuse.compile.extents import Extent, Shape, evaluate, product
 from distfuse.compile.ir import Value, assignment
 from distfuse.compile.layout import in_memory, views_of
+from distfuse.compile.library import LIBRARY
+from distfuse.compile.library.table import apply_rule
 from distfuse.compile.ops import Kind, kind_of
 from distfuse.compile.runtime.executable import Executable
 from distfuse.compile.schedule.steps import Fusion, Launch, Schedule
 from distfuse.profiling.files import Subject
 
 Count = Callable[[Shape], int]  # The elements of a shape, at one call's sizes.
-
-
-def _attention(q: Value, v: Value, value: Value, passes: tuple[int, int]) -> Extent:
-    """`passes` counts the products over the heads of q and k, and over those of v. Causal ones skip half."""
-    width = passes[0] * q.shape[3] + passes[1] * v.shape[3]
-    return (1 if value.attrs["options"]["causal"] else 2) * product((*q.shape[:3], v.shape[2])) * width
-
-
-def _head(hidden: Value, weight: Value, products: int) -> Extent:
-    return 2 * products * hidden.shape[0] * weight.numel
-
-
-def _product(value: Value) -> Extent:
-    return 2 * value.args[0].numel * value.args[1].shape[-1]
-
-
-MATRIX_FLOPS: dict[str, Callable[[Value], Extent]] = {
-    **dict.fromkeys(("matmul", "thin_matmul", "partial_matmul", "grouped_outer"), _product),
-    "grouped_matmul": lambda x: 2 * x.args[0].numel * x.type.shape[1],
-    "attention": lambda x: _attention(x.args[0], x.args[2], x, (1, 1)),
-    "attention_backward": lambda x: _attention(x.args[1], x.args[3], x, (3, 2)),
-    "linear_cross_entropy": lambda x: _head(x.args[0], x.args[1], 1 + sum(t is not None for t in x.types[1:3])),
-    "linear_cross_entropy_weight_grads": lambda x: _head(x.args[1], x.args[2], 1 + (x.types[0] is not None)),
-}
 
 
 def describe(executable: Executable, region: str) -> tuple[Subject, list[Subject]]:
@@ -63,7 +41,7 @@ def describe(executable: Executable, region: str) -> tuple[Subject, list[Subject
         # Without sizes, paths and line numbers, which differ between ranks and between checkouts.
         identity = (region, direction, subject.name, module, *sorted({origin.code for origin in origins}))
         seen[identity] += 1
-        products = [value.args[value.op.endswith("grads")].dtype for value in values if value.op in MATRIX_FLOPS]
+        products = [value.args[1].dtype for value in values if _matrix_flops(value) is not None]
         subjects.append(
             replace(
                 subject,
@@ -107,9 +85,16 @@ def _ir(values: Sequence[Value], names: Mapping[Value, str]) -> str:
     return "\n".join([*lines, *(assignment(value, names) for value in values)])
 
 
+def _matrix_flops(value: Value) -> Extent | None:
+    if value.op in ("matmul", "thin_matmul", "partial_matmul"):
+        return 2 * value.args[0].numel * value.args[1].shape[-1]
+    rule = LIBRARY[value.op].flops if value.op in LIBRARY else None
+    return apply_rule(rule, value) if rule else None
+
+
 def _flops(value: Value, count: Count) -> int:
-    if value.op in MATRIX_FLOPS:
-        return count((MATRIX_FLOPS[value.op](value),))
+    if (flops := _matrix_flops(value)) is not None:
+        return count((flops,))
     if kind_of(value) not in (Kind.INLINE, Kind.STORED) or value.op in ("store", "cast") or not value.args:
         return 0
     return count(value.args[0].shape if "reduce" in value.op else value.shape) * value.dtype.is_floating_point

@@ -23,9 +23,9 @@ from distfuse.capture.patterns import (
 from distfuse.compile import ops, pipeline, tensors
 from distfuse.compile.codegen import kernels as kernel_source
 from distfuse.compile.ir import Graph, TensorType, rebuild, with_args
+from distfuse.compile.library import LIBRARY
 from distfuse.compile.passes import linears, simplify, thin
 from distfuse.compile.pointwise import POINTWISE, Pointwise
-from distfuse.compile.runtime import executable
 from distfuse.compile.schedule import steps
 from distfuse.compile.verifying.evaluating import Evaluation
 from tests.support import DEVICE, TOLERANCE, assert_as_eager, data, indices, leaf, llama, tokens, train_step
@@ -270,10 +270,10 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("function", executable.LIBRARY, ids=lambda function: function.__name__)
-def test_verify_names_a_wrong_library_call(function, monkeypatch):
+@pytest.mark.parametrize("name", LIBRARY)
+def test_verify_names_a_wrong_library_call(name, monkeypatch):
     monkeypatch.setenv("DISTFUSE_VERIFY", "1")
-    result, program, arguments = CALLS[function.__name__]
+    function, (result, program, arguments) = LIBRARY[name].run, CALLS[name]
 
     @functools.wraps(function)
     def wrong(*args, **kwargs):
@@ -281,8 +281,8 @@ def test_verify_names_a_wrong_library_call(function, monkeypatch):
         results[result][..., -1] *= 1.2 if results[result].dtype == BF16 else 1.002
         return results
 
-    monkeypatch.setattr(executable, "LIBRARY", (*executable.LIBRARY, wrong))
-    line = first_line(program, arguments, f"library call {function.__name__} ")
+    monkeypatch.setitem(LIBRARY, name, dataclasses.replace(LIBRARY[name], run=wrong))
+    line = first_line(program, arguments, f"library call {name} ")
     assert re.search("dot_product_attention|cross_entropy|grouped_mm", line)
 
 

@@ -13,6 +13,8 @@ from distfuse.compile.codegen.kernels import NARROW_LIMIT, Kernel, index_bounds
 from distfuse.compile.extents import Extent, Polynomial, hint, render
 from distfuse.compile.ir import Value
 from distfuse.compile.layout import Layout, own_strides, through, views_of
+from distfuse.compile.library import LIBRARY
+from distfuse.compile.library.table import in_slots
 from distfuse.compile.schedule.steps import Launch, Schedule
 
 
@@ -143,7 +145,8 @@ class _Writer:
         return [*self.allocations(written), *lines]
 
     def call(self, value: Value) -> list[str]:
-        operands = [self.tensor(arg, known=value.op.startswith("attention")) for arg in value.args]
+        known = value.op in LIBRARY and LIBRARY[value.op].remembers_operands
+        operands = [self.tensor(arg, known) for arg in value.args]
         if value.op == "pack":
             return [f"{self.buffer(value)} = pack({', '.join(operands)})"]
         if value.op == "matmul":
@@ -157,10 +160,9 @@ class _Writer:
             arguments += [f"**{{{', '.join(keywords)}}}"] * bool(keywords)
             code = f"leaves({self.constant(value.attrs['target'], callee=True)}({', '.join(arguments)}))"
         else:
-            given = iter(operands)
-            arguments = [next(given) if present else "None" for present in value.attrs["slots"]]
+            arguments = [operand or "None" for operand in in_slots(operands, value.attrs["slots"])]
             arguments += [f"**{self.constant(value.attrs['options'])}", f"kernels={self.executor != 'reference'}"]
-            callee = f"verified({value.op!r}, {value.op}, {self.constant(value.origin)})" if self.verifies else value.op
+            callee = f"verified({value.op!r}, {self.constant(value.origin)})" if self.verifies else value.op
             code = f"{callee}({', '.join(arguments)})"
         items = self.items.get(value, [])
         lines = [

@@ -5,13 +5,22 @@ order [B, S, H, D]. A row that sees no key gives zeros, zero gradients and a log
 """
 
 import functools
+import itertools
 import math
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from distfuse.compile.errors import InvalidGraph
+from distfuse.compile.extents import Extent, Shape, product
+from distfuse.compile.ir import TensorType, Value
+from distfuse.compile.library.table import TOKEN_MAJOR, Labels, LibraryOp, private_autograd, register, widened
+from distfuse.compile.ops import same_shape
+from distfuse.compile.tensors import dense_strides
+from distfuse.compile.verifying.comparing import TOLERANCE
 from distfuse.internals import attention_api as api
 from distfuse.kernels import sparse_attention
 from distfuse.kernels.masks import Mask
@@ -267,7 +276,7 @@ def _math_forward(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     dtype = q.dtype
-    q, k, v = (x.to(torch.promote_types(dtype, torch.float32)) for x in (q, *_ungrouped(q, k, v)))
+    q, k, v = map(widened, (q, *_ungrouped(q, k, v)))
     with torch.autocast(q.device.type, enabled=False):
         weights, lse = _math_weights(q, k, mask, causal, scale)
         return (weights @ v).to(dtype), lse
@@ -277,10 +286,151 @@ def _math_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype, groups = q.dtype, k.shape[1]
-    grad, q, k, v = (x.to(torch.promote_types(dtype, torch.float32)) for x in (grad, q, *_ungrouped(q, k, v)))
+    grad, q, k, v = map(widened, (grad, q, *_ungrouped(q, k, v)))
     with torch.autocast(q.device.type, enabled=False):
         weights, _ = _math_weights(q, k, mask, causal, scale)
         d_weights = grad @ v.mT
         d_scores = weights * (d_weights - (weights * d_weights).sum(3, keepdim=True)) * scale
         dk, dv = _sum_groups(d_scores.mT @ q, groups), _sum_groups(weights.mT @ grad, groups)
         return (d_scores @ k).to(dtype), dk.to(dtype), dv.to(dtype)
+
+
+def _heads(q: Tensor, k: Tensor, mask: Tensor | None) -> Iterator[tuple[Any, Any, Tensor | None]]:
+    """For each head of keys in each sequence: the index of its queries, its own, and its mask."""
+    share = q.shape[1] // max(k.shape[1], 1)
+    for row, group in itertools.product(range(len(q)), range(k.shape[1])):
+        queries = row, slice(group * share, (group + 1) * share)
+        yield queries, (row, group), None if mask is None else mask.expand(*q.shape[:3], k.shape[2])[queries]
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, **_: Any
+) -> tuple[Tensor, Tensor]:
+    """The output and the weights."""
+    scores = widened(q @ k.mT) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    if causal:
+        scores = scores.masked_fill(q.new_ones(scores.shape[1:], dtype=torch.bool).triu(1), -math.inf)
+    blind = scores.isneginf().all(-1, keepdim=True)
+    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0).to(v.dtype)
+    return weights @ v, weights
+
+
+def _reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> list[Tensor]:
+    """Shares no code with the backends. Only backward reads the log-sum-exp, and its reference does not."""
+    out = q.new_empty(*q.shape[:3], v.shape[3])
+    for queries, keys, hiding in _heads(q, k, mask):
+        out[queries] = _attend(q[queries], k[keys], v[keys], hiding, **options)[0]
+    return [out, q.new_zeros(q.shape[:3])]
+
+
+def _backward_reference(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, _out: Tensor, _lse: Tensor, mask: Tensor | None, **options: Any
+) -> list[Tensor]:
+    dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+    for queries, keys, hiding in _heads(q, k, mask):
+        with private_autograd():
+            leaves = [x.detach().requires_grad_() for x in (q[queries], k[keys], v[keys])]
+            out = _attend(leaves[0], leaves[1], leaves[2], hiding, **options)[0]
+            dq[queries], dk[keys], dv[keys] = torch.autograd.grad(out, leaves, grad[queries])
+    return [dq, dk, dv]
+
+
+def _backward_doubt(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, _lse: Tensor, mask: Tensor | None, **options: Any
+) -> list[Tensor]:
+    """How far a fused kernel's roundings may move each gradient, which is far where its terms cancel.
+
+    Such a kernel rounds the weights, their gradients and each head's part of a sum, and it takes each row's
+    `sum(grad * out)` from the rounded output.
+    """
+
+    def of_product(a: Tensor, b: Tensor) -> Tensor:
+        return (a.square() @ b.square()).sqrt() + (a @ b).abs()
+
+    dq, dk, dv = (widened(x.new_zeros(x.shape)) for x in (q, k, v))
+    scale = abs(q.shape[-1] ** -0.5 if options["scale"] is None else options["scale"])
+    for queries, keys, hiding in _heads(q, k, mask):
+        own_q, own_k, own_v, own_grad = map(widened, (q[queries], k[keys], v[keys], grad[queries]))
+        weights, terms = _attend(own_q, own_k, own_v, hiding, **options)[1], own_grad * out[queries]
+        of_scores = weights * (own_grad @ own_v.T - terms.sum(-1, keepdim=True)) * scale
+        shifts = weights * terms.norm(dim=-1, keepdim=True) * scale
+        dq[queries] = of_product(of_scores, own_k) + (shifts @ own_k).abs()
+        dk[keys] = (of_product(of_scores.mT, own_q) + (shifts.square().mT @ own_q.square()).sqrt()).sum(0)
+        dv[keys] = of_product(weights.mT, own_grad).sum(0)
+    return [x * (TOLERANCE[out.dtype] / 8) for x in (dq, dk, dv)]
+
+
+def _check(q: Value, k: Value, v: Value, *_mask: Any, **_options: Any) -> None:
+    fit = q.rank == k.rank == v.rank == 4 and q.dtype == k.dtype == v.dtype and same_shape(k.shape[:3], v.shape[:3])
+    if not (fit and same_shape((q.shape[0], q.shape[3]), (k.shape[0], k.shape[3]))):
+        raise InvalidGraph(f"attention needs [batch, heads, length, size] operands that agree, not {q}, {k} and {v}")
+
+
+def _check_backward(grad: Value, q: Value, k: Value, v: Value, out: Value, *_rest: Any, **_options: Any) -> None:
+    _check(q, k, v)
+    if not same_shape(grad.shape, out.shape):
+        raise InvalidGraph(f"attention's output is {out}, but its gradient is {grad}")
+
+
+def _results(q: Value, _k: Value, v: Value, _mask: Value | None, **_options: Any) -> list[TensorType]:
+    wide = torch.promote_types(q.dtype, torch.float32)
+    return [TensorType((*q.shape[:3], v.shape[3]), q.dtype), TensorType(q.shape[:3], wide)]
+
+
+def _backward_layouts(*operands: Value, **_options: Any) -> list[Shape | None]:
+    out, lse = dense_strides(operands[4].shape, TOKEN_MAJOR), dense_strides(operands[5].shape)
+    return [out, None, None, None, out, lse, None]
+
+
+def _flops(q: Value, v: Value, passes: tuple[int, int], causal: bool) -> Extent:
+    """`passes` counts the products over the heads of q and k, and over those of v. Causal ones skip half."""
+    return (
+        (1 if causal else 2) * product((*q.shape[:3], v.shape[2])) * (passes[0] * q.shape[3] + passes[1] * v.shape[3])
+    )
+
+
+def _sharding(*operands: Value | None, **_options: Any) -> list[Labels]:
+    """By sequences and by heads. A mask, or a single group of keys, may be the same for all of either."""
+    shapes = [x.shape for x in operands if x]
+    batch, heads = shapes[0][:2]
+    return [*([0 if x[0] == batch else None, 1 if x[1] != 1 or heads == 1 else None] for x in shapes), [0, 1]]
+
+
+def _backward_sharding(*operands: Value | None, **_options: Any) -> list[Labels]:
+    """The gradients of a single group of keys are sums over all heads."""
+    labels = _sharding(*operands)
+    return labels if labels[2][1] is not None else [own[:1] for own in labels]
+
+
+_OPTIONS = "*, bool causal, float scale, bool varying"
+ATTENTION = register(
+    LibraryOp(
+        f"Tensor q, Tensor k, Tensor v, Tensor? mask, {_OPTIONS}",
+        run=attention,
+        reference=_reference,
+        results=_results,
+        check=_check,
+        layouts=lambda *operands, **_: [None] * len(operands),
+        flops=lambda q, k, v, mask, causal, **_: _flops(q, v, (1, 1), causal),
+        sharding=_sharding,
+        # Backends differ in the log-sum-exp of a hidden row. A wrong one shows in backward.
+        undefined=lambda *_, **__: {1: slice(None)},
+        remembers_operands=True,
+    )
+)
+ATTENTION_BACKWARD = register(
+    LibraryOp(
+        f"Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? mask, {_OPTIONS}",
+        run=attention_backward,
+        reference=_backward_reference,
+        results=lambda grad, q, k, v, *_, **__: [TensorType(x.shape, x.dtype) for x in (q, k, v)],
+        check=_check_backward,
+        layouts=_backward_layouts,
+        flops=lambda grad, q, k, v, *_, causal, **__: _flops(q, v, (3, 2), causal),
+        sharding=_backward_sharding,
+        doubt=_backward_doubt,
+        remembers_operands=True,
+    )
+)

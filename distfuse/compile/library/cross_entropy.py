@@ -8,6 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from distfuse.compile.library.table import widened
+
+_MOST_REFERENCE_LOGITS = 2**25
+
 
 class Targets(NamedTuple):
     """For each row: whether it is scored, its label, and its share in a mean. The last two are 0 if it is ignored."""
@@ -28,7 +32,7 @@ def targets_of(labels: Tensor, class_weight: Tensor | None, ignore_index: int) -
 
 def shaped(logits: Tensor, scale: float, softcap: float) -> Tensor:
     """`scale * logits` in at least fp32, soft-capped unless `softcap` is zero."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = widened(logits)
     return softcap * torch.tanh(logits * (scale / softcap)) if softcap else logits * scale
 
 
@@ -85,3 +89,9 @@ def _masses(targets: Targets, smoothing: float, dtype: torch.dtype) -> tuple[Ten
     weights = targets.class_weight
     elsewhere = smoothing * weights.mean() if smoothing and weights is not None else smoothing
     return targets.shares.to(dtype) * (1 - smoothing), elsewhere
+
+
+def reference_chunks(tokens: int, classes: int) -> list[slice]:
+    """Runs of rows whose logits need little memory even in float64."""
+    step = max(1, _MOST_REFERENCE_LOGITS // classes)
+    return [slice(start, start + step) for start in range(0, tokens, step)]

@@ -10,6 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from distfuse.compile.errors import InvalidGraph
+from distfuse.compile.ir import TensorType, Value
+from distfuse.compile.library.table import LibraryOp, register
+from distfuse.compile.ops import same_shape
 from distfuse.kernels import grouped
 
 # torch's kernel works in tiles of 128 and more, most of which an adapter's rank would leave empty.
@@ -24,10 +28,7 @@ def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor, *, transposed: boo
         return (F.grouped_mm(_aligned(x), _aligned(right), offs=ends),)
     if kernels and x.dtype != torch.float64 and x.numel() and matrices.numel():
         return (grouped.multiply(_aligned(x), _aligned(matrices), _aligned(ends), transposed),)
-    out = x.new_zeros(len(x), right.shape[2])
-    for rows, matrix in zip(_groups(ends), right):
-        out[rows] = x[rows] @ matrix
-    return (out,)
+    return _matmul_by_loop(x, matrices, ends, transposed=transposed)
 
 
 def grouped_outer(x: Tensor, y: Tensor, ends: Tensor, *, kernels: bool) -> tuple[Tensor]:
@@ -36,6 +37,18 @@ def grouped_outer(x: Tensor, y: Tensor, ends: Tensor, *, kernels: bool) -> tuple
         return (F.grouped_mm(_aligned(x).T, _aligned(y), offs=ends),)
     if kernels and x.dtype != torch.float64 and x.numel() and y.numel():
         return (grouped.outer(_aligned(x), _aligned(y), _aligned(ends)),)
+    return _outer_by_loop(x, y, ends)
+
+
+def _matmul_by_loop(x: Tensor, matrices: Tensor, ends: Tensor, *, transposed: bool) -> tuple[Tensor]:
+    right = matrices.mT if transposed else matrices
+    out = x.new_zeros(len(x), right.shape[2])
+    for rows, matrix in zip(_groups(ends), right):
+        out[rows] = x[rows] @ matrix
+    return (out,)
+
+
+def _outer_by_loop(x: Tensor, y: Tensor, ends: Tensor) -> tuple[Tensor]:
     return (torch.stack([x[rows].T @ y[rows] for rows in _groups(ends)]),)
 
 
@@ -56,3 +69,38 @@ def _aligned(x: Tensor) -> Tensor:
 
 def _groups(ends: Tensor) -> list[slice]:
     return [slice(*bounds) for bounds in itertools.pairwise([0, *ends.tolist()])]
+
+
+def _check_matmul(x: Value, matrices: Value, ends: Value, *, transposed: bool) -> None:
+    groups, inner = matrices.shape[0], matrices.shape[2 if transposed else 1]
+    if not same_shape((*ends.shape, *x.shape[1:]), (groups, inner)) or ends.dtype != torch.int32:
+        raise InvalidGraph(f"rows of {x} that end at {ends} cannot be multiplied by {matrices}")
+
+
+def _check_outer(x: Value, y: Value, ends: Value) -> None:
+    if not (x.rank == y.rank == 2 and same_shape(x.shape[:1], y.shape[:1])) or ends.dtype != torch.int32:
+        raise InvalidGraph(f"{x} and {y} are not the same rows, in groups that end at {ends}")
+
+
+GROUPED_MATMUL = register(
+    LibraryOp(
+        "Tensor x, Tensor matrices, Tensor ends, *, bool transposed",
+        run=grouped_matmul,
+        reference=_matmul_by_loop,
+        results=lambda x, w, ends, transposed: [TensorType((x.shape[0], w.shape[1 if transposed else 2]), x.dtype)],
+        check=_check_matmul,
+        flops=lambda x, w, ends, transposed: 2 * x.numel * w.shape[1 if transposed else 2],
+        sharding=lambda *_, transposed: [[None, "k"], [None, *("nk" if transposed else "kn")], [], [None, "n"]],
+        undefined=lambda x, w, ends, transposed: {0: slice(int(ends[-1]), None)} if len(ends) else {},
+    )
+)
+GROUPED_OUTER = register(
+    LibraryOp(
+        "Tensor x, Tensor y, Tensor ends",
+        run=grouped_outer,
+        reference=_outer_by_loop,
+        results=lambda x, y, ends: [TensorType((ends.shape[0], x.shape[1], y.shape[1]), x.dtype)],
+        check=_check_outer,
+        flops=lambda x, y, ends: 2 * x.numel * y.shape[1],
+    )
+)

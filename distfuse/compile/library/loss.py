@@ -2,11 +2,18 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from distfuse.compile.errors import InvalidGraph
+from distfuse.compile.extents import Extent
+from distfuse.compile.ir import TensorType, Value
 from distfuse.compile.library import cross_entropy as formula
+from distfuse.compile.library.table import LibraryOp, private_autograd, register, widened
+from distfuse.compile.ops import same_shape
 from distfuse.compile.runtime.memory import send_to_host
 from distfuse.kernels.cross_entropy import LossOptions, cross_entropy
 
@@ -17,7 +24,7 @@ ROW_TILE = 128
 WORTH_A_SYNC = 2**38
 
 # Through torch ops, a logit costs a few fp32 temporaries.
-_REFERENCE_BYTES_PER_LOGIT = 16
+_TORCH_BYTES_PER_LOGIT = 16
 
 # A typical probability over a large vocabulary is subnormal in fp16, so the stored gradient is scaled up by this.
 _FP16_GAIN = 256.0
@@ -89,7 +96,7 @@ def _run(
     tokens, classes = len(labels), len(weight)
     kernels = kernels and hidden.dtype != torch.float64
     stride = _round_up(classes, 64)
-    bytes_per_logit = hidden.element_size() if kernels else _REFERENCE_BYTES_PER_LOGIT
+    bytes_per_logit = hidden.element_size() if kernels else _TORCH_BYTES_PER_LOGIT
     most_rows = max(1, CHUNK_BYTES * (1 + wanted[1]) // (stride * bytes_per_logit * ROW_TILE)) * ROW_TILE
     # Sized before ignored tokens are dropped, so that the allocator sees the same request at every step.
     scratch = hidden.new_empty(min(most_rows, _round_up(tokens, ROW_TILE)), stride)
@@ -233,3 +240,83 @@ def _aligned(vector: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def _reference(
+    upstream: Tensor | None,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    class_weight: Tensor | None,
+    *,
+    ignore_index: int,
+    smoothing: float,
+    scale: float,
+    softcap: float,
+    hidden_grad: bool = False,
+    weight_grad: bool,
+    bias_grad: bool,
+) -> list[Tensor | None]:
+    """By torch's own cross-entropy and autograd, so that a mistake in our formula shows."""
+    head, wanted = (hidden, weight, bias), (hidden_grad, weight_grad, bias_grad)
+    leaves: list[Any] = [x if x is None else x.detach().requires_grad_(needed) for x, needed in zip(head, wanted)]
+    totals = [widened(torch.zeros_like(x)) if x is not None and x.requires_grad else None for x in leaves]
+    losses = widened(hidden.new_empty(len(hidden)))
+    class_weight = None if class_weight is None else class_weight.to(losses.dtype)
+    for rows in formula.reference_chunks(len(hidden), len(weight)):
+        with private_autograd():
+            z = formula.shaped(F.linear(leaves[0][rows], *leaves[1:]), scale, softcap)
+            options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": smoothing, "reduction": "none"}
+            part = F.cross_entropy(z, labels[rows], class_weight, **options)
+            if part.requires_grad:
+                part.backward(torch.ones_like(part) if upstream is None else upstream[rows].to(part.dtype))
+        losses[rows] = part.detach()
+        for total, leaf in zip(totals, leaves):
+            if total is not None:
+                total += leaf.grad
+                leaf.grad = None
+    return [losses, *totals]
+
+
+def _check(hidden: Value, weight: Value, *_rest: Any, **_options: Any) -> None:
+    if hidden.rank != 2 or not same_shape(hidden.shape[1:], weight.shape[1:]):
+        raise InvalidGraph(f"a head of {weight} does not fit {hidden}")
+
+
+def _results(hidden: Value, weight: Value, *_rest: Any, **options: Any) -> list[TensorType | None]:
+    return [
+        TensorType(hidden.shape[:1], torch.float32),
+        TensorType(hidden.shape, hidden.dtype) if options.get("hidden_grad") else None,
+        TensorType(weight.shape, torch.float32) if options["weight_grad"] else None,
+        TensorType(weight.shape[:1], torch.float32) if options["bias_grad"] else None,
+    ]
+
+
+def _flops(hidden: Value, weight: Value, *_rest: Any, **options: Any) -> Extent:
+    return 2 * (1 + options.get("hidden_grad", False) + options["weight_grad"]) * hidden.shape[0] * weight.numel
+
+
+_HEAD = (
+    "Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? class_weight, *, int ignore_index, "
+    "float smoothing, float scale, float softcap, bool weight_grad, bool bias_grad"
+)
+register(
+    LibraryOp(
+        f"{_HEAD}, bool hidden_grad",
+        run=linear_cross_entropy,
+        reference=lambda *operands, **options: _reference(None, *operands, **options),
+        results=_results,
+        check=_check,
+        flops=_flops,
+    )
+)
+register(
+    LibraryOp(
+        f"Tensor upstream, {_HEAD}",
+        run=linear_cross_entropy_weight_grads,
+        reference=lambda *operands, **options: _reference(*operands, **options)[2:],
+        results=lambda upstream, *operands, **options: _results(*operands, **options)[2:],
+        flops=lambda upstream, *operands, **options: _flops(*operands, **options),
+    )
+)

@@ -1,3 +1,3 @@
 """From a functional graph of aten ops to the IR. Importing the modules below fills the table."""
 
-from distfuse.compile.lowering import arithmetic, coarse, indexing, movement, reductions  # noqa: F401
+from distfuse.compile.lowering import arithmetic, indexing, movement, reductions  # noqa: F401

@@ -16,10 +16,7 @@ from torch import Tensor
 
 from distfuse.compile import ops
 from distfuse.compile.codegen.kernels import Kernel
-from distfuse.compile.library.attention import attention, attention_backward
-from distfuse.compile.library.grouped import grouped_matmul, grouped_outer
-from distfuse.compile.library.loss import linear_cross_entropy, linear_cross_entropy_weight_grads
-from distfuse.compile.library.softmax import softmax_statistics
+from distfuse.compile.library import LIBRARY
 from distfuse.compile.pipeline import Plan, generate
 from distfuse.compile.runtime.building import start_building, wait_for
 from distfuse.compile.runtime.memory import SizeClassAllocator, check_shape, conform, pack, realign
@@ -34,10 +31,6 @@ from distfuse.kernels.binary import Binary, function_from_source
 from distfuse.kernels.interpreter import interpret
 
 Run = Callable[[list[Any], Sequence[int]], list[Any]]
-LIBRARY = (
-    *(attention, attention_backward, grouped_matmul, grouped_outer),
-    *(linear_cross_entropy, linear_cross_entropy_weight_grads, softmax_statistics),
-)
 
 # For a profiler: the executables that there are, and whom to tell of new ones.
 LIVING: weakref.WeakSet[Executable] = weakref.WeakSet()
@@ -86,7 +79,8 @@ class Executable:
         empty = empty_on_current_gpu if device.type == "cuda" else empty_anywhere
         wide = functools.cache(lambda: Executable(generate(plan.schedule, plan.target, wide=True), device))
         names: dict[str, Any] = {
-            **{function.__name__: function for function in (*LIBRARY, check_shape, conform, pack, realign)},
+            **{name: op.run for name, op in LIBRARY.items()},
+            **{function.__name__: function for function in (check_shape, conform, pack, realign)},
             **{f"kernel{number}": kernel for number, kernel in enumerate(kernels)},
             "torch": torch,
             "marked": marked,

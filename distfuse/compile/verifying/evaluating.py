@@ -23,10 +23,12 @@ from torch import Tensor
 from distfuse.compile import ops, tensors
 from distfuse.compile.extents import Polynomial, evaluate
 from distfuse.compile.ir import Graph, Value
+from distfuse.compile.library import LIBRARY
+from distfuse.compile.library.grouped import GROUPED_MATMUL, GROUPED_OUTER
+from distfuse.compile.library.table import apply_rule
 from distfuse.compile.lowering.table import is_quantized
 from distfuse.compile.runtime.memory import conform
 from distfuse.compile.runtime.reference import MEANINGS
-from distfuse.compile.verifying.definitions import DEFINITIONS, grouped_matmul, grouped_outer
 from distfuse.internals.torch_api import tree_leaves
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -36,10 +38,12 @@ def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool =
     return [part.narrow(dim, 0, k) if x.dim() else part for part in x.sort(dim=dim, descending=largest, stable=True)]
 
 
-def _grouped(a: Tensor, b: Tensor, offs: Tensor, bias: None = None, out_dtype: Any = None) -> list[Tensor]:
+def _grouped(a: Tensor, b: Tensor, offs: Tensor, bias: None = None, out_dtype: Any = None) -> Sequence[Any]:
     if a.dim() == 3:
         return [_grouped(b.T, a.mT, offs)[0].T] if b.dim() == 2 else [a @ b]
-    return grouped_outer(a.T, b, offs) if b.dim() == 2 else grouped_matmul(a, b, offs, transposed=False)
+    if b.dim() == 2:
+        return GROUPED_OUTER.reference(a.T, b, offs)
+    return GROUPED_MATMUL.reference(a, b, offs, transposed=False)
 
 
 # Calls that rewrites replace, and that torch leaves open or cannot do in float64.
@@ -91,9 +95,8 @@ class Evaluation:
         name, attrs = value.op, {key: self.concrete(x) for key, x in value.attrs.items() if key != "exact"}
         if name == "call":
             return self._call(value, operands)
-        if name in DEFINITIONS:
-            given = iter(operands)
-            return DEFINITIONS[name](*(next(given) if slot else None for slot in attrs["slots"]), **attrs["options"])
+        if name in LIBRARY:
+            return apply_rule(LIBRARY[name].reference, value, operands)
         if (number := self._number(value)) is not None:
             scalar = torch.full((), self.concrete(number), dtype=_widened(value.dtype), device=self.device)
             return scalar.expand(self.concrete(value.shape))

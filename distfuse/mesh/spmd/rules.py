@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from distfuse.compile.extents import Shape, product
 from distfuse.compile.ir import Value
+from distfuse.compile.library import LIBRARY
+from distfuse.compile.library.table import Labels, apply_rule
 from distfuse.compile.pointwise import POINTWISE
 from distfuse.mesh.spmd.placements import Shard, Shards, fits, quotient
 
 RESULT = -1
-Labels = Sequence[Hashable]
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,11 @@ class Strategy:
 def _labels(value: Value) -> list[Labels] | None:
     """As in an einsum, for each operand and then the result. A dimension labelled None must be whole."""
     op, attrs, args = value.op, value.attrs, value.args
-    if op.startswith("attention"):
-        batch, heads = args[0].shape[:2]
-        # A mask, or a single group of keys, may be the same for every head.
-        labels: list[Labels] = [
-            [0 if x.shape[0] == batch else None, 1 if x.shape[1] != 1 or heads == 1 else None] for x in args
-        ]
-        grouped = op == "attention_backward" and labels[2][1] is None
-        labels.append([0, 1])
-        return [[own[0], None if grouped else own[1]] for own in labels]
-    if op == "grouped_matmul":
-        return [[None, "k"], [None, *("nk" if attrs["options"]["transposed"] else "kn")], [], [None, "n"]]
-    if op == "item" and args[0].op.startswith(("attention", "grouped_matmul")):
-        return [[0, 1], [0, 1]]
-    if op in ("call", "item") or not args:
+    if op in LIBRARY and (rule := LIBRARY[op].sharding):
+        return apply_rule(rule, value)
+    if op == "item" and (of_call := _labels(args[0])):
+        return [range(len(of_call[-1]))] * 2
+    if op in ("call", "item", *LIBRARY) or not args:
         return None
     dims = list(range(value.rank))
     if op in POINTWISE or op in ("cast", "bitcast", "store"):

@@ -9,6 +9,7 @@ from typing import Any
 from distfuse.compile import ops, tensors
 from distfuse.compile.extents import Extent
 from distfuse.compile.ir import Graph, TensorType, Value, located, with_args
+from distfuse.compile.library import LIBRARY
 from distfuse.mesh.spmd import exchange
 from distfuse.mesh.spmd.merging import ALL_REDUCE, merge_all_reduces
 from distfuse.mesh.spmd.placements import Mesh, Placement, Shard, disjoint, quotient
@@ -97,10 +98,10 @@ class _Builder:
     def _same_op(self, value: Value, args: Sequence[Value], placement: Placement) -> Value:
         if not args or value.op == "call":
             return with_args(value, args)
-        # Its terms may have to be combined, so a grouped product stands for its one result.
-        if value.op == "grouped_matmul":
+        # Its terms may have to be combined, so a library op with one result stands for that result.
+        if value.op in LIBRARY and len(value.types) == 1:
             return ops.item(ops.OPS[value.op].build(*args, **value.attrs), index=0)
-        if value.op == "item" and value.args[0].op == "grouped_matmul":
+        if value.op == "item" and value.args[0].op in LIBRARY and len(value.args[0].types) == 1:
             return args[0]
         attrs = dict(value.attrs)
         if "shape" in attrs:

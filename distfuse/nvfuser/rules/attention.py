@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from distfuse.compile import library_ops, ops, tensors
+from distfuse.compile import ops, tensors
 from distfuse.compile.extents import Shape, hint, product
 from distfuse.compile.ir import HALVES, TensorType, Value
+from distfuse.compile.library.attention import ATTENTION, ATTENTION_BACKWARD
 from distfuse.compile.tensors import add, apply, div, mul, positions, reduce, sub, to, transpose, view, where
 from distfuse.internals.dropout_api import flash_dropout_backward, flash_dropout_forward
 from distfuse.nvfuser.definition import Ref, Typed
@@ -174,8 +175,7 @@ def sdpfa_fwd(
     elif p or (bias and at.device.type == "cuda" and not _aligned(at, q)):
         results = _spelled_forward(at, (q, k, v), bias, p, options)
     else:
-        call = library_ops.attention(q, k, v, *[bias] if bias else [], options=options)
-        results = [ops.item(call, index=0), ops.item(call, index=1), *_state(tensors.full((), 0, torch.int64))]
+        results = [*ATTENTION(q, k, v, bias, **options), *_state(tensors.full((), 0, torch.int64))]
     out = _laid_out_as(at, results[0], (*query.shape[:-1], value.shape[-1]), query)
     return [out, view(results[1], query.shape[:-1]), *results[2:]]
 
@@ -221,8 +221,7 @@ def sdpfa_bwd(
     _, q, k, v, *_ = operands
     options, p = _options(at, q, k, is_causal, scale), _probability(at, dropout_p)
     if not p:
-        call = library_ops.attention_backward(*operands, options=options)
-        results = [ops.item(call, index=index) for index in range(3)]
+        results = ATTENTION_BACKWARD(*operands, None, **options)
     else:
         need(philox_seed and philox_offset, "with dropout, pass the philox_seed and philox_offset that sdpfa_fwd gave")
         assert philox_seed is not None

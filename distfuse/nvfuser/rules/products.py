@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from distfuse.compile import library_ops, ops, tensors
+from distfuse.compile import ops, tensors
 from distfuse.compile.extents import product
 from distfuse.compile.ir import HALVES, Graph, TensorType, Value
 from distfuse.compile.layout import natural_strides
+from distfuse.compile.library.grouped import GROUPED_MATMUL, GROUPED_OUTER
 from distfuse.compile.tensors import apply, transpose, view
 from distfuse.nvfuser.definition import Ref, Typed
 from distfuse.nvfuser.dtypes import DataType, category
@@ -102,9 +103,9 @@ def grouped_mm(at: Context, mat1: Value, mat2: Value, offsets: Value) -> Value:
     rows = mat1.shape[0] if mat2.rank == 3 else mat2.shape[mat1.rank - 2]
     ends = tensors.to(apply("minimum", apply("maximum", offsets, 0, dtype=torch.int64), rows), torch.int32)
     if mat1.rank == mat2.rank:
-        return ops.item(library_ops.grouped_outer(transpose(mat1), mat2, ends), index=0)
+        return GROUPED_OUTER(transpose(mat1), mat2, ends)[0]
     x, matrices = (mat1, mat2) if mat2.rank == 3 else (transpose(mat2), transpose(mat1))
     transposed = natural_strides(Graph.of([], [matrices]))[matrices][1] == 1
     matrices = transpose(matrices) if transposed else matrices
-    y = ops.item(library_ops.grouped_matmul(x, matrices, ends, options={"transposed": transposed}), index=0)
+    (y,) = GROUPED_MATMUL(x, matrices, ends, transposed=transposed)
     return y if mat2.rank == 3 else transpose(y)
