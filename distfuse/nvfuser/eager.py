@@ -9,26 +9,17 @@ import torch
 from torch import Tensor
 
 from distfuse.compile import ops
+from distfuse.compile.evaluator import meaning
 from distfuse.compile.ir import Graph, Value, rebuild
 from distfuse.compile.layout import own_strides
-from distfuse.compile.runtime.reference import MEANINGS
 from distfuse.compile.tensors import dense_strides
 
 
 def evaluate(op: str, dtype: torch.dtype, device: Any, attrs: Sequence[Sequence[Any]], *operands: Any) -> Tensor:
     """One op of the IR, rounded to its dtype."""
-    options = {name: value for name, value in attrs if name != "exact"}
-    if op == "constant":
-        return torch.full((), options["value"], dtype=dtype, device=device)
-    if op == "from_host":
+    if op == "from_host":  # Its operand may be a Python number.
         return torch.full((), operands[0], dtype=dtype, device=device)
-    if op == "iota":
-        return torch.arange(options["size"], device=device)
-    if op == "bitcast":
-        return operands[0].view(dtype)
-    if op == "store":
-        return operands[0].clone()
-    return (torch.matmul if op == "matmul" else MEANINGS[op])(*operands, **options).to(dtype)
+    return meaning(op, operands, {name: attr for name, attr in attrs}, device).to(dtype, copy=op == "store")
 
 
 _EVALUATE = ops.Foreign(evaluate)

@@ -21,17 +21,15 @@ import torch
 from torch import Tensor
 
 from distfuse.compile import ops, tensors
-from distfuse.compile.extents import Polynomial, evaluate
+from distfuse.compile.evaluator import FLOATS, Evaluator, held_as
+from distfuse.compile.extents import Polynomial
 from distfuse.compile.ir import Graph, Value
 from distfuse.compile.library import LIBRARY
 from distfuse.compile.library.grouped import GROUPED_MATMUL, GROUPED_OUTER
 from distfuse.compile.library.table import apply_rule
 from distfuse.compile.lowering.table import is_quantized
 from distfuse.compile.runtime.memory import conform
-from distfuse.compile.runtime.reference import MEANINGS
 from distfuse.internals.torch_api import tree_leaves
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Tensor]:
@@ -58,12 +56,12 @@ _CALLS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Evaluation:
+class Evaluation(Evaluator):
     """One run. Afterwards `narrow` has the dtypes of the calls that could run only in their own."""
 
     def __init__(self, sizes: Mapping[str, int], device: torch.device, dtype: torch.dtype = torch.float64) -> None:
-        self.sizes = defaultdict(lambda: 1, sizes)  # What tiling would cut into partial results is one part.
-        self.device, self.dtype = device, dtype
+        # What tiling would cut into partial results is one part.
+        super().__init__(defaultdict(lambda: 1, sizes), device, dtype, rounds=False)
         self.narrow: set[torch.dtype] = set()
         self._numbers: dict[Value, Any] = {}
         self._draws: Counter[object] = Counter()
@@ -73,56 +71,26 @@ class Evaluation:
         self, graph: Graph, inputs: Sequence[Any], observe: Callable[[Value, Any], None] = lambda *_: None
     ) -> list[Tensor | None]:
         known: dict[Value, Any] = dict(zip(graph.inputs, inputs, strict=True))
-        last_use = {arg: value for value in graph.values for arg in value.args} | dict.fromkeys(graph.outputs)
-        for value in graph.values[len(graph.inputs) :]:
-            # Inputs are widened at each use, so that no weight is held in float64 from forward to backward.
-            known[value] = self._held(self._compute(value, [self._held(known[arg]) for arg in value.args]))
+        for value in self.run(graph.values[len(graph.inputs) :], known, graph.outputs):
             observe(value, known[value])
-            for arg in value.args:
-                if last_use[arg] is value:
-                    known.pop(arg, None)
-        return [None if output.op == "call" else self._held(known[output]) for output in graph.outputs]
+        return [None if output.op == "call" else self.held(known[output]) for output in graph.outputs]
 
-    def concrete(self, attr: Any) -> Any:
-        if isinstance(attr, tuple):
-            return tuple(map(self.concrete, attr))
-        return evaluate(attr, self.sizes) if isinstance(attr, Polynomial) else attr
-
-    def _held(self, x: Any) -> Any:
-        return x.to(_widened(x.dtype, self.dtype)) if isinstance(x, Tensor) else x
-
-    def _compute(self, value: Value, operands: list[Any]) -> Any:
-        name, attrs = value.op, {key: self.concrete(x) for key, x in value.attrs.items() if key != "exact"}
-        if name == "call":
+    def compute(self, value: Value, operands: list[Any]) -> Any:
+        if value.op == "call":
             return self._call(value, operands)
-        if name in LIBRARY:
-            return apply_rule(LIBRARY[name].reference, value, operands)
+        if value.op in LIBRARY:
+            return apply_rule(LIBRARY[value.op].reference, value, operands)
+        if value.op == "item":
+            return operands[0][value.attrs["index"]]
         if (number := self._number(value)) is not None:
-            scalar = torch.full((), self.concrete(number), dtype=_widened(value.dtype), device=self.device)
+            scalar = torch.full((), self.concrete(number), dtype=_in_float64(value.dtype), device=self.device)
             return scalar.expand(self.concrete(value.shape))
-        match name:
-            case "item":
-                return operands[0][attrs["index"]]
-            case "iota":
-                return torch.arange(attrs["size"], device=self.device)
-            case "cast":
-                return operands[0].to(_widened(value.dtype, self.dtype))
-            case "bitcast":
-                return operands[0].to(value.args[0].dtype).view(value.dtype)
-            case "from_host":
-                return operands[0].to(self.device)
-            case "store":
-                return operands[0]
-            case "pack" | "assemble":
-                return torch.cat(operands, attrs["dim"])
-            case "matmul":
-                return operands[0] @ operands[1]
-            case "uniform" if operands[0].numel():
-                operands[0] = self._seed_in_place_of(operands[0], value)
-            case "scatter" if not attrs["accumulate"]:
-                operands[1] = _last_of_equal_indices(*operands)
-        result = MEANINGS[name](*operands, **attrs).to(_widened(value.dtype, self.dtype))
-        return result[None] if "parts" in attrs else result
+        if value.op == "uniform" and operands[0].numel():
+            operands[0] = self._seed_in_place_of(operands[0], value)
+        elif value.op == "scatter" and not value.attrs["accumulate"]:
+            operands[1] = _last_of_equal_indices(*operands)
+        result = super().compute(value, operands)
+        return result[None] if "parts" in value.attrs else result
 
     def _number(self, value: Value) -> Any:
         """The constant that fills a value. Casts do round those, as `simplify` folds them with their rounding."""
@@ -157,13 +125,13 @@ class Evaluation:
             # Another library's kernel might not even look at the dtype, and a view as another dtype reads bits.
             if (torchs or target in _CALLS) and target != "aten.view.dtype":
                 try:
-                    return self._run(function, value, [x.to(_widened(x.dtype)) for x in operands], _widened)
+                    return self._invoke(function, value, [x.to(_in_float64(x.dtype)) for x in operands], _in_float64)
                 except RuntimeError:
                     pass  # It takes no float64. Any other failure comes again below.
-            self.narrow.update(x.dtype for x in (*value.args, *value.types) if x and x.dtype in _FLOATS)
-            return self._run(function, value, [x.to(arg.dtype) for x, arg in zip(operands, value.args)], lambda x: x)
+            self.narrow.update(x.dtype for x in (*value.args, *value.types) if x and x.dtype in FLOATS)
+            return self._invoke(function, value, [x.to(arg.dtype) for x, arg in zip(operands, value.args)], lambda x: x)
 
-    def _run(
+    def _invoke(
         self, function: Callable[..., Any], value: Value, operands: list[Tensor], dtype_for: Callable[..., torch.dtype]
     ) -> list[Any]:
         def argument(template: Any) -> Any:
@@ -182,7 +150,7 @@ class Evaluation:
     def _stand_in(self, shape: Any, dtype: torch.dtype, operands: Sequence[Tensor]) -> Tensor:
         """The operands' elements, repeated or folded to fit: roughly as if all ranks held this one's data."""
         shape = self.concrete(shape)
-        total = torch.zeros(count := math.prod(shape), dtype=_widened(dtype, self.dtype), device=self.device)
+        total = torch.zeros(count := math.prod(shape), dtype=held_as(dtype, self.floats), device=self.device)
         for x in operands:
             if count and x.numel() and x.dtype == total.dtype:
                 folds = -(-x.numel() // count)
@@ -191,8 +159,8 @@ class Evaluation:
         return total.view(shape)
 
 
-def _widened(dtype: torch.dtype, to: torch.dtype = torch.float64) -> torch.dtype:
-    return to if dtype in _FLOATS else to.to_complex() if dtype.is_complex else dtype
+def _in_float64(dtype: torch.dtype) -> torch.dtype:
+    return held_as(dtype, torch.float64)
 
 
 def _last_of_equal_indices(table: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distfuse.compile.evaluator import reduce
 from distfuse.compile.ir import Value
 from distfuse.compile.ops import Kind, kind_of
 from distfuse.compile.pointwise import POINTWISE
-from distfuse.compile.runtime.reference import MEANINGS, reference_results
+from distfuse.compile.runtime.reference import reference_results
 from distfuse.compile.schedule.steps import Fusion, Launch
 from distfuse.compile.verifying.comparing import TOLERANCE, fault, off
 
@@ -26,7 +27,7 @@ def verifier(launch: Launch, name: str, symbols: Sequence[str], device: torch.de
     tolerance = {value: max(kept[fusion]) for fusion in launch for value in fusion.written}
     unchecked = {value for fusion in launch if _finds_a_stored_float(fusion) for value in fusion.written}
     flips = MOST_FLIPPED * any(map(_can_flip, values))
-    plain, precise = (reference_results(launch, symbols, device, precise) for precise in (False, True))
+    plain, precise = (reference_results(launch, symbols, device, floats) for floats in (None, torch.float64))
 
     def expect(sizes: Sequence[int], *reads: Any) -> Callable[..., None]:
         # Copies, since a scatter writes over what it reads.
@@ -37,7 +38,7 @@ def verifier(launch: Launch, name: str, symbols: Sequence[str], device: torch.de
                 if _races(value) or value in unchecked:
                     continue
                 if "parts" in value.attrs:
-                    got = MEANINGS["reduce"](got, value.attrs.get("how", "sum"), (0,))
+                    got = reduce(got, value.attrs.get("how", "sum"), (0,))
                 wrong = off(got, usual[value], exact[value], tolerance[value])
                 if int(wrong.sum()) > flips * wrong.numel():
                     what, result, cure = f"the kernel {name}", f"a {got.dtype} result", "DISTFUSE_EXECUTOR=reference"
