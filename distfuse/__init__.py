@@ -5,6 +5,7 @@ from distfuse.capture.explanation import explain
 from distfuse.capture.log import FallbackWarning
 from distfuse.compile.errors import CompileError
 from distfuse.hf import startup as _startup
+from distfuse.hf.ops import register_ops as _register_ops
 from distfuse.hf.sharding.checkpoint import save
 from distfuse.hf.sharding.dry_run import estimate
 from distfuse.hf.sharding.shard import shard
@@ -29,5 +30,6 @@ __all__ += ["DataType", "FusionDefinition", "ParallelType", "Scalar", "Tensor", 
 __all__ += ["compute_contiguity", "compute_tensor_descriptor", "execute_with_dtensors"]
 
 _keep_old_names()
+_register_ops()
 _startup.follow_init()
 _obey_environment()

@@ -175,7 +175,7 @@ COARSE = {
     "fuse_head_and_loss": (loss._HeadLoss, "backward", scores_a_head, head, "F.cross_entropy"),
     "fuse_cross_entropy": (cross_entropy._Loss, "backward", scores_logits, head, "F.cross_entropy"),
     "fuse_router": (routers._Largest, "backward", routes, routing, "topk"),
-    "fuse_experts": (experts, "through_experts", routes, routing, "grouped_mm"),
+    "fuse_experts": (experts._GroupedMatmul, "forward", routes, routing, "grouped_mm"),
     "make_real": (complex_numbers, "_compute", rotates, lambda: (leaf(3, 4, 2), leaf(3, 4, 2)), "turned = "),
 }
 
@@ -185,7 +185,7 @@ def test_verify_names_a_wrong_rewrite_before_autodiff(rewrite, monkeypatch):
     monkeypatch.setenv("DISTFUSE_VERIFY", "1")
     owner, name, function, arguments, line = COARSE[rewrite]
     wrong = a_little_off(getattr(owner, name))
-    monkeypatch.setattr(owner, name, staticmethod(wrong) if name == "backward" else wrong)
+    monkeypatch.setattr(owner, name, staticmethod(wrong) if isinstance(owner, type) else wrong)
     assert line in first_line(function, arguments, f"rewrite {rewrite} ")
 
 

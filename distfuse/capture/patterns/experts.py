@@ -6,6 +6,7 @@ in half precision it rounds small updates away.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,9 +22,6 @@ from distfuse.capture.patterns.matching import (
     replace,
     swaps_last_two,
 )
-
-# The last is what transformers calls for the dtypes in which torch cannot trace its own.
-_PRODUCTS = ("grouped_mm", "_grouped_mm", "transformers.grouped_mm_fallback")
 
 
 class _GroupedMatmul(torch.autograd.Function):
@@ -59,25 +57,12 @@ def through_experts(
     return out
 
 
-class _GradientOfRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, routed: Tensor) -> Tensor:
-        ctx.save_for_backward(routed)
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return torch.where(ctx.saved_tensors[0], grad, 0), None
-
-
-def zeros_after_experts(x: Tensor, weights: Tensor, ends: Tensor, *adapting: Any) -> Tensor:
-    """torch leaves the rows behind the last group undefined. transformers gives zeros for them, both ways."""
-    routed = torch.arange(x.shape[0], device=x.device)[:, None] < ends[-1]
-    return torch.where(routed, through_experts(_GradientOfRows.apply(x, routed), weights, ends.int(), *adapting), 0)
+# For each name of a grouped product, what replaces it. Another library may add its own.
+GROUPED_PRODUCTS: dict[str, Callable[..., Tensor]] = dict.fromkeys(("grouped_mm", "_grouped_mm"), through_experts)
 
 
 def is_grouped_product(node: fx.Node) -> bool:
-    return name_of(node) in _PRODUCTS and len(node.args) >= 2
+    return name_of(node) in GROUPED_PRODUCTS and len(node.args) >= 2
 
 
 def fuse_experts(node: fx.Node, notes: list[str]) -> None:
@@ -103,8 +88,7 @@ def fuse_experts(node: fx.Node, notes: list[str]) -> None:
     if written or (transposed and not is_pure_between(absorbed[0], node)):
         notes.append("adapters are added to the experts' weights, as one is written in place, or a mode switched")
         weights, absorbed, adapters, transposed = given["weights"], [], [], False
-    function = zeros_after_experts if name_of(node) == _PRODUCTS[-1] else through_experts
-    replace(node, function, [x, weights, ends, adapters, transposed], absorbed)
+    replace(node, GROUPED_PRODUCTS[name_of(node)], [x, weights, ends, adapters, transposed], absorbed)
 
 
 def _is_low_rank_sum(node: Any) -> bool:

@@ -25,7 +25,7 @@ CASTS = ("to", "float", "half", "bfloat16", "type_as", "type")
 def name_of(node: Any) -> str:
     """One name for a function of torch or Python and the method that does the same; empty for anything else.
 
-    A function from outside torch's core has its module before its name, as in "transformers.grouped_mm_fallback".
+    A function from outside torch's core has its module before its name, as in "my_ops.rotate".
     """
     if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
         return ""

@@ -10,6 +10,8 @@ F = TypeVar("F", bound=Lowering)
 # extents for sizes. It may return a wider dtype or another shape of the same elements, or NotImplemented.
 LOWERINGS: dict[str, Lowering] = {}
 
+QUANTIZED_NAMESPACES: set[str] = set()  # Those of the libraries whose ops work on quantized weights.
+
 LIBRARY_CALLS = frozenset(
     [
         *("sort", "topk", "kthvalue", "cumsum", "cumprod", "logcumsumexp", "searchsorted", "histc", "bincount"),
@@ -60,7 +62,7 @@ def is_collective(name: str) -> bool:
 
 def is_quantized(name: str) -> bool:
     """Such calls are never merged: a weight that is unpacked once for both directions would be held in between."""
-    return name.startswith("bitsandbytes::")
+    return name.partition("::")[0] in QUANTIZED_NAMESPACES
 
 
 def is_library_call(name: str) -> bool:

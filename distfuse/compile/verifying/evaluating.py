@@ -36,24 +36,16 @@ def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool =
     return [part.narrow(dim, 0, k) if x.dim() else part for part in x.sort(dim=dim, descending=largest, stable=True)]
 
 
-def _grouped(a: Tensor, b: Tensor, offs: Tensor, bias: None = None, out_dtype: Any = None) -> Sequence[Any]:
+def grouped_mm(a: Tensor, b: Tensor, offs: Tensor, bias: None = None, out_dtype: Any = None) -> Sequence[Any]:
     if a.dim() == 3:
-        return [_grouped(b.T, a.mT, offs)[0].T] if b.dim() == 2 else [a @ b]
+        return [grouped_mm(b.T, a.mT, offs)[0].T] if b.dim() == 2 else [a @ b]
     if b.dim() == 2:
         return GROUPED_OUTER.reference(a.T, b, offs)
     return GROUPED_MATMUL.reference(a, b, offs, transposed=False)
 
 
 # Calls that rewrites replace, and that torch leaves open or cannot do in float64.
-_CALLS: dict[str, Callable[..., Any]] = {
-    "aten.topk.default": _topk,
-    "aten._grouped_mm.default": _grouped,
-    "transformers.grouped_mm_fallback.default": _grouped,
-    "transformers.grouped_mm_fallback_backward.default": lambda x, weights, ends, grad: [
-        *_grouped(grad, weights.mT, ends),
-        *_grouped(x.T, grad, ends),
-    ],
-}
+CALL_REFERENCES: dict[str, Callable[..., Any]] = {"aten.topk.default": _topk, "aten._grouped_mm.default": grouped_mm}
 
 
 class Evaluation(Evaluator):
@@ -120,10 +112,10 @@ class Evaluation(Evaluator):
         torchs, pure = target.startswith("aten."), not value.attrs["ordered"] and "c10d" not in target
         if not value.types or not (torchs or pure or is_quantized(target.replace(".", "::", 1))):
             return [kind and self._stand_in(kind.shape, kind.dtype, operands) for kind in value.types]
-        function = _CALLS.get(target) or operator.attrgetter(target)(torch.ops)
+        function = CALL_REFERENCES.get(target) or operator.attrgetter(target)(torch.ops)
         with _seeded(self._next_seed(value), self.device):
             # Another library's kernel might not even look at the dtype, and a view as another dtype reads bits.
-            if (torchs or target in _CALLS) and target != "aten.view.dtype":
+            if (torchs or target in CALL_REFERENCES) and target != "aten.view.dtype":
                 try:
                     return self._invoke(function, value, [x.to(_in_float64(x.dtype)) for x in operands], _in_float64)
                 except RuntimeError:
