@@ -100,6 +100,8 @@ def _run(
     most_rows = max(1, CHUNK_BYTES * (1 + wanted[1]) // (stride * bytes_per_logit * ROW_TILE)) * ROW_TILE
     # Sized before ignored tokens are dropped, so that the allocator sees the same request at every step.
     scratch = hidden.new_empty(min(most_rows, _round_up(tokens, ROW_TILE)), stride)
+    if scratch.is_cpu:  # A bf16 product there multiplies a row's padding by zero, which a stale NaN survives.
+        scratch[:, classes:] = 0
 
     read_labels = _labels_reader(labels, weight, options.ignore_index)
     # Where the last batch had nothing to skip, the host waits for the labels only once it has given the GPU its work.

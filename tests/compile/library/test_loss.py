@@ -163,3 +163,13 @@ def test_tokens_are_gathered_only_when_some_are_ignored(monkeypatch):
 def test_chunks_are_equal_multiples_of_the_tile():
     assert [rows.stop - rows.start for rows in chunks(4200, 2048)] == [1408, 1408, 1384]
     assert chunks(4096, 2048) == [slice(0, 2048), slice(2048, 4096)]
+
+
+@both_ways
+def test_what_the_scratch_memory_held_before_does_not_matter(kernels, monkeypatch):
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(n, 128).to(DEVICE, torch.bfloat16) / 4 for n in (20, 100))
+    inputs = hidden, weight, None, torch.arange(20, device=DEVICE), None
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args, **kw: torch.Tensor.new_zeros(*args, **kw) / 0)
+    results = linear_cross_entropy(*inputs, **PLAIN, **ALL_GRADS, kernels=kernels)
+    assert_close(results, expected(inputs, PLAIN), torch.bfloat16)
