@@ -21,7 +21,7 @@ TOKEN_MAJOR = (0, 2, 1, 3)  # The memory order of results of rank 4. Any other r
 
 
 def contiguous(*operands: Value | None, **_options: Any) -> list[Shape | None]:
-    return [x and dense_strides(x.shape) for x in operands]
+    return [dense_strides(x.shape) if x else None for x in operands]
 
 
 @dataclass(frozen=True)
