@@ -10,61 +10,66 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distfuse.capture.log import CompileLog
-from distfuse.capture.logits import deferred
 from distfuse.capture.region import Region
 from distfuse.internals.distributed_api import managed_by_fsdp
 from distfuse.internals.torch_api import is_transformed
+from distfuse.mesh.logits import Product, Step, deferred, evaluate
 
 _MOST_SMOOTHINGS = 4  # Each is a constant in graphs of its own.
 _APART = "the head and its loss stay apart, and all the logits are held, as "
 
 
-def _project(hidden: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    if weight is None:
-        return hidden.clone(memory_format=torch.contiguous_format)
-    return F.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-
-
-def _project_and_score(
-    head: tuple[Any, ...], steps: Sequence[tuple[Any, ...]], labels: Tensor, options: dict[str, Any]
+def _cross_entropy(
+    products: Sequence[Product], steps: Sequence[Step], target: Tensor, options: dict[str, Any]
 ) -> Tensor:
-    logits = _project(*head)
-    for method, *arguments in steps:
-        logits = getattr(logits, method)(*arguments)
-    return F.cross_entropy(logits, labels, **options)
+    return F.cross_entropy(evaluate(products, steps), target, **options)
 
 
-class _Score:
-    """The loss is linear in its smoothing, so after a few values, two passes with constants serve all the others."""
+class _CompiledHead:
+    """The `Head` of logits that are all on this rank."""
 
-    def __init__(self, name: str, log: CompileLog) -> None:
-        self.region, self.smoothings = Region(_project_and_score, name, log), set[float]()
+    adds = False
 
-    def __call__(self, head: Any, steps: Any, labels: Tensor, options: dict[str, Any]) -> Tensor:
+    def __init__(self, project: Callable[[Sequence[Product]], Tensor], loss_name: str, log: CompileLog) -> None:
+        self.log, self._project, self._loss = log, project, Region(_cross_entropy, loss_name, log)
+        self._smoothings = set[float]()
+
+    def project(self, products: Sequence[Product]) -> Tensor:
+        return self._project(products)
+
+    def score(
+        self, products: Sequence[Product], steps: Sequence[Step], target: Tensor, options: dict[str, Any]
+    ) -> Tensor:
+        """The loss is linear in its smoothing, so after a few values, two passes with constants serve all others."""
+
         def smoothed(amount: float) -> Tensor:
-            return self.region(head, steps, labels, options | {"label_smoothing": amount})
+            return self._loss(products, steps, target, options | {"label_smoothing": amount})
 
         if not isinstance(options.get("label_smoothing"), float):
-            return self.region(head, steps, labels, options)
+            return self._loss(products, steps, target, options)
         smoothing = float(options["label_smoothing"])  # Dynamo takes NumPy's floats for tensors.
-        if 0 < smoothing < 1 and smoothing not in self.smoothings:
-            if len(self.smoothings) >= _MOST_SMOOTHINGS:
+        if 0 < smoothing < 1 and smoothing not in self._smoothings:
+            if len(self._smoothings) >= _MOST_SMOOTHINGS:
                 return (1 - smoothing) * smoothed(0.0) + smoothing * smoothed(1.0)
-            self.smoothings.add(smoothing)
+            self._smoothings.add(smoothing)
         return smoothed(smoothing)
+
+    def own_classes(self, logits: Tensor) -> Tensor:
+        return logits
+
+    def report(self, message: str) -> None:
+        self.log.declined[message] = None
 
 
 def _must_be_computed() -> bool:
     return torch.is_inference_mode_enabled() or is_transformed()
 
 
-class LazyHead:
+class LazyHead(_CompiledHead):
     """The forward of a linear output layer."""
 
     def __init__(self, log: CompileLog) -> None:
-        self.log = log
-        self.project: Callable[..., Tensor] = Region(_project, "the head", log)
-        self.score: Callable[..., Tensor] = _Score("the head and its loss", log)
+        super().__init__(Region(evaluate, "the head", log), "the head and its loss", log)
 
     def __call__(self, module: nn.Linear, input: Tensor) -> Tensor:
         weight, bias, device = module.weight, module.bias, input.device.type
@@ -76,22 +81,23 @@ class LazyHead:
         ):
             return F.linear(input, weight, bias)  # Raises torch's own error, if any.
         if _must_be_computed() or type(weight) is not nn.Parameter or input.dtype == torch.float64:
-            logits = self.project(input, weight, bias, torch.float64 if input.dtype == torch.float64 else dtype)
+            logits = self.project(
+                [Product(input, weight, bias, input.dtype if input.dtype == torch.float64 else dtype)]
+            )
             if logits.requires_grad and not _must_be_computed():
-                self.log.declined[f"{_APART}the head is float64, or its weight is no plain parameter"] = None
+                self.report(f"{_APART}the head is float64, or its weight is no plain parameter")
             return logits
         if input.shape[-2] == 1 and not torch.is_grad_enabled():  # Generating, so the logits will be read.
-            return self.project(input, weight, bias, dtype)
-        return deferred(self, input, weight, bias, dtype, managed_by_fsdp(module))
+            return self.project([Product(input, weight, bias, dtype)])
+        return deferred(self, Product(input, weight, bias, dtype), len(weight), managed_by_fsdp(module))
 
 
-class OpaqueHead:
+class OpaqueHead(_CompiledHead):
     """The forward of any other output layer. It runs at once, and only what follows it is left to the loss's graph."""
 
     def __init__(self, compiled: Callable[..., Any], log: CompileLog) -> None:
-        self.compiled, self.log = compiled, log
-        self.project: Callable[..., Tensor] = _project
-        self.score: Callable[..., Tensor] = _Score("the loss", log)
+        super().__init__(evaluate, "the loss", log)
+        self.compiled = compiled
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         logits = self.compiled(module, *args, **kwargs)
@@ -100,5 +106,5 @@ class OpaqueHead:
         if _must_be_computed() or (logits.shape[-2] == 1 and not torch.is_grad_enabled()):
             return logits
         if logits.requires_grad:
-            self.log.declined[f"{_APART}the head has an adapter, or is no plain linear layer"] = None
-        return deferred(self, logits, None, None, logits.dtype, False)
+            self.report(f"{_APART}the head has an adapter, or is no plain linear layer")
+        return deferred(self, Product(logits, None, None, logits.dtype), logits.shape[-1], False)

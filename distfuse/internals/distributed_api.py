@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -189,6 +189,11 @@ def managed_by_fsdp(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+def is_fsdp_hook(hook: Any) -> bool:
+    """Whether it is the hook that FSDP puts on a module's outputs. It passes the gradient on as it is."""
+    return getattr(hook, "__qualname__", "") == "FSDPState._pre_backward"
+
+
 def placed_like(local: torch.Tensor, like: Any) -> torch.Tensor:
     """`DTensor.from_local` without its checks, which cost more than a small kernel."""
     return type(like)(local, like._spec, requires_grad=False)
@@ -214,15 +219,6 @@ def parameter_slots(module: torch.nn.Module) -> dict[str, Any]:
 
 def child_slots(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
-
-
-def tensor_without_storage(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-
-
-def as_plain_tensors() -> contextlib.AbstractContextManager[Any]:
-    """Switches off the `__torch_function__` of subclasses."""
-    return torch._C.DisableTorchFunctionSubclass()
 
 
 @contextlib.contextmanager

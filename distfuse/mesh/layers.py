@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distfuse.internals.distributed_api import managed_by_fsdp
 from distfuse.mesh.collectives import Gather, Split, Sum, SumGradient, TensorParallelGroup
-from distfuse.mesh.logits import Logits
-from distfuse.mesh.vocabulary import Recipe
+from distfuse.mesh.logits import Product, deferred
+from distfuse.mesh.vocabulary import SplitHead
 
 Behaviour = Callable[..., Any]
 
@@ -102,11 +103,8 @@ def lookup(module: Any, forward: Behaviour, ids: Tensor, *args: Any, **kwargs: A
 def defer_logits(module: Any, forward: Behaviour, x: Tensor) -> Tensor:
     """For the linear layers that produce logits: the head, and its adapters' second factors."""
     dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-    # The logits may be read after the optimizer has changed a trainable weight, or FSDP has freed it.
-    weight, bias = (None if t is None else t.to(dtype, copy=t.requires_grad) for t in (module.weight, module.bias))
-    assert weight is not None
-    share = module.tp_share
-    return Logits.of(Recipe((x.to(dtype),), (weight,), bias, (), dtype, share.extent, share.tp))
+    share, product = module.tp_share, Product(x, module.weight, module.bias, dtype)
+    return deferred(SplitHead(share.tp, share.extent), product, share.extent, managed_by_fsdp(module))
 
 
 def behave(module: nn.Module, behaviour: Behaviour, traced: bool = True) -> None:

@@ -1,139 +1,408 @@
-"""Logits that are split by vocabulary, and computed only when read. Cross-entropy never reads them."""
+"""Logits that are computed only if someone reads them.
+
+A model's head and its loss are called apart, with the model's own code between them. The head returns `LazyLogits`,
+which note the casts, scalings and reshapes applied to them; a cross-entropy on them then runs with the head, in chunks.
+Any other use computes them, and from then on they are an ordinary tensor.
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from distfuse.internals import distributed_api as api
-from distfuse.mesh.collectives import Gather
-from distfuse.mesh.vocabulary import Recipe, cross_entropy
-
-
-class Logits(Tensor):
-    recipe: Recipe
-    value: Tensor | None = None  # All of them, once read.
-    readable: Tensor | None = None  # The same, tied to this tensor's place in autograd.
-
-    @staticmethod
-    def of(recipe: Recipe) -> Logits:
-        return _Defer.apply(recipe, *recipe.tensors())
-
-    def gathered(self) -> Tensor:
-        if self.value is None:
-            with torch.no_grad(), api.labelled("reading the logits, which every rank of tp must do"):
-                self.value = Gather.apply(self.recipe.local(), self.recipe.vocabulary, self.recipe.tp)
-        return self.value
-
-    def read(self) -> Tensor:
-        if self.readable is None:
-            with torch.enable_grad():
-                self.readable = _Read.apply(self)
-        return self.readable
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = func.__self__.__name__ if getattr(func, "__name__", "") == "__get__" else getattr(func, "__name__", "")
-        if name in _ABOUT_THE_TENSOR:
-            with api.as_plain_tensors():
-                return func(*args, **kwargs)
-        if args and _unread(args[0]):
-            if func is F.cross_entropy and (loss := cross_entropy(args[0].recipe, *args[1:], **kwargs)) is not None:
-                return loss
-            if (recipe := _deferred(name, func, args[0], args[1:], kwargs)) is not None:
-                return args[0] if recipe is args[0].recipe else Logits.of(recipe)
-        args, kwargs = api.map_instances(Logits, Logits.read, (args, kwargs))
-        return func(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = api.map_instances(Logits, Logits.gathered, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.read().__reduce_ex__(protocol)
-
-
-_ABOUT_THE_TENSOR = frozenset(
-    {"shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "layout", "is_floating_point", "is_complex"}
-    | {"is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "stride", "is_contiguous", "element_size"}
-    | {"requires_grad", "grad_fn", "is_leaf", "_base", "register_hook", "_backward_hooks", "_version"}
+from distfuse.internals.distributed_api import is_fsdp_hook
+from distfuse.internals.torch_api import (
+    autograd_tracks,
+    outside_inference_mode,
+    tree_map,
+    version_of,
+    without_autocast,
+    without_subclass_functions,
+    wrapper_tensor,
 )
-_SCALINGS = ("mul", "__mul__", "__rmul__", "div", "__truediv__")
+from distfuse.mesh.replicas import GradientAverage
+
+aten = torch.ops.aten
+_ELEMENTWISE = {aten.mul.Tensor: "mul", aten.div.Tensor: "div", aten.tanh.default: "tanh", aten._to_copy.default: "to"}
+_COPIES, _TURNS = (aten.clone.default, aten.alias.default), (aten.transpose.int, aten.permute.default)
+_PICKS = (aten.slice.Tensor, aten.select.int)
+_REARRANGEMENTS = (aten.view.default, aten._unsafe_view.default, *_PICKS, *_COPIES, *_TURNS)
+# These reach for the data without going through the dispatcher.
+_READERS = frozenset(
+    {"data_ptr", "tolist", "numpy", "untyped_storage"}
+    | {"__array__", "__dlpack__", "__reduce_ex__", "__repr__", "__format__"}
+)
+_WATCHERS = frozenset(["register_hook", "retain_grad", "requires_grad_"])
+
+Step = tuple[Any, ...]  # The name of a tensor's method that treats each logit alike, and its arguments.
 
 
-def _unread(value: Any) -> bool:
-    return isinstance(value, Logits) and value.value is None
+class Product(NamedTuple):
+    """`hidden @ weight.T + bias`, in `dtype`. Without a weight, `hidden` are the logits."""
+
+    hidden: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    dtype: torch.dtype
 
 
-def _deferred(name: str, func: Any, logits: Logits, args: Any, kwargs: Any) -> Recipe | None:
-    """What models and losses do between the head and the loss, as a new recipe. None for anything else."""
-    recipe = logits.recipe
-    if name == "contiguous" and not args and not kwargs:
-        return recipe
-    if name in ("float", "to"):
-        probe = func(recipe.inputs[0].new_empty(0, dtype=recipe.dtype), *args, **kwargs)
-        if probe.device != logits.device or not probe.is_floating_point():
+class Head(Protocol):
+    """An output layer. Its logits are the sum of some products: one, unless it `adds` those of its adapters."""
+
+    @property
+    def adds(self) -> bool: ...
+
+    def project(self, products: Sequence[Product]) -> Tensor:
+        """All the logits."""
+
+    def score(
+        self, products: Sequence[Product], steps: Sequence[Step], target: Tensor, options: dict[str, Any]
+    ) -> Tensor | None:
+        """`F.cross_entropy` of the rows of logits after the steps, or None if that needs them all."""
+
+    def own_classes(self, logits: Tensor) -> Tensor:
+        """The columns that this rank's products make."""
+
+    def report(self, message: str) -> None:
+        """For `explain`."""
+
+
+def evaluate(products: Sequence[Product], steps: Sequence[Step] = ()) -> Tensor:
+    """What products and steps mean, in torch ops."""
+    logits = _multiplied(*products[0])
+    for product in products[1:]:
+        logits = logits + _multiplied(*product)
+    for method, *arguments in steps:
+        logits = getattr(logits, method)(*arguments)
+    return logits
+
+
+def _multiplied(hidden: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if weight is None:
+        return hidden.clone(memory_format=torch.contiguous_format)
+    return F.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+
+
+def factor_of(steps: Sequence[Step], dtype: torch.dtype) -> float | None:
+    """What the steps multiply logits of this dtype by, or None if they do more than scale and widen."""
+    factor = 1.0
+    for method, *arguments in steps:
+        if method in ("mul", "div") and arguments[0]:
+            factor = factor * arguments[0] if method == "mul" else factor / arguments[0]
+        elif method != "to" or torch.promote_types(dtype, arguments[0]) != arguments[0]:
             return None
-        return recipe if probe.dtype == recipe.dtype else recipe.cast(probe.dtype)
-    if kwargs:
-        return None
-    if name == "detach":
-        return recipe.with_tensors([t if t is None else t.detach() for t in recipe.tensors()])
-    if name == "tanh":
-        return recipe.then(torch.tanh)
-    if name in _SCALINGS and isinstance(args[0], int | float):
-        if recipe.steps:
-            return recipe.then(lambda t: func(t, *args))
-        bias = recipe.bias if recipe.bias is None else func(recipe.bias, *args)
-        return replace(recipe.on_rows(lambda x: func(x, *args)), bias=bias)
-    if name in ("add", "__add__") and _unread(args[0]) and args[0].shape == logits.shape:
-        other = args[0].recipe
-        if recipe.steps or other.steps or other.bias is not None:
-            return None
-        dtype = torch.promote_types(recipe.dtype, other.dtype)
-        return replace(recipe, inputs=recipe.inputs + other.inputs, weights=recipe.weights + other.weights, dtype=dtype)
-    if name in ("view", "reshape", "flatten") and not isinstance(args[0] if args else 0, torch.dtype):
-        shape = func(torch.empty(logits.shape, device="meta"), *args).shape
-        if shape[-1] == recipe.vocabulary:
-            return recipe.on_rows(lambda x: x.reshape(*shape[:-1], x.shape[-1]))
-    if name == "__getitem__":
-        index = args[0] if isinstance(args[0], tuple) else (args[0],)
-        if all(isinstance(part, int | slice) or part is Ellipsis for part in index):
-            reaches_last = Ellipsis in index or len(index) >= logits.dim()
-            if not reaches_last or index[-1] in (Ellipsis, slice(None)):
-                return recipe.on_rows(lambda x: x[index])
-    return None
+    return factor
+
+
+def deferred(head: Head, product: Product, classes: int, may_be_freed: bool) -> Tensor:
+    if torch.is_inference_mode_enabled():  # Their views are ordinary tensors, so they must be too.
+        with torch.inference_mode(False), torch.no_grad():
+            return deferred(head, product, classes, may_be_freed)
+    return _Defer.apply(*product[:3], _Call(head, product, may_be_freed), classes)
+
+
+@functools.cache
+def _optimizer_steps() -> list[int]:
+    """Holds a count of all optimizers' steps from now on. A fused one changes no version of what it writes to."""
+    steps = [0]
+
+    def count(*_details: Any) -> None:
+        if not torch.compiler.is_compiling():
+            steps[0] += 1
+
+    register_optimizer_step_post_hook(count)
+    return steps
+
+
+@dataclass(eq=False)
+class _Call:
+    """One call of a head, shared by all the lazy tensors made from it."""
+
+    head: Head
+    product: Product
+    may_be_freed: bool
+    fusable: bool = True
+    tracked: bool = field(default_factory=autograd_tracks)
+    refusal: str = ""  # Why a cross-entropy was not fused.
+    hooks: list[Callable[[Tensor], Any]] = field(default_factory=list)  # These only ask when backward begins.
+
+    def __post_init__(self) -> None:
+        hidden, weight, bias, dtype = self.product
+
+        def lasting(x: Tensor | None) -> Tensor | None:
+            """An optimizer may step, and FSDP may free the weight, before the logits are read."""
+            if x is None:
+                return None
+            return x.detach().to(dtype, copy=True) if x.requires_grad or self.may_be_freed else x.detach()
+
+        self._snapshot = Product(hidden.detach(), lasting(weight), lasting(bias), dtype)
+        self._versions, self._parameters = self._versions_now(), self._parameters_now()
+
+    def snapshot(self) -> Product:
+        if self._versions != self._versions_now():
+            raise RuntimeError(
+                "these logits were never computed, and the head or its input has since been changed in place: "
+                "read them (for example with .clone().sum()) before that change"
+            )
+        return self._snapshot
+
+    def is_unchanged(self) -> bool:
+        """Whether a loss may read the head itself, as it must for the gradient, in place of the snapshot."""
+        return self._versions == self._versions_now() and self._parameters == self._parameters_now()
+
+    def _parameters_now(self) -> list[tuple[int, ...]]:
+        parameters = [x for x in self.product[1:3] if x is not None]
+        return [(version_of(x), _address(x), _optimizer_steps()[0] if x.requires_grad else 0) for x in parameters]
+
+    def _versions_now(self) -> list[int]:
+        return [version_of(x) for x in self._snapshot[:3] if x is not None]
+
+
+def _address(x: Tensor) -> int:
+    return x.data_ptr() if type(x) in (Tensor, torch.nn.Parameter) else 0  # `estimate` passes imagined tensors.
+
+
+class _Term(NamedTuple):
+    """A call's product, of the hidden states after `rows`."""
+
+    call: _Call
+    rows: tuple[Callable[[Tensor], Tensor], ...] = ()
+
+    def then(self, function: Callable[[Tensor], Tensor]) -> _Term:
+        return _Term(self.call, (*self.rows, function))
+
+    def of(self, product: Product) -> Product:
+        hidden = product.hidden
+        for function in self.rows:
+            hidden = function(hidden)
+        return Product(hidden, product.weight, product.bias, product.dtype)
+
+
+@dataclass(eq=False)
+class _Note:
+    """How one lazy tensor comes about: as `steps` on the sum of `terms`, and also as `op` of its parent, if any.
+
+    If `turned`, it is [sequences, classes, length], as a cross-entropy takes it. Unless autograd `tracked` all of
+    that, any history that it has is someone else's, such as a custom function's, which a fused loss would bypass.
+    """
+
+    terms: tuple[_Term, ...]
+    steps: tuple[Step, ...] = ()
+    parent: _Note | None = None
+    op: Callable[[Any], Tensor] = Tensor.detach
+    detached: bool = False
+    turned: bool = False
+    tracked: bool = True
+    value: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self.family: list[weakref.ref[_Note]] = self.parent.family if self.parent else []
+        self.family.append(weakref.ref(self))
+
+    @property
+    def call(self) -> _Call:
+        return self.terms[0].call
+
+    def report(self, reader: str) -> None:
+        """Before `compute`. A loss may have been fused already, and what is said must hold then too."""
+        if self.call.product.weight is not None and (first := self.family[0]()) and first.value is None:
+            why = self.call.refusal or f"`{reader}` read them: only a cross-entropy before that is fused with the head"
+            self.call.head.report(f"all the logits were computed in a step with gradients, as {why}")
+
+    def compute(self) -> None:
+        """The whole family at once: after this, one of them may be written to, and its copies must not see that."""
+        with torch.no_grad(), without_autocast():
+            for note in filter(None, [reference() for reference in self.family]):
+                if note.value is None:
+                    note.value = note.op(note.parent.value if note.parent else note._projected())
+
+    def _projected(self) -> Tensor:
+        products = [term.of(term.call.snapshot()) for term in self.terms]
+        for term in self.terms:
+            term.call.fusable = False
+        return self.call.head.project(products)
 
 
 class _Defer(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, recipe: Recipe, *tensors: Tensor | None) -> Logits:
-        ctx.recipe = recipe.with_tensors([None])
-        ctx.save_for_backward(*tensors)
-        x = recipe.inputs[0]
-        logits = api.tensor_without_storage(Logits, (*x.shape[:-1], recipe.vocabulary), recipe.dtype, x.device)
-        logits.recipe = recipe
-        return logits
+    """Gives the lazy logits a history, for the uses that read them."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        recipe = ctx.recipe.with_tensors(ctx.saved_tensors).detached()
-        with torch.enable_grad():
-            logits = recipe.local()
-        return None, *recipe.gradients(logits, gradient.narrow(-1, *recipe.tp.span(recipe.vocabulary)))
-
-
-class _Read(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Logits) -> Tensor:
-        return logits.gathered().detach()
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Any, call: _Call, classes: int) -> Tensor:
+        ctx.save_for_backward(None if weight is None else hidden, weight)
+        ctx.head = call.head
+        shadow = torch.empty((*hidden.shape[:-1], classes), dtype=call.product.dtype, device="meta")
+        return LazyLogits(shadow, hidden.device, _Note((_Term(call),), tracked=call.tracked))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return gradient
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight = ctx.saved_tensors
+        if weight is None:
+            return grad, None, None, None, None
+        grad = ctx.head.own_classes(grad)
+        rows = grad.reshape(-1, len(weight))
+        return (
+            grad @ weight.to(grad.dtype) if ctx.needs_input_grad[0] else None,
+            rows.T @ hidden.reshape(-1, weight.shape[1]).to(grad.dtype) if ctx.needs_input_grad[1] else None,
+            rows.sum(0) if ctx.needs_input_grad[2] else None,
+            None,
+            None,
+        )
+
+
+class LazyLogits(Tensor):
+    note: _Note
+    shadow: Tensor  # The same shape and strides on the meta device.
+
+    @staticmethod
+    def __new__(cls: type, shadow: Tensor, device: torch.device, note: _Note) -> LazyLogits:
+        self = wrapper_tensor(cls, shadow, device)
+        self.note, self.shadow = note, shadow
+        return self
+
+    def is_tracked(self) -> bool:
+        """A custom function that marks a tensor as written to gives it another history, too."""
+        return self.note.tracked and version_of(self) == 0
+
+    def computed(self, reader: str) -> Tensor:
+        if self.note.value is None:
+            if self.requires_grad or self.note.call.product.hidden.requires_grad:
+                self.note.report(reader)
+            self.note.compute()
+        assert self.note.value is not None
+        return self.note.value
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        with without_subclass_functions():
+            if function is F.cross_entropy and (loss := _fused_loss(*args, **kwargs)) is not None:
+                return loss
+            if name in _READERS:
+                return getattr(args[0].computed(name).detach().requires_grad_(args[0].requires_grad), name)(
+                    *args[1:], **kwargs
+                )
+            if name == "__deepcopy__":
+                return args[0].computed(name).clone()
+            if name == "register_hook" and _ignores_the_gradient(args[1]):
+                args[0].note.call.hooks.append(args[1])
+            elif name in _WATCHERS:
+                args[0].note.call.fusable = False
+            return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # A view of an ordinary tensor must be an ordinary tensor.
+            with outside_inference_mode():
+                result = op.decompose(*args, **kwargs)  # In this mode, ops such as `reshape` arrive whole.
+                return cls.__torch_dispatch__(op, _types, args, kwargs) if result is NotImplemented else result
+        if isinstance(args[0], LazyLogits):
+            lazy = _summed(*args) if op is aten.add.Tensor and not kwargs else _noted(args[0], op, args[1:], kwargs)
+            if lazy is not None:
+                return lazy
+        reader = op.__name__.partition(".")[0]
+        args, kwargs = tree_map(lambda x: x.computed(reader) if isinstance(x, LazyLogits) else x, (args, kwargs))
+        return op(*args, **kwargs)
+
+
+def _ignores_the_gradient(hook: Any) -> bool:
+    """Data parallelism hooks a model's outputs to learn that backward begins, which a fused loss can tell it too."""
+    return isinstance(getattr(hook, "__self__", None), GradientAverage) or is_fsdp_hook(hook)
+
+
+def _noted(logits: LazyLogits, op: Any, rest: Sequence[Any], kwargs: dict[str, Any]) -> LazyLogits | None:
+    """The lazy result of an op, if the op treats every token's row of logits alike."""
+    parent = logits.note
+    known = op in _ELEMENTWISE or op in (_COPIES if parent.turned else _REARRANGEMENTS)
+    if op is not aten.detach.default and (
+        not known or parent.value is not None or any(isinstance(x, Tensor) for x in rest)
+    ):
+        return None
+    if kwargs.get("device", logits.device) != logits.device:
+        return None
+    if op is aten.select.int and rest[0] in (-1, logits.shadow.dim() - 1):
+        return None
+    shadow = op(logits.shadow, *rest, **{key: x for key, x in kwargs.items() if key != "device"})
+    if op in _TURNS:
+        dims = rest[0] if op is aten.permute.default else [0, *sorted((dim % 3 for dim in rest), reverse=True)]
+        if shadow.dim() != 3 or [dim % 3 for dim in dims] != [0, 2, 1]:
+            return None
+    elif shadow.dim() < 2 or shadow.shape[-1] != logits.shadow.shape[-1] or not shadow.is_floating_point():
+        return None
+
+    def apply(x: Tensor) -> Tensor:
+        return op(x, *rest, **kwargs)
+
+    terms, steps = parent.terms, parent.steps
+    if op in _ELEMENTWISE:
+        steps += ((_ELEMENTWISE[op], *([shadow.dtype] if op is aten._to_copy.default else rest)),)
+    elif shadow.shape != logits.shadow.shape and op not in _TURNS:
+        rows = apply if op in _PICKS else lambda x: x.reshape(*shadow.shape[:-1], x.shape[-1])
+        terms = tuple(term.then(rows) for term in terms)
+    detached, turned = parent.detached or op is aten.detach.default, parent.turned or op in _TURNS
+    tracked = logits.is_tracked() and autograd_tracks()
+    return LazyLogits(shadow, logits.device, _Note(terms, steps, parent, apply, detached, turned, tracked))
+
+
+def _summed(left: LazyLogits, right: Any) -> LazyLogits | None:
+    """The lazy sum of a head's logits and its adapter's. It has no parent: one projection computes it."""
+    head = left.note.call.head
+    if not (head.adds and isinstance(right, LazyLogits) and right.note.call.head == head and left.shape == right.shape):
+        return None
+    terms: list[_Term] = []
+    for note in (left.note, right.note):
+        if note.value is not None or note.detached or note.turned:
+            return None
+        for term in note.terms:
+            factor = factor_of(note.steps, term.call.product.dtype)
+            if factor is None or (factor != 1 and term.call.product.bias is not None):
+                return None
+            terms.append(term if factor == 1 else term.then(functools.partial(torch.mul, other=factor)))
+    shadow, tracked = left.shadow + right.shadow, left.is_tracked() and right.is_tracked() and autograd_tracks()
+    if not shadow.is_contiguous():
+        return None
+    note = _Note(tuple(terms), (("to", shadow.dtype),), op=lambda x: x.to(shadow.dtype), tracked=tracked)
+    return LazyLogits(shadow, left.device, note)
+
+
+def _refusal(logits: LazyLogits, target: Tensor) -> str:
+    note, shape = logits.note, logits.shadow.shape
+    if len(shape) != 2 + note.turned or target.shape != shape[::2] or target.dtype != torch.int64:
+        return "their cross-entropy is not over rows of logits with a class index for each"
+    if not all(term.call.fusable for term in note.terms) or (note.detached and logits.requires_grad):
+        return "a hook watches them, or their gradient is kept"  # Or they are computed, and that was reported.
+    if not logits.is_tracked() and logits.requires_grad and torch.is_grad_enabled():
+        return "they pass through a torch.autograd.Function first, such as DDP's for find_unused_parameters"
+    if not all(term.call.is_unchanged() for term in note.terms):
+        return "the head or its input changed before their cross-entropy"
+    return ""
+
+
+def _fused_loss(input: Any, target: Tensor, **options: Any) -> Tensor | None:
+    if not isinstance(input, LazyLogits):
+        return None
+    note, steps = input.note, input.note.steps
+    if refusal := _refusal(input, target):
+        note.call.refusal = refusal
+        return None
+    if torch.is_autocast_enabled(input.device.type):
+        steps += (("to", torch.promote_types(input.dtype, torch.float32)),)
+    with (
+        torch.set_grad_enabled(input.requires_grad and torch.is_grad_enabled()),
+        torch.autocast(input.device.type, enabled=False),
+    ):
+        terms = [term.then(lambda x: x.flatten(0, 1)) for term in note.terms] if note.turned else note.terms
+        loss = note.call.head.score([term.of(term.call.product) for term in terms], steps, target.flatten(), options)
+        if loss is None:
+            return None
+        for hook in note.call.hooks if loss.requires_grad else ():
+            loss.register_hook(hook)
+        return loss.view(target.shape) if note.turned and loss.dim() else loss

@@ -2,141 +2,111 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from distfuse.internals import distributed_api as api
-from distfuse.mesh.collectives import TensorParallelGroup
+from distfuse.internals.torch_api import without_autocast
+from distfuse.mesh.collectives import Gather, TensorParallelGroup
+from distfuse.mesh.logits import Product, Step, evaluate, factor_of
 
 CHUNK_ELEMENTS = 1 << 26
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """This rank's logits are `steps(sum(input @ weight.T) + bias)`, in `dtype`. Adapters add inputs and weights."""
+class SplitHead:
+    """The `Head` of logits whose classes are split over the ranks of tp."""
 
-    inputs: tuple[Tensor, ...]
-    weights: tuple[Tensor, ...]
-    bias: Tensor | None
-    steps: tuple[Callable[[Tensor], Tensor], ...]
-    dtype: torch.dtype
-    vocabulary: int
     tp: TensorParallelGroup
+    vocabulary: int
+    adds = True
 
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        return (*self.inputs, *self.weights, self.bias)
+    def project(self, products: Sequence[Product]) -> Tensor:
+        with api.labelled("reading the logits, which every rank of tp must do"):
+            return Gather.apply(evaluate(products), self.vocabulary, self.tp)
 
-    def with_tensors(self, tensors: Sequence[Any]) -> Recipe:
-        terms = (len(tensors) - 1) // 2
-        return replace(self, inputs=tuple(tensors[:terms]), weights=tuple(tensors[terms:-1]), bias=tensors[-1])
+    def score(
+        self, products: Sequence[Product], steps: Sequence[Step], target: Tensor, options: dict[str, Any]
+    ) -> Tensor | None:
+        """None also for options that torch should refuse."""
+        weight, reduction, smoothing = options["weight"], options["reduction"], options["label_smoothing"]
+        if options["size_average"] is not None or options["reduce"] is not None or not len(target):
+            return None
+        if reduction not in ("mean", "sum", "none") or not 0 <= smoothing <= 1:
+            return None
+        if weight is not None and weight.shape != (self.vocabulary,):
+            return None
+        dtype = next((step[1] for step in reversed(steps) if step[0] == "to"), products[0].dtype)
+        factor = factor_of(steps, products[0].dtype) if len({product.dtype for product in products}) == 1 else None
+        tensors = [t if t is None else t.to(product.dtype) for product in products for t in product[:3]]
+        if factor is not None:  # With no steps left, the loss can take its kernel.
+            steps, tensors = (
+                (),
+                [t if t is None or i % 3 == 1 or factor == 1 else t * factor for i, t in enumerate(tensors)],
+            )
+        counted = target != options["ignore_index"]
+        target = target.masked_fill(~counted, 0)
+        classes = torch.ones(self.vocabulary, device=target.device) if weight is None else weight
+        share = classes.gather(0, target) * counted  # Also refuses a label outside the vocabulary.
+        mine = self.own_classes(classes) if smoothing else None
+        normalizer, picked, total = _Statistics.apply(self, steps, target, mine, *tensors)
+        losses = (normalizer - picked) * share
+        if smoothing:
+            spread = (normalizer * classes.sum() - total) * counted / self.vocabulary
+            losses = (1 - smoothing) * losses + smoothing * spread
+        loss = losses if reduction == "none" else losses.sum() / (share.sum() if reduction == "mean" else 1)
+        return loss.to(dtype)
 
-    def on_rows(self, function: Callable[[Tensor], Tensor]) -> Recipe:
-        return replace(self, inputs=tuple(map(function, self.inputs)))
+    def own_classes(self, logits: Tensor) -> Tensor:
+        return logits.narrow(-1, *self.tp.span(self.vocabulary))
 
-    def rows(self, rows: slice) -> Recipe:
-        return self.on_rows(lambda x: x[rows])
-
-    def then(self, step: Callable[[Tensor], Tensor]) -> Recipe:
-        dtype = self.dtype
-        return replace(self, steps=(*self.steps, lambda logits: step(logits.to(dtype))))
-
-    def cast(self, dtype: torch.dtype) -> Recipe:
-        """Widening changes no value, so it is no step, and leaves the loss free to take its kernel."""
-        widens = torch.promote_types(self.dtype, dtype) == dtype
-        return replace(self if widens else self.then(lambda logits: logits.to(dtype)), dtype=dtype)
-
-    def local(self) -> Tensor:
-        with torch.autocast(self.inputs[0].device.type, enabled=False):
-            logits = F.linear(self.inputs[0], self.weights[0], self.bias)
-            for x, weight in zip(self.inputs[1:], self.weights[1:]):
-                logits = logits + F.linear(x, weight)
-            for step in self.steps:
-                logits = step(logits)
-        return logits.to(self.dtype)
-
-    def detached(self) -> Recipe:
-        return self.with_tensors(
-            [t if t is None else t.detach().requires_grad_(t.requires_grad) for t in self.tensors()]
-        )
-
-    def gradients(self, logits: Tensor, gradient: Tensor) -> list[Tensor | None]:
-        """Of `tensors()`, for logits that `local()` made."""
-        wanted = [t is not None and t.requires_grad for t in self.tensors()]
-        sources: list[Any] = [t for t, want in zip(self.tensors(), wanted) if want]
-        found = iter(torch.autograd.grad(logits, sources, gradient.to(logits.dtype)))
-        return [next(found) if want else None for want in wanted]
-
-
-def cross_entropy(
-    recipe: Recipe,
-    target: Tensor,
-    weight: Tensor | None = None,
-    size_average: bool | None = None,
-    ignore_index: int = -100,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Tensor | None:
-    """`F.cross_entropy` of the logits, or None for arguments that need them all, or that torch should refuse."""
-    rows = recipe.inputs[0]
-    if rows.dim() != 2 or target.shape != rows.shape[:1] or target.dtype != torch.long or not len(rows):
-        return None
-    if size_average is not None or reduce is not None or reduction not in ("mean", "sum", "none"):
-        return None
-    if not 0 <= label_smoothing <= 1 or (weight is not None and weight.shape != (recipe.vocabulary,)):
-        return None
-    counted = target != ignore_index
-    target = target.masked_fill(~counted, 0)
-    classes = torch.ones(recipe.vocabulary, device=rows.device) if weight is None else weight
-    share = classes.gather(0, target) * counted  # Also refuses a label outside the vocabulary.
-    mine = classes.narrow(0, *recipe.tp.span(recipe.vocabulary)) if label_smoothing else None
-    normalizer, picked, total = _Statistics.apply(recipe, target, mine, *recipe.tensors())
-    losses = (normalizer - picked) * share
-    if label_smoothing:
-        spread = (normalizer * classes.sum() - total) * counted / recipe.vocabulary
-        losses = (1 - label_smoothing) * losses + label_smoothing * spread
-    loss = losses if reduction == "none" else losses.sum() / (share.sum() if reduction == "mean" else 1)
-    return loss if torch.is_autocast_enabled(rows.device.type) else loss.to(recipe.dtype)
+    def report(self, message: str) -> None:
+        """A split head works without `jit`, so it has no log."""
 
 
-def _chunks(recipe: Recipe) -> list[slice]:
-    rows = max(1, CHUNK_ELEMENTS // len(recipe.weights[0]))
-    return [slice(start, start + rows) for start in range(0, len(recipe.inputs[0]), rows)]
+def _chunks(tensors: Sequence[Any]) -> Iterator[tuple[slice, list[Any]]]:
+    """Some rows at a time, and their products. `tensors` are each product's hidden states, weight and bias in turn."""
+    size = max(1, CHUNK_ELEMENTS // len(tensors[1]))
+    for start in range(0, len(tensors[0]), size):
+        rows = slice(start, start + size)
+        yield rows, [Product(x[rows], w, b, x.dtype) for x, w, b in zip(tensors[::3], tensors[1::3], tensors[2::3])]
 
 
 def _widened(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
-def _takes_kernel(recipe: Recipe, classes: Tensor | None) -> bool:
+def _takes_kernel(chunk: list[Any], steps: Sequence[Step], classes: Tensor | None) -> bool:
     from distfuse.compile.target import target_for
 
-    x = recipe.inputs[0]
-    simple = classes is None and not recipe.steps and all(t.dtype == x.dtype for t in recipe.inputs)
+    x = chunk[0].hidden
     has_data = type(x) is Tensor  # `estimate` passes imagined tensors.
-    return simple and has_data and recipe.dtype != torch.float64 and target_for(x.device).executor != "reference"
+    simple = classes is None and not steps and x.dtype != torch.float64
+    return simple and has_data and target_for(x.device).executor != "reference"
 
 
-def _through_kernel(chunk: Recipe, column: Tensor, upstream: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def _through_kernel(chunk: list[Any], column: Tensor, upstream: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The chunk's logits, those in `column`, and each row's log-sum-exp on this rank.
 
     With `upstream`, the logits come back as this rank's own softmax times that, except in `column`.
     """
     from distfuse.kernels import cross_entropy as kernel
 
-    x, length = chunk.inputs[0], len(chunk.weights[0])
+    x, weight, bias, _ = chunk[0]
+    length = len(weight)
     logits = x.new_empty(len(x), -(-length // 64) * 64)[:, :length]  # An uneven part must not misalign the rows.
-    if chunk.bias is None:
-        torch.mm(x, chunk.weights[0].T, out=logits)
+    if bias is None:
+        torch.mm(x, weight.T, out=logits)
     else:
-        torch.addmm(chunk.bias, x, chunk.weights[0].T, out=logits)
-    for x, weight in zip(chunk.inputs[1:], chunk.weights[1:]):
+        torch.addmm(bias, x, weight.T, out=logits)
+    for x, weight, bias, _ in chunk[1:]:
         logits.addmm_(x, weight.T)
+        if bias is not None:
+            logits += bias
     picked = logits.gather(1, column).squeeze(1).float()
     losses, options = torch.empty_like(picked), kernel.LossOptions(-1, 0.0, 1.0, 0.0)
     gain = None if upstream is None else 1.0
@@ -144,35 +114,35 @@ def _through_kernel(chunk: Recipe, column: Tensor, upstream: Tensor | None) -> t
     return logits, picked, losses + picked
 
 
-def _statistics(chunk: Recipe, column: Tensor, classes: Tensor | None) -> Tensor:
-    if _takes_kernel(chunk, classes):
+def _statistics(chunk: list[Any], steps: Sequence[Step], column: Tensor, classes: Tensor | None) -> Tensor:
+    if _takes_kernel(chunk, steps, classes):
         _, picked, normalizer = _through_kernel(chunk, column, None)
         return torch.stack([normalizer, picked, torch.zeros_like(picked)])
-    logits = _widened(chunk.local())
+    logits = _widened(evaluate(chunk, steps))
     picked = logits.gather(1, column).squeeze(1)
     total = torch.zeros_like(picked) if classes is None else (logits * classes).sum(1)
     return torch.stack([logits.logsumexp(1), picked, total])
 
 
-def _gradients(chunk: Recipe, column: Tensor, classes: Tensor | None, facts: Tensor) -> list[Tensor | None]:
+def _gradients(
+    chunk: list[Any], steps: Sequence[Step], column: Tensor, classes: Tensor | None, facts: Tensor, wanted: list[int]
+) -> Sequence[Tensor]:
+    """Of the products' tensors in the `wanted` places."""
     normalizer, own_normalizer, of_normalizer, of_picked, of_total = facts
-    if _takes_kernel(chunk, classes):
+    if _takes_kernel(chunk, steps, classes):
         gradient, picked, _ = _through_kernel(chunk, column, of_normalizer * (own_normalizer - normalizer).exp())
         in_column = of_normalizer * (picked - normalizer).exp() + of_picked
         gradient.scatter_(1, column, in_column.unsqueeze(1).to(gradient.dtype))
-        pairs = list(zip(chunk.inputs, chunk.weights))
-        return [
-            *(gradient @ weight if x.requires_grad else None for x, weight in pairs),
-            *(gradient.T @ x if weight.requires_grad else None for x, weight in pairs),
-            gradient.sum(0) if chunk.bias is not None and chunk.bias.requires_grad else None,
-        ]
+        rules = (lambda p: gradient @ p.weight, lambda p: gradient.T @ p.hidden, lambda p: gradient.sum(0))
+        return [rules[place % 3](chunk[place // 3]) for place in wanted]
+    sources = [chunk[place // 3][place % 3].requires_grad_() for place in wanted]
     with torch.enable_grad():
-        logits = chunk.local()
+        logits = evaluate(chunk, steps)
     gradient = (logits.detach() - normalizer.unsqueeze(1)).exp_().mul_(of_normalizer.unsqueeze(1))
     gradient.scatter_add_(1, column, of_picked.unsqueeze(1))
     if classes is not None:
         gradient.addr_(of_total, classes.to(gradient.dtype))
-    return chunk.gradients(logits, gradient)
+    return torch.autograd.grad(logits, sources, gradient.to(logits.dtype))
 
 
 class _Statistics(torch.autograd.Function):
@@ -182,33 +152,33 @@ class _Statistics(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, recipe: Recipe, target: Tensor, classes: Tensor | None, *tensors: Any) -> tuple[Tensor, ...]:
-        start, length = recipe.tp.span(recipe.vocabulary)
+    def forward(
+        ctx: Any, head: SplitHead, steps: Sequence[Step], target: Tensor, classes: Tensor | None, *tensors: Any
+    ) -> tuple[Tensor, ...]:
+        start, length = head.tp.span(head.vocabulary)
         here = (target >= start) & (target < start + length)
         column = (target - start).clamp(0, length - 1).unsqueeze(1)
-        own = torch.cat([_statistics(recipe.rows(rows), column[rows], classes) for rows in _chunks(recipe)], 1)
+        own = torch.cat([_statistics(chunk, steps, column[rows], classes) for rows, chunk in _chunks(tensors)], 1)
         own[1].masked_fill_(~here, 0)
-        ranks = api.all_gather(own, recipe.tp.size, recipe.tp.group)
+        ranks = api.all_gather(own, head.tp.size, head.tp.group)
         normalizer = ranks[:, 0].logsumexp(0)
-        ctx.recipe = recipe.with_tensors([None])
+        ctx.steps = steps
         ctx.save_for_backward(normalizer, own[0], column, here, classes, *tensors)
         return normalizer, ranks[:, 1].sum(0), ranks[:, 2].sum(0)
 
     @staticmethod
     def backward(ctx: Any, of_normalizer: Tensor, of_picked: Tensor, of_total: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
         normalizer, own_normalizer, column, here, classes, *tensors = ctx.saved_tensors
-        recipe = ctx.recipe.with_tensors(tensors).detached()
         facts = torch.stack([normalizer, own_normalizer, of_normalizer, of_picked * here, of_total])
-        terms = len(recipe.inputs)
-        chunks: list[list[Any]] = []
-        sums: list[Any] = []
-        for rows in _chunks(recipe):
-            with torch.enable_grad():
-                chunk = recipe.rows(rows)
-            found = _gradients(chunk, column[rows], classes, facts[:, rows])
-            chunks.append(found[:terms])
-            if sums:
-                sums = [total if more is None else total.add_(more) for total, more in zip(sums, found[terms:])]
-            else:
-                sums = [first if first is None else _widened(first) for first in found[terms:]]
-        return None, None, None, *(None if parts[0] is None else torch.cat(parts) for parts in zip(*chunks)), *sums
+        wanted = [place for place, needed in enumerate(ctx.needs_input_grad[4:]) if needed]
+        totals: list[Any] = [None] * len(tensors)
+        with without_autocast():
+            for rows, chunk in _chunks([t if t is None else t.detach() for t in tensors]):
+                found = _gradients(chunk, ctx.steps, column[rows], classes, facts[:, rows], wanted)
+                for place, gradient in zip(wanted, found):
+                    if place % 3 == 0:  # Hidden states, of which each chunk has its own rows.
+                        totals[place] = totals[place] if rows.start else torch.empty_like(tensors[place])
+                        totals[place][rows] = gradient
+                    else:
+                        totals[place] = totals[place].add_(gradient) if rows.start else _widened(gradient)
+        return None, None, None, None, *totals

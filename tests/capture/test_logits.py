@@ -118,7 +118,7 @@ LOSSES |= {
 # Why the logits are computed. For the other losses they never are.
 REASONS = {
     "with a penalty": "`logsumexp` read them: only a cross-entropy before that is fused",
-    "detached": "without gradients",
+    "detached": "`mean` read",
     "through a function": "autograd.Function",
     "with its own derivative": "autograd.Function",
     "with its own derivative, in place": "autograd.Function",

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import pickle
 import re
@@ -20,6 +21,8 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import distfuse
+from distfuse.capture.heads import LazyHead
+from distfuse.capture.log import CompileLog
 from distfuse.hf.regions import LOG
 from distfuse.internals import distributed_api
 from distfuse.kernels import cross_entropy as loss_kernel
@@ -288,6 +291,8 @@ LOSSES = {
     "smoothed and weighted": lambda z, y, w: F.cross_entropy(z.flatten(0, 1), y.flatten(), w, label_smoothing=0.2),
     "shifted by hand": lambda z, y, w: F.cross_entropy(z[..., :-1, :].reshape(-1, VOCAB), y[:, 1:].flatten()),
     "per token": lambda z, y, w: F.cross_entropy(z.view(-1, VOCAB) / 3, y.flatten(), reduction="none").square().sum(),
+    "one row": lambda z, y, w: F.cross_entropy(z[1].float() * 2, y[1]),
+    "classes turned": lambda z, y, w: F.cross_entropy(z.transpose(1, 2), y),
     "read: softmax": lambda z, y, w: (z.log_softmax(-1)[..., 5:] * w[5:]).mean(),
     "read: in place": lambda z, y, w: (z.mul_(w), F.cross_entropy(z.flatten(0, 1), y.flatten()))[1],
     "read: custom function": lambda z, y, w: Doubled.apply(z).square().mean(),
@@ -305,6 +310,31 @@ def test_any_loss_of_the_logits_is_right(name, world):
         assert any("logits" in call.detail for call in calls) == (model is sharded and name.startswith("read"))
     assert_close(*losses)
     assert_close(gradients(sharded), gradients(alone))
+
+
+@pytest.mark.parametrize("sizes", [WIDEST, dict(fsdp=-1), dict(dp=-1)], ids="+".join)
+def test_data_parallelism_leaves_a_loss_outside_the_model_fused(sizes):
+    mesh, lora = mesh_of(sizes), dict(modules_to_save=["lm_head"])
+    alone, model = lora_model(lora=lora), distfuse.shard(lora_model(lora=lora), mesh)
+    head = model.get_output_embeddings().modules_to_save.default
+    if "tp" not in sizes:
+        head.forward = functools.partial(LazyHead(CompileLog()), head)
+    for each, inputs in ((alone, batch(0)), (model, batch(0, mesh))):
+        logits = each(inputs["input_ids"]).logits
+        F.cross_entropy(logits.flatten(0, 1), inputs["labels"].flatten()).backward()
+    assert logits.note.value is None
+    assert_close(gradients(model), gradients(alone))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_gathers_the_logits_only_if_they_are_read(mode):
+    lora = dict(target_modules=["lm_head"])
+    alone, model = lora_model(lora=lora), distfuse.shard(lora_model(lora=lora), mesh_of(dict(tp=-1)))
+    with mode(), collectives() as calls:
+        got, want = model(**batch(0)), alone(**batch(0))
+        assert not any("logits" in call.detail for call in calls)
+        assert_close([got.loss, got.logits[:, 1:] + 0], [want.loss, want.logits[:, 1:]])
+        assert sum("logits" in call.detail for call in calls) == 1
 
 
 @pytest.mark.parametrize("lora", [dict(target_modules=["lm_head"]), dict(modules_to_save=["lm_head"])])
