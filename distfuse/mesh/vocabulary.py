@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distfuse.compile.library import cross_entropy as formula
 from distfuse.internals import distributed_api as api
 from distfuse.internals.torch_api import without_autocast
 from distfuse.mesh.collectives import Gather, TensorParallelGroup
@@ -48,18 +49,13 @@ class SplitHead:
                 (),
                 [t if t is None or i % 3 == 1 or factor == 1 else t * factor for i, t in enumerate(tensors)],
             )
-        counted = target != options["ignore_index"]
-        target = target.masked_fill(~counted, 0)
+        targets = formula.targets_of(target, weight, options["ignore_index"])
         classes = torch.ones(self.vocabulary, device=target.device) if weight is None else weight
-        share = classes.gather(0, target) * counted  # Also refuses a label outside the vocabulary.
+        classes.gather(0, targets.labels)  # Refuses a label outside the vocabulary.
         mine = self.own_classes(classes) if smoothing else None
-        normalizer, picked, total = _Statistics.apply(self, steps, target, mine, *tensors)
-        losses = (normalizer - picked) * share
-        if smoothing:
-            spread = (normalizer * classes.sum() - total) * counted / self.vocabulary
-            losses = (1 - smoothing) * losses + smoothing * spread
-        loss = losses if reduction == "none" else losses.sum() / (share.sum() if reduction == "mean" else 1)
-        return loss.to(dtype)
+        log_sum, picked, total = _Statistics.apply(self, steps, targets.labels, mine, *tensors)
+        losses = formula.losses_from_statistics(log_sum, picked, total, targets, self.vocabulary, smoothing)
+        return formula.reduced(losses, targets.shares.sum(), reduction).to(dtype)
 
     def own_classes(self, logits: Tensor) -> Tensor:
         return logits.narrow(-1, *self.tp.span(self.vocabulary))
