@@ -13,6 +13,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests import forking
+
 ROOT = Path(__file__).parents[2]
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 ENVIRONMENT = {
@@ -23,7 +25,7 @@ ENVIRONMENT = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
-PYTHON = [sys.executable]
+PYTHON = [forking.PYTHON]
 RUN = ["-m", "distfuse", "run", "--strict"]
 MPIRUN = [ROOT / "launch/mpirun.sh", 2, *PYTHON]
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun", path=PATH), reason="needs mpirun")
@@ -73,7 +75,8 @@ def assert_compiled_and_equal(output, stderr, stock, mesh=""):
 
 
 def test_alone(train, stock_alone):
-    assert_compiled_and_equal(*train(*PYTHON, *RUN), stock_alone)
+    """In a new interpreter, where the script is the first to import transformers."""
+    assert_compiled_and_equal(*train(sys.executable, *RUN), stock_alone)
 
 
 @needs_mpirun

@@ -14,6 +14,8 @@ from records import read_records
 from safetensors.torch import load_file
 from tokenizing import collate, split, tokenize
 
+from tests import forking
+
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "launch/finetune.py"
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -59,7 +61,7 @@ def job(model_folder):
 @pytest.fixture(scope="module")
 def unbroken(job, tmp_path_factory):
     output = tmp_path_factory.mktemp("unbroken")
-    done = run(sys.executable, SCRIPT, *job, "--compile", "eager", "--output", output)
+    done = run(forking.PYTHON, SCRIPT, *job, "--compile", "eager", "--output", output)
     assert done.returncode == 0, done.stderr
     return output
 
@@ -84,7 +86,7 @@ def test_stock_peft_loads_the_adapter_and_finds_the_reported_losses(job, unbroke
 
 
 def test_distfuse_trains_as_eager_does(job, unbroken, tmp_path):
-    done = run(sys.executable, SCRIPT, *job, "--gradient-checkpointing", "--output", tmp_path)
+    done = run(forking.PYTHON, SCRIPT, *job, "--gradient-checkpointing", "--output", tmp_path)
     assert done.returncode == 0, done.stderr
     assert result(tmp_path)["fusions"] and not result(tmp_path)["fallbacks"]
     assert result(tmp_path)["loss_after"] == pytest.approx(result(unbroken)["loss_after"], abs=1e-3)
@@ -93,11 +95,11 @@ def test_distfuse_trains_as_eager_does(job, unbroken, tmp_path):
 @pytest.mark.skipif(not shutil.which("mpirun", path=PATH), reason="needs mpirun")
 def test_a_run_killed_while_saving_resumes_on_other_ranks_to_the_same_weights(job, unbroken, tmp_path):
     arguments = [*job, "--compile", "eager", "--output", tmp_path]
-    killed = run(sys.executable, "-c", KILLED_WHILE_SAVING, "checkpoint-6", *arguments)
+    killed = run(forking.PYTHON, "-c", KILLED_WHILE_SAVING, "checkpoint-6", *arguments)
     assert killed.returncode == -9, killed.stderr
     assert not (tmp_path / "adapter_config.json").exists()
 
-    resumed = run("mpirun", "-np", 2, sys.executable, SCRIPT, *arguments, "--accumulate", 2, "--mesh", "fsdp=2")
+    resumed = run("mpirun", "-np", 2, forking.PYTHON, SCRIPT, *arguments, "--accumulate", 2, "--mesh", "fsdp=2")
     assert resumed.returncode == 0, resumed.stderr
     assert f"Resuming from {tmp_path}/checkpoints/step-3" in resumed.stdout
     torch.testing.assert_close(adapter(tmp_path), adapter(unbroken), rtol=0, atol=1e-4)

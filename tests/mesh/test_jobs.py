@@ -11,8 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from tests import forking
+
 ROOT = Path(__file__).parents[2]
 PROGRAM = [sys.executable, str(Path(__file__).with_name("program.py"))]
+FORKED = [forking.PYTHON, PROGRAM[1]]
 ENV = os.environ | {
     "PYTHONPATH": str(ROOT),
     "PATH": f"{os.environ['PATH']}{os.pathsep}{Path(sys.executable).parent}",
@@ -110,7 +113,7 @@ def test_srun_starts_the_same_program(start):
     ],
 )
 def test_a_failure_ends_the_job_and_is_named(start, case, messages):
-    status, output = finish(start([*mpirun(2), *PROGRAM, case], DISTFUSE_TIMEOUT="5" if case == "late" else "90"))
+    status, output = finish(start([*mpirun(2), *FORKED, case], DISTFUSE_TIMEOUT="5" if case == "late" else "90"))
     assert status != 0, output
     assert all(re.search(message, output) for message in messages), output
     assert "wrong sum" not in output
@@ -125,7 +128,7 @@ def test_the_other_ranks_end_without_the_launchers_help(start, case, code, messa
 
 
 def test_sharded_models_match_one_process_on_four_ranks(start):
-    tests = [sys.executable, "-m", "pytest", "--only-mpi", "-q", "-x", "-p", "no:cacheprovider", "tests/mesh"]
+    tests = [forking.PYTHON, "-m", "pytest", "--only-mpi", "-q", "-x", "-p", "no:cacheprovider", "tests/mesh"]
     # Those with two axes, or whose splits are uneven in another way. The run on two ranks has all the others.
     chosen = ["clipped", "families", "whole_model", "checkpointing", "meta_model", "estimate", "any_loss", "recompile"]
     status, output = finish(start([*mpirun(4), *tests, "-k", " or ".join(chosen)]), seconds=900)

@@ -7,7 +7,6 @@ import json
 import pickle
 import re
 import subprocess
-import sys
 from collections import Counter
 
 import peft
@@ -28,6 +27,7 @@ from distfuse.internals import distributed_api
 from distfuse.kernels import cross_entropy as loss_kernel
 from distfuse.mesh import replicas, vocabulary
 from distfuse.mesh.placement import whole
+from tests import forking
 
 pytestmark = pytest.mark.mpi
 
@@ -601,5 +601,5 @@ def test_the_estimate_of_a_rank_is_what_it_holds_and_sends(world):
             entry = sent.setdefault(f"{'tp' if call.members == (2, 3) else 'fsdp'} {call.op}", [0, 0])
             entry[:] = entry[0] + 1, entry[1] + call.numel * call.dtype.itemsize
         held = sum(distributed_api.local_tensor(p).nbytes for p in model.parameters())
-        planned = subprocess.check_output([sys.executable, "-c", PLANNER, json.dumps(SIZES)])
+        planned = subprocess.check_output([forking.PYTHON, "-c", PLANNER, json.dumps(SIZES)])
         assert json.loads(planned) == [held, sent]

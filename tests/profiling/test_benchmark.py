@@ -1,14 +1,15 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
+
+from tests import forking
 
 ROOT = Path(__file__).parents[2]
 
 
 def test_the_benchmark_accounts_for_a_tiny_models_step(tmp_path):
-    command = [sys.executable, ROOT / "benchmarks/benchmark_profile.py", "tiny", "--steps", "2", "--keep", tmp_path]
+    command = [forking.PYTHON, ROOT / "benchmarks/benchmark_profile.py", "tiny", "--steps", "2", "--keep", tmp_path]
     subprocess.run(
         [*command, "--json", tmp_path / "result.json"], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True
     )

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from torch import nn
 import distfuse
 from distfuse.compile.runtime import replay
 from distfuse.compile.runtime.executable import LIVING, OBSERVERS
+from tests import forking
 from tests.profiling.made_up import report
 from tests.replaying import allow_replays
 from tests.support import DEVICE, data, indices, leaf, llama, tokens, train_step
@@ -129,7 +129,7 @@ for step in range(1, int(sys.argv[1]) + 1):
 @pytest.mark.parametrize(("steps", "recorded"), [(13, [9, 10, 11]), (10, [9, 10]), (8, [])])
 def test_the_variable_skips_warm_up_and_records_what_there_is_of_three_steps(tmp_path, capsys, steps, recorded):
     environment = os.environ | {"DISTFUSE_PROFILE": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[2])}
-    command = [sys.executable, "-c", PROGRAM, str(steps), DEVICE]
+    command = [forking.PYTHON, "-c", PROGRAM, str(steps), DEVICE]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert ("recorded nothing" if not recorded else "distfuse report") in done.stderr
     if recorded:
