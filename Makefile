@@ -14,7 +14,7 @@ OLDEST_TESTS ?= -k "not static and not reentrant" tests/capture/patterns tests/c
 	tests/compile/test_generated.py tests/compile/test_full_size.py tests/hf/test_accelerate_config.py \
 	$(addprefix tests/kernels/test_,binary.py driver.py interpreter.py launch.py machine_code.py prelude.py)
 
-# `make test-gpu PYTHON=python` uses that interpreter as it is, and installs nothing.
+# With `PYTHON=python`, `make test-gpu` and `make bench` use that interpreter as it is, and install nothing.
 ifeq ($(origin PYTHON),command line)
 GPU_PYTHON := $(shell command -v $(PYTHON))
 GPU_FLAGS := -k "not finds_the_backend_by_name"
@@ -32,6 +32,10 @@ GPU_SECONDS ?= 300
 ON_GPU = OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" \
 	timeout --verbose --signal INT --kill-after 20 $(GPU_SECONDS) "$(GPU_PYTHON)"
 GPU_PYTEST = -m pytest --gpu -q --tb short --durations 10 -p no:cacheprovider $(GPU_FLAGS)
+BENCH ?= llama-1b llama-8b ragged-1b qwen-short gemma-1b deepseek-2l \
+	$(addprefix llama-1b+,qv dropout r64 checkpoint full)
+BENCH_FLAGS ?=
+BENCH_OUT ?= out/bench
 
 export PATH := $(BIN):$(PATH)
 # Installing compiles no bytecode. Python keeps that of the few modules that are imported.
@@ -49,7 +53,7 @@ RANKS ?= 2
 THREADS = $(shell echo $$(( $$(nproc) > $(RANKS) ? $$(nproc) / $(RANKS) : 1 )))
 DEMO_FLAGS ?=
 
-.PHONY: demo test setup lint types test-one-rank test-ranks test-oldest test-gpu test-gpu-one-rank test-gpu-ranks
+.PHONY: demo bench test setup lint types test-one-rank test-ranks test-oldest test-gpu test-gpu-one-rank test-gpu-ranks
 
 demo: $(READY)
 	rm -rf out/demo
@@ -57,6 +61,12 @@ demo: $(READY)
 	OMP_NUM_THREADS=$(THREADS) mpirun -np $(RANKS) "$(BIN)/python" launch/finetune.py \
 		HuggingFaceTB/SmolLM2-135M out/pydoc.txt --output out/demo \
 		--steps 20 --batch-size $$((2 * $(RANKS))) --length 64 --learning-rate 1e-3 --held-out 16 $(DEMO_FLAGS)
+
+# The table is printed even if a row fails.
+bench: $(GPU_READY)
+	"$(GPU_PYTHON)" benchmarks/benchmark_step.py time $(BENCH) --profile --json "$(BENCH_OUT)/step.json" $(BENCH_FLAGS); \
+	status=$$?; \
+	"$(GPU_PYTHON)" benchmarks/benchmark_step.py table "$(BENCH_OUT)/step.json" && exit $$status
 
 test:
 	$(MAKE) -j2 lint types $(OLDEST_VENV)/.ready

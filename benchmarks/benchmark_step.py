@@ -24,6 +24,7 @@ import torch
 from agreement import distance, objection
 from chart import draw_chart
 from harness import BenchmarkError, default_device, make_report, positive, read_report, write_report
+from table import make_table
 from workloads import find_workload
 
 PEER_MODULES = {"liger": "liger_kernel", "unsloth": "unsloth"}
@@ -59,13 +60,14 @@ def parse_arguments() -> argparse.Namespace:
         add("--cache", type=Path, help="keep compilers' caches here, so that a second run shows the warm start")
         add("--logs", type=Path, help="keep each row's output here")
         add("--timeout", type=positive, default=900, help="seconds that a row may take to warm up, and to be timed")
-        add("--profile", action="store_true", help="record one step's GPU kernels")
+        add("--profile", action="store_true", help="also give the time of a step's GPU kernels, and list them")
         add("--time-anyway", action="store_true", help="time rows that disagree with eager too; they stay failures")
         add("--peers", type=Path, help="a folder with Liger and Unsloth, which only their rows import from")
         add("--tokenizer", default="openai-community/gpt2", help="any tokenizer: Unsloth loads no model without one")
     add = modes.add_parser("chart", help="draw reports as SVG").add_argument
     add("reports", nargs="+", type=Path)
     add("--svg", type=Path, required=True)
+    modes.add_parser("table", help="print reports as a Markdown table").add_argument("reports", nargs="+", type=Path)
     return parser.parse_args()
 
 
@@ -73,7 +75,7 @@ def unfit(name: str, system: str, peers: Path | None) -> str | None:
     """Why the system cannot run the workload here, if so."""
     workload = find_workload(name)
     if system == "floor" and not workload.has_floor:
-        return "only dense models with fixed shapes have a floor"
+        return "only dense models with fixed shapes and full attention have a floor"
     if system not in PEER_MODULES:
         return None
     if not importlib.machinery.PathFinder.find_spec(
@@ -197,6 +199,8 @@ def describe(row: Row, earlier: list[Row]) -> str:
             parts.append(f"{eager['step_ms'] / row['step_ms']:.2f}x eager's speed")
         if "step_ms" in others.get("floor", {}):
             parts.append(f"{row['step_ms'] / others['floor']['step_ms']:.2f}x the floor")
+    if "kernels_ms" in row:
+        parts.append(f"its kernels {row['kernels_ms']:.2f} ms in {sum(k['launches'] for k in row['kernels'])} launches")
     if "reserved_gib" in row:
         parts.append(f"{row['allocated_gib']:.1f} GiB allocated, {row['reserved_gib']:.1f} reserved")
     if "first_step_s" in row:
@@ -259,11 +263,15 @@ def main() -> None:
     # Unwinding ends the rows' processes, which a plain termination would leave on the GPU.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        if options.mode != "chart":
+        if options.mode not in ("chart", "table"):
             sys.exit(benchmark(options))
-        svg = draw_chart([read_report(path, "step") for path in options.reports])
-        options.svg.parent.mkdir(parents=True, exist_ok=True)
-        options.svg.write_text(svg, encoding="utf-8")
+        reports = [read_report(path, "step") for path in options.reports]
+        if options.mode == "table":
+            print(make_table(reports))
+        else:
+            svg = draw_chart(reports)
+            options.svg.parent.mkdir(parents=True, exist_ok=True)
+            options.svg.write_text(svg, encoding="utf-8")
     except BenchmarkError as error:
         sys.exit(f"error: {error}")
 

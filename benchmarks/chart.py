@@ -3,7 +3,7 @@
 from typing import Any
 from xml.etree import ElementTree
 
-from harness import BenchmarkError
+from table import timed_rows
 
 WIDTH, LEFT, LONGEST_BAR, PITCH = 800, 230, 400, 22
 INK, FAINT, OURS, THEIRS = "#1f2328", "#59636e", "#0969da", "#afb8c1"
@@ -37,22 +37,9 @@ def _panel(svg: ElementTree.Element, workload: str, rows: dict[str, dict[str, An
 
 
 def draw_chart(reports: list[dict[str, Any]]) -> str:
-    """Hosts differ in speed, so a panel never mixes runs: it comes from the last report that timed its workload."""
-    devices = sorted({report["hardware"]["device"] for report in reports})
-    if len(devices) > 1:
-        raise BenchmarkError(f"These reports are from {' and '.join(devices)}. Draw one chart for each device.")
-    panels: dict[str, dict[str, dict[str, Any]]] = {}
-    for report in reports:
-        found: dict[str, dict[str, dict[str, Any]]] = {}
-        for row in report["rows"]:
-            if "step_ms" in row and "error" not in row and "disagreement" not in row:
-                found.setdefault(row["workload"], {})[row["system"]] = row
-        panels |= found
-    if not panels:
-        raise BenchmarkError("No row of these reports was timed and agreed with eager. Give a report of `time`.")
-
+    device, panels = timed_rows(reports)
     svg = ElementTree.Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "font-family": "sans-serif"})
-    title = f"One training step on {devices[0]}: time and memory reserved, less is better"
+    title = f"One training step on {device}: time and memory reserved, less is better"
     _add(svg, "title", title)
     _add(svg, "rect", width="100%", height="100%", fill="white")
     _add(svg, "text", title, x=16, y=26, font_size=15, fill=INK)

@@ -65,6 +65,14 @@ def kernel_times(work: Callable[[], object]) -> list[dict[str, Any]]:
     return sorted(kernels, key=lambda kernel: -kernel["ms"])
 
 
+def kernels_per_step(step: Callable[[Batch], object], batches: Sequence[Batch]) -> dict[str, Any]:
+    kernels = [
+        kernel | {"launches": round(kernel["launches"] / len(batches)), "ms": kernel["ms"] / len(batches)}
+        for kernel in kernel_times(lambda: [step(batch) for batch in batches])
+    ]
+    return {"kernels": kernels, "kernels_ms": sum(kernel["ms"] for kernel in kernels)}
+
+
 def device_ms(work: Callable[[], object], device: torch.device) -> float:
     if device.type == "cuda":
         return sum(kernel["ms"] for kernel in kernel_times(work))

@@ -34,6 +34,8 @@ KNOWN = {
     ),
     "meta-llama/Llama-3.1-8B": _sizes("llama", 128256, 4096, 14336, 32, 32, 8, rms_norm_eps=1e-5),
     "Qwen/Qwen2.5-0.5B": _sizes("qwen2", 151936, 896, 4864, 24, 14, 2, tie_word_embeddings=True),
+    "google/gemma-3-1b-pt": _sizes("gemma3_text", 262144, 1152, 6912, 26, 4, 1, tie_word_embeddings=True)
+    | {"head_dim": 256, "sliding_window": 512},
     "Qwen/Qwen3-30B-A3B": _sizes("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, head_dim=128)
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
     "mistralai/Mixtral-8x7B-v0.1": _sizes("mixtral", 32000, 4096, 14336, 32, 32, 8)

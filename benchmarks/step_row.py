@@ -18,7 +18,7 @@ from harness import (
     adamw,
     clock,
     default_device,
-    kernel_times,
+    kernels_per_step,
     peak_memory,
     reset_peak_memory,
     summarize,
@@ -125,12 +125,13 @@ def run_system(order: dict[str, Any], driver: Connection) -> None:
         "last_loss": float(loss),
         "graphs_captured_while_timed": systems.graphs_captured() - graphs,
     }
-    if order["profile"] and device.type == "cuda":
-        result["kernels"] = kernel_times(lambda: step(timed[0]))
     if order["trainer"]:
         optimizer.state.clear()
         result["trainer_tokens_per_s"] = time_trainer(model, batches, device)
         result |= explain()
+    if order["profile"] and device.type == "cuda":  # Last, as the host stays slower once a profiler has run.
+        # Where shapes change, the step's time is a mean over all batches, and so is its kernels'.
+        result |= kernels_per_step(step, timed if workload.shortest else timed[:1])
     driver.send(result)
 
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 
+from tests import forking
+
 CPU, META = torch.device("cpu"), torch.device("meta")
 OWN_CODE = """
 import transformers
@@ -40,7 +42,7 @@ def test_it_runs_a_folders_own_code_on_two_ranks(run_script, tmp_path):
         *["--model", tmp_path / "model", "--trust-remote-code", "--fixed-num-hidden-layers", 3, "--compile", "eager"],
         *["--max-steps", 3, "--skip-iters", 1, "--seq-length", 16, "--grad-acc-steps", 3, "--gradient-checkpointing"],
         launcher=[
-            sys.executable,
+            forking.PYTHON,
             "-m",
             "torch.distributed.run",
             "--standalone",
@@ -89,6 +91,7 @@ def test_a_late_compilation_on_one_rank_stays_out_of_the_throughput():
         ("meta-llama/Llama-3.2-1B", 1.23, 1.23),
         ("meta-llama/Llama-3.1-8B", 8.03, 8.03),
         ("Qwen/Qwen2.5-0.5B", 0.49, 0.49),
+        ("google/gemma-3-1b-pt", 1.0, 1.0),
         ("Qwen/Qwen3-30B-A3B", 30.5, 3.3),
         ("mistralai/Mixtral-8x7B-v0.1", 46.7, 12.9),
         ("deepseek-ai/DeepSeek-V2.5", 236, 21),

@@ -12,6 +12,7 @@ import torch
 from agreement import distance, objection, take_probe
 from chart import draw_chart
 from harness import BenchmarkError
+from table import make_table
 from workloads import find_workload, make_batches
 
 CPU = torch.device("cpu")
@@ -35,6 +36,7 @@ def test_rows_are_checked_and_timed_bare_and_under_a_stock_trainer(run_script):
     assert f"Trainer keeps {ours['trainer_tokens_per_s'] / ours['tokens_per_s']:.1%}" in printed
     assert report["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert "distfuse" in draw_chart([report])
+    assert f"| `tiny` | {eager['step_ms']:.1f} | {ours['step_ms']:.1f} |" in make_table([report])
 
 
 def test_the_floor_is_the_gemms_and_the_fastest_attention():
@@ -105,6 +107,40 @@ def test_the_chart_is_to_scale_keeps_text_as_text_and_leaves_out_wrong_rows():
     _, ours, eager = (bar.get("width") for bar in svg.findall("{*}rect"))
     assert float(eager) == 4 * float(ours)
     assert "<b>A & B" in svg.find("{*}title").text
+
+
+def test_the_table_has_the_fastest_right_set_up_of_each_workloads_last_run():
+    def report(workload, **rows):
+        rows = [row | {"workload": workload, "system": system} for system, row in rows.items()]
+        return {"hardware": {"device": "H100"}, "versions": {"torch": "2.11"}, "rows": rows}
+
+    set_ups = {
+        "inductor": {"step_ms": 9, "reserved_gib": 1},
+        "inductor-blocks": {"step_ms": 8, "reserved_gib": 2},
+        "inductor-tuned": {"step_ms": 1, "disagreement": "the loss"},
+    }
+    reports = [
+        report("a", eager={"step_ms": 50}, distfuse={"step_ms": 40}),
+        report("a", distfuse={"step_ms": 5, "kernels_ms": 4, "reserved_gib": 3}, **set_ups),
+        report("b", distfuse={"step_ms": 7}),
+    ]
+    assert make_table(reports).splitlines()[2:] == [
+        "| workload | torch.compile | distfuse | its kernels | its GiB | torch.compile's GiB |",
+        "|---|---|---|---|---|---|",
+        "| `a` | 8.0 | 5.0 | 4.0 | 3.0 | 2.0 |",
+        "| `b` | | 7.0 | | | |",
+    ]
+
+
+def test_kernel_time_is_that_of_one_step_however_many_were_profiled(monkeypatch):
+    def profile(work):
+        work()
+        return [{"name": name, "launches": 2 * len(seen), "ms": sum(seen)} for name in ("gemm", "fusion")]
+
+    seen = []
+    monkeypatch.setattr(harness, "kernel_times", profile)
+    row = {"workload": "tiny", "system": "distfuse"} | harness.kernels_per_step(seen.append, [1, 2, 6])
+    assert "its kernels 6.00 ms in 4 launches" in benchmark_step.describe(row, [])
 
 
 def test_a_report_of_another_version_is_refused(tmp_path):
