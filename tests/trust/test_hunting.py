@@ -2,15 +2,17 @@
 
 import argparse
 import functools
+import multiprocessing
 import os
 import signal
 import subprocess
-import sys
 import time
+import types
 from pathlib import Path
 
 import pytest
 
+from tests import forking
 from tests.trust import hunting
 
 CHECKS = {
@@ -60,15 +62,23 @@ def test_workers_share_the_last_case_and_run_each_of_its_items_once(tmp_path):
     assert hunting.hunt([tmp_path], meeting, options) == {"met": 2}
 
 
-def stalling(case):
+def stalling(case, folder=None):
+    def stall():
+        print("stalling", flush=True)
+        if folder:
+            (folder / str(case)).touch()
+        time.sleep(120)
+        return "went on"
+
     yield f"passes {case}", "", lambda: "agreed"
     yield f"raises {case}", "", lambda: 1 / 0
-    yield f"stalls {case}", "", lambda: print("stalling", flush=True) or time.sleep(600)
+    yield f"stalls {case}", "", stall
 
 
 def start_stalling(*words):
-    code = "from tests.trust.test_hunting import *; hunting.hunt(range(9), stalling, options_of(*sys.argv[1:]))"
-    command = [sys.executable, "-c", code, *map(str, words)]
+    code = "import sys\nfrom tests.trust.test_hunting import *\n"
+    code += "hunting.hunt(range(9), stalling, options_of(*sys.argv[1:]))"
+    command = [forking.PYTHON, "-c", code, *map(str, words)]
     return subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True)
 
 
@@ -83,12 +93,17 @@ def test_a_hunt_that_is_told_to_end_does_so_at_once_and_prints_its_counts(jobs):
         assert process.communicate(timeout=8)[0].splitlines()[-1] == str({"agreed": workers, "FAILED": workers})
 
 
-@pytest.mark.parametrize("jobs", [0, 3])
-def test_a_hunt_ends_at_its_limit_in_the_middle_of_an_item(jobs, monkeypatch, capsys):
+@pytest.mark.parametrize("jobs", [0, 2])
+def test_a_hunt_ends_at_its_limit_in_the_middle_of_an_item(jobs, tmp_path, monkeypatch, capsys):
+    """The hunt's clock stands until every worker has stalled, and then passes the limit."""
+    workers, options = max(jobs, 1), options_of("--jobs", jobs, "--seconds", 0.5)
+
+    def clock():
+        return options.started + (len(list(tmp_path.iterdir())) == workers)
+
     monkeypatch.setattr(hunting, "prepare", lambda _cache: None)
-    options = options_of("--jobs", jobs, "--seconds", 2)
-    options.started = time.monotonic()
-    counts = hunting.hunt(range(9), stalling, options)
-    assert 2 <= time.monotonic() - options.started < 4
-    assert jobs or counts == {"agreed": 1, hunting.FAILED: 1}
+    monkeypatch.setattr(hunting, "time", types.SimpleNamespace(monotonic=clock))
+    counts = hunting.hunt(range(9), functools.partial(stalling, folder=tmp_path), options)
+    assert counts == {"agreed": workers, hunting.FAILED: workers}
+    assert not multiprocessing.active_children()
     assert capsys.readouterr().out.splitlines()[-1] == str(dict(counts))

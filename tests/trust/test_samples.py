@@ -2,10 +2,12 @@
 
 import contextlib
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
+from distfuse.compile.pointwise import POINTWISE
 from tests.trust import architectures, indices, op_samples, programs, shardings
 
 CASES = random.Random(0).sample([(name, dtype) for name in sorted(op_samples.OPS) for dtype in op_samples.DTYPES], 80)
@@ -14,12 +16,25 @@ CASES = random.Random(0).sample([(name, dtype) for name in sorted(op_samples.OPS
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dtype", op_samples.DTYPES)
 def test_torchs_op_samples_agree_with_eager(dtype, kernels):
-    outcomes = []
+    """A wrong result raises. A sample that is declined or excused must fail too: it checks nothing of ours."""
+    outcomes = {}
     for name in (name for name, wanted in CASES if wanted == dtype):
         for _, sample in op_samples.samples_of(name, dtype, most=1, seed=0):
             print(name, sample.summary())
-            outcomes.append(op_samples.check(op_samples.OPS[name], sample))
-    assert "agreed, with kernels" in outcomes
+            outcomes[name] = op_samples.check(op_samples.OPS[name], sample)
+    unchecked = {name: outcome for name, outcome in outcomes.items() if not outcome.startswith("agreed")}
+    # jiterator's ops exist on a GPU only.
+    assert {name: outcome for name, outcome in unchecked.items() if "jiterator" not in name} == {}
+    assert list(outcomes.values()).count("agreed, with kernels") > len(outcomes) / 3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("broken", ["cos", "sin"], ids=["forward", "backward"])
+def test_an_op_sample_fails_if_a_kernel_is_a_tenth_off(broken, dtype, kernels, uncached, monkeypatch):
+    monkeypatch.setitem(POINTWISE, broken, replace(POINTWISE[broken], triton=f"1.1 * {POINTWISE[broken].triton}"))
+    sample = op_samples.samples_of("cos", dtype, most=1, seed=0)[0][1]
+    with pytest.raises(AssertionError, match="is not"):
+        op_samples.check(op_samples.OPS["cos"], sample)
 
 
 @pytest.mark.parametrize(
