@@ -14,6 +14,7 @@ import torch
 from tests import forking
 
 SHARED_CACHE = "DISTFUSE_TEST_CACHE"
+os.environ["HF_HUB_OFFLINE"] = "1"  # Importing bitsandbytes asks the Hub for a kernel.
 
 gc.set_threshold(50_000)  # Tracing makes so many objects that collecting at the usual rate takes a tenth of the time.
 

@@ -23,6 +23,7 @@ PRELOADED = (
     "transformers.models.llama.modeling_llama",
     "transformers.trainer",
     "peft",
+    "bitsandbytes",
 )
 PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -89,7 +90,8 @@ def serve(listener):
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         gc.disable()
         for name in PRELOADED:
-            importlib.import_module(name)
+            with contextlib.suppress(ModuleNotFoundError):
+                importlib.import_module(name)
         gc.freeze()
         gc.enable()
         with listener.accept()[0] as caller:
