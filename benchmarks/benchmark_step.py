@@ -67,6 +67,7 @@ def parse_arguments() -> argparse.Namespace:
     add = modes.add_parser("chart", help="draw reports as SVG").add_argument
     add("reports", nargs="+", type=Path)
     add("--svg", type=Path, required=True)
+    add("--only", nargs="+", metavar="WORKLOAD", help="leave the other workloads out")
     modes.add_parser("table", help="print reports as a Markdown table").add_argument("reports", nargs="+", type=Path)
     return parser.parse_args()
 
@@ -269,7 +270,7 @@ def main() -> None:
         if options.mode == "table":
             print(make_table(reports))
         else:
-            svg = draw_chart(reports)
+            svg = draw_chart(reports, options.only)
             options.svg.parent.mkdir(parents=True, exist_ok=True)
             options.svg.write_text(svg, encoding="utf-8")
     except BenchmarkError as error:

@@ -3,6 +3,7 @@
 from typing import Any
 from xml.etree import ElementTree
 
+from harness import BenchmarkError
 from table import timed_rows
 
 WIDTH, LEFT, LONGEST_BAR, PITCH = 800, 230, 400, 22
@@ -36,16 +37,18 @@ def _panel(svg: ElementTree.Element, workload: str, rows: dict[str, dict[str, An
     return y + 26
 
 
-def draw_chart(reports: list[dict[str, Any]]) -> str:
+def draw_chart(reports: list[dict[str, Any]], only: list[str] | None = None) -> str:
     device, panels = timed_rows(reports)
+    if missing := [workload for workload in only or () if workload not in panels]:
+        raise BenchmarkError(f"These reports have no time for {missing[0]}. Choose from {', '.join(panels)}.")
     svg = ElementTree.Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "font-family": "sans-serif"})
     title = f"One training step on {device}: time and memory reserved, less is better"
     _add(svg, "title", title)
     _add(svg, "rect", width="100%", height="100%", fill="white")
     _add(svg, "text", title, x=16, y=26, font_size=15, fill=INK)
     y = 58
-    for workload, rows in panels.items():
-        y = _panel(svg, workload, rows, y)
+    for workload in only or panels:
+        y = _panel(svg, workload, panels[workload], y)
     svg.attrib |= {"font-size": "13", "width": str(WIDTH), "height": str(y - 12), "viewBox": f"0 0 {WIDTH} {y - 12}"}
     ElementTree.indent(svg)
     return ElementTree.tostring(svg, encoding="unicode") + "\n"

@@ -109,6 +109,15 @@ def test_the_chart_is_to_scale_keeps_text_as_text_and_leaves_out_wrong_rows():
     assert "<b>A & B" in svg.find("{*}title").text
 
 
+def test_a_chart_can_be_of_some_workloads_only():
+    rows = [{"workload": name, "system": "eager", "step_ms": 1} for name in ("first", "second")]
+    report = {"hardware": {"device": "H100"}, "rows": rows}
+    svg = draw_chart([report], only=["second"])
+    assert "second" in svg and "first" not in svg
+    with pytest.raises(BenchmarkError, match="no time for third"):
+        draw_chart([report], only=["third"])
+
+
 def test_the_table_has_the_fastest_right_set_up_of_each_workloads_last_run():
     def report(workload, **rows):
         rows = [row | {"workload": workload, "system": system} for system, row in rows.items()]
