@@ -1,9 +1,11 @@
 """Plain pytest runs the tests that have neither of two marks.
 
-Those marked `mpi` run on every rank of `mpirun -np 2 pytest --only-mpi`. Those marked `long` run with `--long`.
+Those marked `mpi` run on every rank of `mpirun -np 2 pytest --only-mpi`. Those marked `long` run with `--long`, or by
+themselves with `--only-long`. `long(but=["llama", "*-bf16"])` leaves out the cases with such ids, to stand for a sweep.
 """
 
 import contextlib
+import fnmatch
 import gc
 import os
 import tempfile
@@ -34,12 +36,13 @@ def kernels(monkeypatch):
 def pytest_addoption(parser):
     parser.addoption("--only-mpi", action="store_true", help="run the tests marked mpi, and only those")
     parser.addoption("--long", action="store_true", help="run the tests marked long too")
+    parser.addoption("--only-long", action="store_true", help="run the tests marked long, and only those")
     parser.addoption("--gpu", action="store_true", help="fail without a GPU, where its tests would be skipped")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "mpi: runs on every rank, under `mpirun pytest --only-mpi`")
-    config.addinivalue_line("markers", "long: part of a sweep, of which a representative runs without `--long`")
+    config.addinivalue_line("markers", "long(but=[]): runs only with `--long`, but for the cases with such ids")
     if config.getoption("--gpu") and not torch.cuda.is_available():
         raise pytest.UsageError(f"--gpu: torch {torch.__version__} finds no CUDA GPU")
     if SHARED_CACHE not in os.environ:  # Workers, and the jobs that tests start, inherit both of these.
@@ -55,11 +58,31 @@ def pytest_configure(config):
         distfuse.init()  # Before pytest captures stderr, where the reason for ending a job goes.
 
 
+def representatives(item):
+    mark = item.get_closest_marker("long")
+    return mark.kwargs.get("but", ()) if mark else ()
+
+
+def is_long(item):
+    kept = any(fnmatch.fnmatchcase(item.callspec.id, pattern) for pattern in representatives(item))
+    return bool(item.get_closest_marker("long")) and not kept
+
+
+def check_representatives(items):
+    """Renaming a case must not take a whole sweep out of `make test`."""
+    for item in items:
+        for pattern in representatives(item):
+            if not fnmatch.filter((other.callspec.id for other in items if other.function is item.function), pattern):
+                raise pytest.UsageError(f"{item.nodeid}: no case is named {pattern!r}, as its mark `long` expects")
+
+
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
-        mpi, long = (bool(item.get_closest_marker(name)) for name in ("mpi", "long"))
-        return mpi == config.getoption("--only-mpi") and (not long or config.getoption("--long"))
+        length_fits = config.getoption("--long") or is_long(item) == config.getoption("--only-long")
+        return length_fits and bool(item.get_closest_marker("mpi")) == config.getoption("--only-mpi")
 
+    if config.args_source is config.ArgsSource.TESTPATHS:
+        check_representatives([item for item in items if representatives(item)])
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
 
