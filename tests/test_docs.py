@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import distfuse
+from distfuse.compile import pipeline
 
 ROOT = Path(__file__).parent.parent
 COMPILER = ROOT / "docs" / "compiler.md"
@@ -18,6 +19,7 @@ def with_true_listings(page):
     example, scope = re.search(r"```python\n(.*?)```", page, re.S)[1], {"__name__": "example"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DISTFUSE_EXECUTOR", "interpreter")
+        patch.setattr(pipeline, "cached", lambda _content, make, on_disk: (make(), False))
         patch.setitem(linecache.cache, "example.py", (len(example), None, example.splitlines(True), "example.py"))
         exec(compile(example, "example.py", "exec"), scope)
         explanation = distfuse.explain(scope["model"])

@@ -13,15 +13,22 @@ from tests.trust import architectures, indices, op_samples, programs, shardings
 CASES = random.Random(0).sample([(name, dtype) for name in sorted(op_samples.OPS) for dtype in op_samples.DTYPES], 80)
 
 
+def chosen_samples(name, dtype):
+    """A random one. Many are empty and agree whatever is computed, so one of several elements follows those."""
+    samples = [sample for _, sample in op_samples.samples_of(name, dtype, most=None, seed=0)]
+    filled = [sample for sample in samples if torch.is_tensor(sample.input) and sample.input.numel() > 1]
+    return samples[:1] + [sample for sample in filled[:1] if sample is not samples[0]]
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dtype", op_samples.DTYPES)
 def test_torchs_op_samples_agree_with_eager(dtype, kernels):
     """A wrong result raises. A sample that is declined or excused must fail too: it checks nothing of ours."""
     outcomes = {}
     for name in (name for name, wanted in CASES if wanted == dtype):
-        for _, sample in op_samples.samples_of(name, dtype, most=1, seed=0):
+        for sample in chosen_samples(name, dtype):
             print(name, sample.summary())
-            outcomes[name] = op_samples.check(op_samples.OPS[name], sample)
+            outcomes[f"{name} {sample.summary()}"] = op_samples.check(op_samples.OPS[name], sample)
     unchecked = {name: outcome for name, outcome in outcomes.items() if not outcome.startswith("agreed")}
     # jiterator's ops exist on a GPU only.
     assert {name: outcome for name, outcome in unchecked.items() if "jiterator" not in name} == {}
@@ -32,9 +39,8 @@ def test_torchs_op_samples_agree_with_eager(dtype, kernels):
 @pytest.mark.parametrize("broken", ["cos", "sin"], ids=["forward", "backward"])
 def test_an_op_sample_fails_if_a_kernel_is_a_tenth_off(broken, dtype, kernels, uncached, monkeypatch):
     monkeypatch.setitem(POINTWISE, broken, replace(POINTWISE[broken], triton=f"1.1 * {POINTWISE[broken].triton}"))
-    sample = op_samples.samples_of("cos", dtype, most=1, seed=0)[0][1]
     with pytest.raises(AssertionError, match="is not"):
-        op_samples.check(op_samples.OPS["cos"], sample)
+        op_samples.check(op_samples.OPS["cos"], chosen_samples("cos", dtype)[-1])
 
 
 @pytest.mark.parametrize(
