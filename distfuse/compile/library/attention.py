@@ -17,7 +17,7 @@ from torch import Tensor
 from distfuse.compile.errors import InvalidGraph
 from distfuse.compile.extents import Extent, Shape, product
 from distfuse.compile.ir import TensorType, Value
-from distfuse.compile.library.table import TOKEN_MAJOR, Labels, LibraryOp, private_autograd, register, widened
+from distfuse.compile.library.table import TOKEN_MAJOR, Labels, LibraryOp, private_autograd, widened
 from distfuse.compile.ops import same_shape
 from distfuse.compile.tensors import dense_strides
 from distfuse.compile.verifying.comparing import TOLERANCE
@@ -147,11 +147,8 @@ def attention_backward(
         assert forms is not None
         dq, dk, dv = sparse_attention.backward(grad, q, k, v, out, lse, forms, scale)
     elif backend == "efficient":
-        grad, out, masking = (
-            _token_major(grad, v.shape[3]),
-            _token_major(out, v.shape[3]),
-            _dense_mask(q, forms, causal),
-        )
+        grad, out = _token_major(grad, v.shape[3]), _token_major(out, v.shape[3])
+        masking = _dense_mask(q, forms, causal)
         dq, dk, dv = api.efficient_backward(grad, q, *_ungrouped(q, k, v), out, lse, *masking, scale)
         dk, dv = _sum_groups(dk, groups), _sum_groups(dv, groups)
     elif backend == "cpu":
@@ -183,9 +180,8 @@ def _plan(
         raise ValueError(f"attention needs a 4-D mask that broadcasts to {full}, not one of {tuple(mask.shape)}")
     if scale is None:
         scale = 1 / math.sqrt(max(size, 1))
-    if (
-        0 in full or not size or not size_v or scale <= 0
-    ):  # Fused kernels scale their masks' -inf along with the scores.
+    # Fused kernels scale their masks' -inf along with the scores.
+    if 0 in full or not size or not size_v or scale <= 0:
         return "math", scale
     device, capability, has_cudnn = _describe(q.device)
     flags = torch.backends.cuda
@@ -405,32 +401,28 @@ def _backward_sharding(*operands: Value | None, **_options: Any) -> list[Labels]
 
 
 _OPTIONS = "*, bool causal, float scale, bool varying"
-ATTENTION = register(
-    LibraryOp(
-        f"Tensor q, Tensor k, Tensor v, Tensor? mask, {_OPTIONS}",
-        run=attention,
-        reference=_reference,
-        results=_results,
-        check=_check,
-        layouts=lambda *operands, **_: [None] * len(operands),
-        flops=lambda q, k, v, mask, causal, **_: _flops(q, v, (1, 1), causal),
-        sharding=_sharding,
-        # Backends differ in the log-sum-exp of a hidden row. A wrong one shows in backward.
-        undefined=lambda *_, **__: {1: slice(None)},
-        remembers_operands=True,
-    )
-)
-ATTENTION_BACKWARD = register(
-    LibraryOp(
-        f"Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? mask, {_OPTIONS}",
-        run=attention_backward,
-        reference=_backward_reference,
-        results=lambda grad, q, k, v, *_, **__: [TensorType(x.shape, x.dtype) for x in (q, k, v)],
-        check=_check_backward,
-        layouts=_backward_layouts,
-        flops=lambda grad, q, k, v, *_, causal, **__: _flops(q, v, (3, 2), causal),
-        sharding=_backward_sharding,
-        doubt=_backward_doubt,
-        remembers_operands=True,
-    )
-)
+ATTENTION = LibraryOp(
+    f"Tensor q, Tensor k, Tensor v, Tensor? mask, {_OPTIONS}",
+    run=attention,
+    reference=_reference,
+    results=_results,
+    check=_check,
+    layouts=lambda *operands, **_: [None] * len(operands),
+    flops=lambda q, k, v, mask, causal, **_: _flops(q, v, (1, 1), causal),
+    sharding=_sharding,
+    # Backends differ in the log-sum-exp of a hidden row. A wrong one shows in backward.
+    undefined=lambda *_, **__: {1: slice(None)},
+    remembers_operands=True,
+).register()
+ATTENTION_BACKWARD = LibraryOp(
+    f"Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? mask, {_OPTIONS}",
+    run=attention_backward,
+    reference=_backward_reference,
+    results=lambda grad, q, k, v, *_, **__: [TensorType(x.shape, x.dtype) for x in (q, k, v)],
+    check=_check_backward,
+    layouts=_backward_layouts,
+    flops=lambda grad, q, k, v, *_, causal, **__: _flops(q, v, (3, 2), causal),
+    sharding=_backward_sharding,
+    doubt=_backward_doubt,
+    remembers_operands=True,
+).register()

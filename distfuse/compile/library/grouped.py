@@ -12,7 +12,7 @@ from torch import Tensor
 
 from distfuse.compile.errors import InvalidGraph
 from distfuse.compile.ir import TensorType, Value
-from distfuse.compile.library.table import LibraryOp, register
+from distfuse.compile.library.table import LibraryOp, aligned
 from distfuse.compile.ops import same_shape
 from distfuse.kernels import grouped
 
@@ -25,18 +25,18 @@ def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor, *, transposed: boo
     """Each row of `x` times its group's matrix, which is stored as [inner, columns] unless `transposed`."""
     right = matrices.mT if transposed else matrices
     if _suits_torch(x, ends, *right.shape[1:]):
-        return (F.grouped_mm(_aligned(x), _aligned(right), offs=ends),)
+        return (F.grouped_mm(aligned(x), aligned(right), offs=ends),)
     if kernels and x.dtype != torch.float64 and x.numel() and matrices.numel():
-        return (grouped.multiply(_aligned(x), _aligned(matrices), _aligned(ends), transposed),)
+        return (grouped.multiply(aligned(x), aligned(matrices), aligned(ends), transposed),)
     return _matmul_by_loop(x, matrices, ends, transposed=transposed)
 
 
 def grouped_outer(x: Tensor, y: Tensor, ends: Tensor, *, kernels: bool) -> tuple[Tensor]:
     """For each group, its rows of `x` transposed times its rows of `y`: zeros if it has none."""
     if _suits_torch(x, ends, x.shape[1], y.shape[1]):
-        return (F.grouped_mm(_aligned(x).T, _aligned(y), offs=ends),)
+        return (F.grouped_mm(aligned(x).T, aligned(y), offs=ends),)
     if kernels and x.dtype != torch.float64 and x.numel() and y.numel():
-        return (grouped.outer(_aligned(x), _aligned(y), _aligned(ends)),)
+        return (grouped.outer(aligned(x), aligned(y), aligned(ends)),)
     return _outer_by_loop(x, y, ends)
 
 
@@ -63,10 +63,6 @@ def _has_grouped_kernel(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
-def _aligned(x: Tensor) -> Tensor:
-    return x.clone() if x.data_ptr() % 16 else x
-
-
 def _groups(ends: Tensor) -> list[slice]:
     return [slice(*bounds) for bounds in itertools.pairwise([0, *ends.tolist()])]
 
@@ -82,25 +78,21 @@ def _check_outer(x: Value, y: Value, ends: Value) -> None:
         raise InvalidGraph(f"{x} and {y} are not the same rows, in groups that end at {ends}")
 
 
-GROUPED_MATMUL = register(
-    LibraryOp(
-        "Tensor x, Tensor matrices, Tensor ends, *, bool transposed",
-        run=grouped_matmul,
-        reference=_matmul_by_loop,
-        results=lambda x, w, ends, transposed: [TensorType((x.shape[0], w.shape[1 if transposed else 2]), x.dtype)],
-        check=_check_matmul,
-        flops=lambda x, w, ends, transposed: 2 * x.numel * w.shape[1 if transposed else 2],
-        sharding=lambda *_, transposed: [[None, "k"], [None, *("nk" if transposed else "kn")], [], [None, "n"]],
-        undefined=lambda x, w, ends, transposed: {0: slice(int(ends[-1]), None)} if len(ends) else {},
-    )
-)
-GROUPED_OUTER = register(
-    LibraryOp(
-        "Tensor x, Tensor y, Tensor ends",
-        run=grouped_outer,
-        reference=_outer_by_loop,
-        results=lambda x, y, ends: [TensorType((ends.shape[0], x.shape[1], y.shape[1]), x.dtype)],
-        check=_check_outer,
-        flops=lambda x, y, ends: 2 * x.numel * y.shape[1],
-    )
-)
+GROUPED_MATMUL = LibraryOp(
+    "Tensor x, Tensor matrices, Tensor ends, *, bool transposed",
+    run=grouped_matmul,
+    reference=_matmul_by_loop,
+    results=lambda x, w, ends, transposed: [TensorType((x.shape[0], w.shape[1 if transposed else 2]), x.dtype)],
+    check=_check_matmul,
+    flops=lambda x, w, ends, transposed: 2 * x.numel * w.shape[1 if transposed else 2],
+    sharding=lambda *_, transposed: [[None, "k"], [None, *("nk" if transposed else "kn")], [], [None, "n"]],
+    undefined=lambda x, w, ends, transposed: {0: slice(int(ends[-1]), None)} if len(ends) else {},
+).register()
+GROUPED_OUTER = LibraryOp(
+    "Tensor x, Tensor y, Tensor ends",
+    run=grouped_outer,
+    reference=_outer_by_loop,
+    results=lambda x, y, ends: [TensorType((ends.shape[0], x.shape[1], y.shape[1]), x.dtype)],
+    check=_check_outer,
+    flops=lambda x, y, ends: 2 * x.numel * y.shape[1],
+).register()

@@ -12,7 +12,7 @@ from distfuse.compile.errors import InvalidGraph
 from distfuse.compile.extents import Extent
 from distfuse.compile.ir import TensorType, Value
 from distfuse.compile.library import cross_entropy as formula
-from distfuse.compile.library.table import LibraryOp, private_autograd, register, widened
+from distfuse.compile.library.table import LibraryOp, aligned, private_autograd, widened
 from distfuse.compile.ops import same_shape
 from distfuse.compile.runtime.memory import send_to_host
 from distfuse.kernels.cross_entropy import LossOptions, cross_entropy
@@ -32,66 +32,27 @@ _FP16_GAIN = 256.0
 _last_batch = {"full": False}
 
 
+@torch.no_grad()
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
     class_weight: Tensor | None,
+    upstream: Tensor | None = None,
     *,
-    ignore_index: int,
-    smoothing: float,
-    scale: float,
-    softcap: float,
-    hidden_grad: bool,
-    weight_grad: bool,
-    bias_grad: bool,
-    kernels: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """Each token's loss, and those gradients of the losses' sum that are asked for: of hidden, weight and bias.
-
-    The logits are `scale * (hidden @ weight.T + bias)`, soft-capped unless `softcap` is zero. The losses and the
-    gradients of weight and bias are fp32. A label out of range raises where the host sees it, else its loss is NaN.
-    """
-    options = LossOptions(ignore_index, smoothing, scale, softcap)
-    wanted = (hidden_grad, weight_grad, bias_grad)
-    return _run(hidden, weight, bias, labels, class_weight, None, options, wanted, kernels)
-
-
-def linear_cross_entropy_weight_grads(
-    upstream: Tensor,
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    class_weight: Tensor | None,
-    *,
-    ignore_index: int,
-    smoothing: float,
-    scale: float,
-    softcap: float,
-    kernels: bool,
+    hidden_grad: bool = False,
     weight_grad: bool = True,
     bias_grad: bool = True,
-) -> tuple[Tensor | None, Tensor | None]:
-    """The fp32 gradients of `(upstream * losses).sum()` for weight and bias, recomputing the logits."""
-    options = LossOptions(ignore_index, smoothing, scale, softcap)
-    wanted = (False, weight_grad, bias_grad)
-    return _run(hidden, weight, bias, labels, class_weight, upstream, options, wanted, kernels)[2:]
-
-
-@torch.no_grad()
-def _run(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    class_weight: Tensor | None,
-    upstream: Tensor | None,
-    options: LossOptions,
-    wanted: tuple[bool, bool, bool],
     kernels: bool,
+    **settings: Any,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """Each token's loss, and those gradients of `(upstream * losses).sum()` that are asked for.
+
+    The logits are `hidden @ weight.T + bias`, and `settings` are the fields of `LossOptions`. The losses and the
+    gradients of weight and bias are fp32. A label out of range raises where the host sees it, else its loss is NaN.
+    """
+    options, wanted = LossOptions(**settings), (hidden_grad, weight_grad, bias_grad)
     _check_shapes(hidden, weight, labels, class_weight, upstream)
     tokens, classes = len(labels), len(weight)
     kernels = kernels and hidden.dtype != torch.float64
@@ -147,6 +108,11 @@ def _run(
         losses = _scatter_rows(losses, kept, tokens)
         d_hidden = None if d_hidden is None else _scatter_rows(d_hidden, kept, tokens)
     return losses, d_hidden, d_weight, d_bias
+
+
+def linear_cross_entropy_weight_grads(upstream: Tensor, *operands: Any, **options: Any) -> tuple[Tensor | None, ...]:
+    """The gradients of weight and bias alone, for an `upstream` that was not known in forward."""
+    return linear_cross_entropy(*operands, upstream=upstream, **options)[2:]  # type: ignore[misc]
 
 
 def chunks(tokens: int, most_rows: int) -> list[slice]:
@@ -236,41 +202,26 @@ def _scatter_rows(values: Tensor, rows: Tensor, count: int) -> Tensor:
 
 
 def _aligned(vector: Tensor, dtype: torch.dtype) -> Tensor:
-    vector = vector.to(dtype).contiguous()
-    return vector.clone() if vector.data_ptr() % 16 else vector
+    return aligned(vector.to(dtype).contiguous())
 
 
 def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def _reference(
-    upstream: Tensor | None,
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    class_weight: Tensor | None,
-    *,
-    ignore_index: int,
-    smoothing: float,
-    scale: float,
-    softcap: float,
-    hidden_grad: bool = False,
-    weight_grad: bool,
-    bias_grad: bool,
-) -> list[Tensor | None]:
+def _reference(*operands: Any, upstream: Tensor | None = None, **options: Any) -> list[Tensor | None]:
     """By torch's own cross-entropy and autograd, so that a mistake in our formula shows."""
-    head, wanted = (hidden, weight, bias), (hidden_grad, weight_grad, bias_grad)
+    hidden, weight, bias, labels, class_weight = operands
+    head, wanted = (hidden, weight, bias), (options.get(f"{x}_grad", False) for x in ("hidden", "weight", "bias"))
+    settings = {"ignore_index": options["ignore_index"], "label_smoothing": options["smoothing"], "reduction": "none"}
     leaves: list[Any] = [x if x is None else x.detach().requires_grad_(needed) for x, needed in zip(head, wanted)]
     totals = [widened(torch.zeros_like(x)) if x is not None and x.requires_grad else None for x in leaves]
     losses = widened(hidden.new_empty(len(hidden)))
     class_weight = None if class_weight is None else class_weight.to(losses.dtype)
     for rows in formula.reference_chunks(len(hidden), len(weight)):
         with private_autograd():
-            z = formula.shaped(F.linear(leaves[0][rows], *leaves[1:]), scale, softcap)
-            options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": smoothing, "reduction": "none"}
-            part = F.cross_entropy(z, labels[rows], class_weight, **options)
+            z = formula.shaped(F.linear(leaves[0][rows], *leaves[1:]), options["scale"], options["softcap"])
+            part = F.cross_entropy(z, labels[rows], class_weight, **settings)
             if part.requires_grad:
                 part.backward(torch.ones_like(part) if upstream is None else upstream[rows].to(part.dtype))
         losses[rows] = part.detach()
@@ -303,22 +254,18 @@ _HEAD = (
     "Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? class_weight, *, int ignore_index, "
     "float smoothing, float scale, float softcap, bool weight_grad, bool bias_grad"
 )
-register(
-    LibraryOp(
-        f"{_HEAD}, bool hidden_grad",
-        run=linear_cross_entropy,
-        reference=lambda *operands, **options: _reference(None, *operands, **options),
-        results=_results,
-        check=_check,
-        flops=_flops,
-    )
-)
-register(
-    LibraryOp(
-        f"Tensor upstream, {_HEAD}",
-        run=linear_cross_entropy_weight_grads,
-        reference=lambda *operands, **options: _reference(*operands, **options)[2:],
-        results=lambda upstream, *operands, **options: _results(*operands, **options)[2:],
-        flops=lambda upstream, *operands, **options: _flops(*operands, **options),
-    )
-)
+LibraryOp(
+    f"{_HEAD}, bool hidden_grad",
+    run=linear_cross_entropy,
+    reference=_reference,
+    results=_results,
+    check=_check,
+    flops=_flops,
+).register()
+LibraryOp(
+    f"Tensor upstream, {_HEAD}",
+    run=linear_cross_entropy_weight_grads,
+    reference=lambda upstream, *operands, **options: _reference(*operands, upstream=upstream, **options)[2:],
+    results=lambda upstream, *operands, **options: _results(*operands, **options)[2:],
+    flops=lambda upstream, *operands, **options: _flops(*operands, **options),
+).register()

@@ -9,7 +9,7 @@ from torch import Tensor
 from distfuse.compile.errors import InvalidGraph
 from distfuse.compile.ir import TensorType, Value
 from distfuse.compile.library.cross_entropy import reference_chunks, shaped, statistics
-from distfuse.compile.library.table import LibraryOp, contiguous, register, widened
+from distfuse.compile.library.table import LibraryOp, aligned, contiguous, widened
 from distfuse.compile.ops import same_shape
 from distfuse.kernels import cross_entropy
 
@@ -20,8 +20,7 @@ def softmax_statistics(
     """The `statistics` of `shaped(logits)`, which are [sequences, length, classes]. All else is fp32."""
     if not kernels:
         return statistics(shaped(logits, scale, softcap), class_weight, spread)
-    if class_weight is not None and class_weight.data_ptr() % 16:
-        class_weight = class_weight.clone()
+    class_weight = None if class_weight is None else aligned(class_weight)
     return cross_entropy.softmax_statistics(logits, class_weight, scale, softcap, spread)
 
 
@@ -45,13 +44,11 @@ def _results(logits: Value, _class_weight: Value | None, *, spread: bool, **_opt
     return [each, each, each if spread else None]
 
 
-register(
-    LibraryOp(
-        "Tensor logits, Tensor? class_weight, *, float scale, float softcap, bool spread",
-        run=softmax_statistics,
-        reference=_reference,
-        results=_results,
-        check=_check,
-        layouts=lambda logits, class_weight, **_: [None, *contiguous(class_weight)],
-    )
-)
+LibraryOp(
+    "Tensor logits, Tensor? class_weight, *, float scale, float softcap, bool spread",
+    run=softmax_statistics,
+    reference=_reference,
+    results=_results,
+    check=_check,
+    layouts=lambda logits, class_weight, **_: [None, *contiguous(class_weight)],
+).register()

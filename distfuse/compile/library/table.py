@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -70,22 +70,21 @@ class LibraryOp:
         attrs = {"options": options, "slots": tuple(slots), "strides": strides, "operand_strides": layouts}
         return Value(self.name, args, attrs, results)
 
+    def register(self) -> Self:
+        """The torch op stands for it while autograd is traced: it leaves out absent results, and never runs."""
+
+        def fake(like: Tensor, *others: Tensor | None, **options: Any) -> list[Tensor]:
+            return [_empty(like, result) for result in self.results(like, *others, **options) if result]
+
+        LIBRARY[self.name], ops.OPS[self.name] = self, ops.Op(ops.Kind.LIBRARY, self.build)
+        _TORCH_OPS.define(f"{self.name}({self.schema}) -> Tensor[]")
+        torch.library.register_fake(f"distfuse::{self.name}", fake, lib=_TORCH_OPS)
+        lowers(f"distfuse::{self.name}")(lambda _types, *operands, **options: self(*operands, **options))
+        return self
+
 
 LIBRARY: dict[str, LibraryOp] = {}
 _TORCH_OPS = torch.library.Library("distfuse", "DEF")
-
-
-def register(op: LibraryOp) -> LibraryOp:
-    """The torch op stands for it while autograd is traced: it has shapes, leaves out absent results, and never runs."""
-
-    def fake(like: Tensor, *others: Tensor | None, **options: Any) -> list[Tensor]:
-        return [_empty(like, result) for result in op.results(like, *others, **options) if result]
-
-    LIBRARY[op.name], ops.OPS[op.name] = op, ops.Op(ops.Kind.LIBRARY, op.build)
-    _TORCH_OPS.define(f"{op.name}({op.schema}) -> Tensor[]")
-    torch.library.register_fake(f"distfuse::{op.name}", fake, lib=_TORCH_OPS)
-    lowers(f"distfuse::{op.name}")(lambda _types, *operands, **options: op(*operands, **options))
-    return op
 
 
 def _empty(like: Tensor, result: TensorType) -> Tensor:
@@ -114,3 +113,7 @@ def private_autograd() -> Iterator[None]:
 
 def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def aligned(x: Tensor) -> Tensor:
+    return x.clone() if x.data_ptr() % 16 else x
