@@ -9,10 +9,12 @@ TORCH := torch==2.13.0 triton==3.7.1
 OLDEST_VENV := .venv-oldest
 OLDEST_BIN := $(CURDIR)/$(OLDEST_VENV)/bin
 OLDEST := torch==2.11.0 triton==3.6.0 transformers==5.17.0 peft==0.22.0 accelerate==1.15.0
-OLDEST_TESTS ?= -k "not static and not reentrant" tests/capture/patterns tests/capture/test_semantics.py \
+OLDEST_FILES := tests/capture/patterns tests/capture/test_semantics.py \
 	tests/capture/test_logits.py tests/capture/test_modules.py::test_no_layer_runs_eagerly_and_all_blocks_share_one_graph \
 	tests/compile/test_generated.py tests/compile/test_full_size.py tests/hf/test_accelerate_config.py \
 	$(addprefix tests/kernels/test_,binary.py driver.py interpreter.py launch.py machine_code.py prelude.py)
+# `make test-long` runs these files whole.
+OLDEST_TESTS ?= -k "not (static or reentrant or reference or declining or near_miss or full_size)" $(OLDEST_FILES)
 
 # With `PYTHON=python`, `make test-gpu` and `make bench` use that interpreter as it is, and install nothing.
 ifeq ($(origin PYTHON),command line)
@@ -53,7 +55,7 @@ RANKS ?= 2
 THREADS = $(shell echo $$(( $$(nproc) > $(RANKS) ? $$(nproc) / $(RANKS) : 1 )))
 DEMO_FLAGS ?=
 
-.PHONY: demo bench test setup lint types test-one-rank test-ranks test-oldest test-gpu test-gpu-one-rank test-gpu-ranks
+.PHONY: demo bench test test-long setup lint types test-one-rank test-ranks test-oldest test-gpu test-gpu-one-rank test-gpu-ranks
 
 demo: $(READY)
 	rm -rf out/demo
@@ -68,9 +70,13 @@ bench: $(GPU_READY)
 	status=$$?; \
 	"$(GPU_PYTHON)" benchmarks/benchmark_step.py table "$(BENCH_OUT)/step.json" && exit $$status
 
-test:
-	$(MAKE) -j2 lint types $(OLDEST_VENV)/.ready
-	$(MAKE) -j1 test-one-rank test-ranks test-oldest
+# The stages run side by side, so that no core idles while one of them starts, waits or ends.
+test: $(READY)
+	$(MAKE) -j3 --keep-going --output-sync lint test-one-rank test-oldest test-ranks types
+
+test-long: $(READY)
+	$(MAKE) -j2 --keep-going --output-sync test-one-rank test-ranks test-oldest TEST_FLAGS=--only-long \
+		OLDEST_TESTS='--long -k "not static and not reentrant" $(OLDEST_FILES)'
 
 setup: $(READY)
 
@@ -82,15 +88,15 @@ types: $(READY)
 	"$(BIN)/mypy"
 
 test-one-rank: $(READY)
-	OMP_NUM_THREADS=1 "$(BIN)/pytest" -n 2
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" -n 2 --dist worksteal $(TEST_FLAGS)
 	@test -n "$$CHROMIUM" || command -v chromium > /dev/null || \
 		echo "SKIPPED: the tests of the profile's page. Install chromium, or set CHROMIUM to such a browser's path."
 
 test-ranks: $(READY)
-	OMP_NUM_THREADS=1 mpirun -np 2 "$(BIN)/pytest" --only-mpi
+	OMP_NUM_THREADS=1 mpirun -np 2 "$(BIN)/pytest" --only-mpi $(TEST_FLAGS)
 
 test-oldest: $(OLDEST_VENV)/.ready
-	PATH="$(OLDEST_BIN):$$PATH" OMP_NUM_THREADS=1 "$(OLDEST_BIN)/pytest" -n 2 $(OLDEST_TESTS)
+	PATH="$(OLDEST_BIN):$$PATH" OMP_NUM_THREADS=1 "$(OLDEST_BIN)/pytest" $(OLDEST_TESTS)
 
 test-gpu: $(GPU_READY)
 	$(MAKE) -j2 --keep-going --output-sync test-gpu-one-rank test-gpu-ranks
