@@ -70,10 +70,10 @@ def is_long(item):
 
 def check_representatives(items):
     """Renaming a case must not take a whole sweep out of `make test`."""
+    represented = {item.function for item in items if not is_long(item)}
     for item in items:
-        for pattern in representatives(item):
-            if not fnmatch.filter((other.callspec.id for other in items if other.function is item.function), pattern):
-                raise pytest.UsageError(f"{item.nodeid}: no case is named {pattern!r}, as its mark `long` expects")
+        if item.function not in represented:
+            raise pytest.UsageError(f"{item.nodeid}: no case is named {representatives(item)}, as `long` expects")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -85,13 +85,16 @@ def serve(listener):
     """Returns only in a fork, with the request and its files. Ends when its input does."""
     import gc
     import importlib
+    import logging
     import select
 
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         gc.disable()
+        logging.disable(logging.WARNING)  # No test's output would hold them.
         for name in PRELOADED:
             with contextlib.suppress(ModuleNotFoundError):
                 importlib.import_module(name)
+        logging.disable(logging.NOTSET)
         gc.freeze()
         gc.enable()
         with listener.accept()[0] as caller:

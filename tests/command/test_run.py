@@ -11,13 +11,15 @@ import torch
 import distfuse
 from distfuse.command import main
 from distfuse.hf.unmodified import Adopted
+from tests import forking
 
 ROOT = Path(__file__).parents[2]
 
 
-def run(folder, script, *options):
+def run(folder, script, *options, python=sys.executable):
+    """By default in a new interpreter, which has not imported transformers."""
     (folder / "train.py").write_text(script)
-    command = [sys.executable, "-m", "distfuse", "run", *options, "train.py", "--config", "a b", "-h"]
+    command = [python, "-m", "distfuse", "run", *options, "train.py", "--config", "a b", "-h"]
     env = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=300)
 
@@ -32,11 +34,11 @@ def test_a_script_gets_its_arguments_and_neighbours_and_a_warning_if_it_has_no_m
 
 
 def test_a_script_keeps_its_exit_status(tmp_path):
-    assert run(tmp_path, "raise SystemExit(7)").returncode == 7
+    assert run(tmp_path, "raise SystemExit(7)", python=forking.PYTHON).returncode == 7
 
 
 def test_a_module_that_does_not_exist_is_refused(tmp_path):
-    done = run(tmp_path, "", "-m", "absent")
+    done = run(tmp_path, "", "-m", "absent", python=forking.PYTHON)
     assert done.returncode == 2 and "There is no module absent" in done.stderr
 
 

@@ -42,6 +42,7 @@ def plans(request):
     return compilation.graph.program.forward, compilation.graph.program.backward
 
 
+@pytest.mark.long(but=["static"])
 def test_every_kernel_compiles_for_sm_90_without_spills_and_with_wide_loads(plans):
     kernels = [(launch, kernel) for plan in plans for launch, kernel in plan.kernels.items()]
     binaries = wait_for(start_building([kernel for _, kernel in kernels], Target("triton", arch=90)))

@@ -103,6 +103,7 @@ def n_of(x):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.long(but=["interpreter-*", "triton-*"])
 def test_program_agrees_with_eager_at_any_size(name, executor):
     function, make = PROGRAMS[name]
     explanation = assert_as_eager(function, *(lambda n=n: make(n) for n in (5, 7, 12)))

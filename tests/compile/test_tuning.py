@@ -56,6 +56,7 @@ def sources(plan):
 
 
 @pytest.mark.parametrize("winner", [1, 2])
+@pytest.mark.long(but=["2"])
 def test_the_fastest_setting_is_used_remembered_and_right(winner, monkeypatch):
     timed, chosen = clock_that_favours(winner, monkeypatch)
     assert_as_eager(gated, arguments)

@@ -84,6 +84,7 @@ def test_under_mpirun(train, stock_pair):
     assert_compiled_and_equal(*train(*MPIRUN, *RUN, "--config", ROOT / "launch/accelerate/cpu.yaml"), stock_pair)
 
 
+@pytest.mark.long
 def test_fsdp2_under_accelerate_launch(train, stock_pair, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
@@ -93,6 +94,7 @@ def test_fsdp2_under_accelerate_launch(train, stock_pair, tmp_path):
 
 
 @needs_mpirun
+@pytest.mark.long
 def test_two_ranks_of_tp_train_as_one_process(train, stock_alone, tmp_path):
     done = train(*MPIRUN, *RUN, "--config", in_fp32("tensor_parallel.yaml", tmp_path))
     assert_compiled_and_equal(*done, stock_alone, " on tp=2")

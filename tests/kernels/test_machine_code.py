@@ -54,6 +54,7 @@ def test_rows_in_any_alignment_are_read_128_bits_at_a_time(binaries):
 
 
 @pytest.mark.parametrize(("size", "mask_dtype"), [(64, torch.bool), (64, torch.bfloat16), (128, torch.bool)])
+@pytest.mark.long(but=["64-mask_dtype0"])
 def test_attention_pipelines_wide_loads_into_wgmma_without_spills(binaries, size, mask_dtype):
     q = torch.empty(1, 4, 8, size, dtype=torch.bfloat16)
     k, mask = q[:, :1], Mask(torch.zeros(1, 1, 8, 8, dtype=mask_dtype), 8, 8, False)

@@ -49,13 +49,13 @@ def mpirun(ranks, binding="none"):
     return [path, "--oversubscribe", "--bind-to", binding, "-np", str(ranks)]
 
 
-def as_srun(start, case):
+def as_srun(start, case, program=FORKED):
     """The variables that srun sets, without its help in ending a job."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     step = dict(SLURM_JOB_ID="7", SLURM_STEP_ID="0", SLURM_STEP_NUM_TASKS="2", SLURM_STEP_TASKS_PER_NODE="2")
     step |= dict(SLURM_NODEID="0", MASTER_PORT=port)
-    return [start([*PROGRAM, case], SLURM_PROCID=rank, SLURM_LOCALID=rank, **step) for rank in "01"]
+    return [start([*program, case], SLURM_PROCID=rank, SLURM_LOCALID=rank, **step) for rank in "01"]
 
 
 def finish(job, seconds=100):
@@ -70,7 +70,8 @@ def reports(output):
 
 
 def test_two_mpirun_jobs_share_a_host_and_a_bound_rank_is_warned(start):
-    jobs = [start([*mpirun(2, binding), *PROGRAM, "fine"]) for binding in ("none", "core:overload-allowed")]
+    programs = {"none": FORKED, "core:overload-allowed": PROGRAM}  # A fork would not be bound.
+    jobs = [start([*mpirun(2, binding), *program, "fine"]) for binding, program in programs.items()]
     (status, free), (bound_status, bound) = map(finish, jobs)
     assert (status, reports(free), bound_status, reports(bound)) == (0, FINE, 0, FINE), free + bound
     assert "to one core" not in free
@@ -81,18 +82,18 @@ def test_a_rank_that_is_alone_destroys_its_group_at_exit(start):
     script = "import atexit, distfuse, torch.distributed as dist\n"
     script += "atexit.register(lambda: print('rank', dist.is_initialized()))\n"
     script += "distfuse.init()\nprint('rank', dist.is_initialized())"
-    status, output = finish(start([sys.executable, "-c", script]))
+    status, output = finish(start([forking.PYTHON, "-c", script]))
     assert (status, reports(output)) == (0, ["rank False", "rank True"]), output
 
 
 def test_torchrun_starts_the_same_program(start):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    torchrun = [forking.PYTHON, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     status, output = finish(start([*torchrun, "--nproc-per-node=2", PROGRAM[1], "fine"]))
     assert (status, reports(output)) == (0, FINE), output
 
 
 def test_srun_starts_the_same_program(start):
-    results = [finish(job) for job in as_srun(start, "fine")]
+    results = [finish(job) for job in as_srun(start, "fine", PROGRAM)]
     assert [(status, *reports(output)) for status, output in results] == [(0, line) for line in FINE], results
 
 
@@ -127,11 +128,18 @@ def test_the_other_ranks_end_without_the_launchers_help(start, case, code, messa
     assert (status, f"rank 1 {message}" in output) == (1, True), output
 
 
-def test_sharded_models_match_one_process_on_four_ranks(start):
+# Those with two axes, or whose splits are uneven in another way. The run on two ranks has all the others.
+ON_FOUR_RANKS = {
+    "each mesh": "clipped or estimate",
+    "each feature": "families or whole_model or checkpointing or meta_model or any_loss or recompile",
+}
+
+
+@pytest.mark.parametrize("chosen", ON_FOUR_RANKS)
+@pytest.mark.long(but=["each mesh"])
+def test_sharded_models_match_one_process_on_four_ranks(start, chosen):
     tests = [forking.PYTHON, "-m", "pytest", "--only-mpi", "-q", "-x", "-p", "no:cacheprovider", "tests/mesh"]
-    # Those with two axes, or whose splits are uneven in another way. The run on two ranks has all the others.
-    chosen = ["clipped", "families", "whole_model", "checkpointing", "meta_model", "estimate", "any_loss", "recompile"]
-    status, output = finish(start([*mpirun(4), *tests, "-k", " or ".join(chosen)]), seconds=900)
+    status, output = finish(start([*mpirun(4), *tests, "--long", "-k", ON_FOUR_RANKS[chosen]]), seconds=900)
     assert status == 0, output
     assert len(re.findall(r"\d+ passed", output)) == 4
     assert "skipped" not in output

@@ -60,6 +60,7 @@ def assert_adapters_reach_the_tokens(block, experts):
 @pytest.mark.parametrize(
     ("family", "experts"), [("deepseek_v2", 8), ("deepseek_v3", 8), ("mixtral", 4), ("qwen3_moe", 8)]
 )
+@pytest.mark.long(but=["deepseek_v2-8"])
 def test_experts_train_in_one_graph_even_with_no_tokens(zoo, family, experts):
     compiled, eager = zoo.pair(zoo.build(family, "eager"))
     zoo.agree(compiled, eager, zoo.batch())
@@ -72,6 +73,7 @@ def test_experts_train_in_one_graph_even_with_no_tokens(zoo, family, experts):
     zoo.assert_whole(compiled)
 
 
+@pytest.mark.long
 def test_experts_train_in_bfloat16_with_changing_lengths(zoo):
     # All experts are chosen, so that rounding cannot change the choice.
     settings = {"num_experts_per_tok": 8, "topk_group": 4, "first_k_dense_replace": 0, "num_hidden_layers": 1}
@@ -104,6 +106,7 @@ def test_a_peft_release_that_gives_no_factors_has_its_adapters_reach_the_tokens(
 
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
 @pytest.mark.filterwarnings("ignore:distfuse")
+@pytest.mark.long(but=["batched_mm"])
 def test_transformers_other_ways_to_run_experts_train(zoo, implementation):
     model = zoo.build("mixtral", settings={"experts_implementation": implementation, "num_hidden_layers": 1})
     eager, compiled = copy.deepcopy(model), distfuse.jit(model)

@@ -11,6 +11,7 @@ DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3
 
 
 @pytest.mark.parametrize("family", [*DECODERS, "bert", "t5", "vit", "olmo2"])
+@pytest.mark.long(but=["llama", "gemma2", "bert"])
 def test_a_family_trains_on_written_attention(zoo, family):
     compiled, eager = zoo.pair(zoo.build(family, "eager"))
     zoo.agree(compiled, eager, zoo.batch(family))
@@ -27,6 +28,7 @@ def test_a_family_trains_on_written_attention(zoo, family):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "phi3", "gpt2", "gpt_neox", "bert", "vit"])
+@pytest.mark.long(but=["qwen3", "gpt2"])
 def test_a_family_trains_on_torchs_attention(zoo, family):
     """The other tests run the remaining families this way."""
     compiled, eager = zoo.pair(zoo.build(family, "sdpa"))
@@ -35,6 +37,7 @@ def test_a_family_trains_on_torchs_attention(zoo, family):
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.long(but=["sdpa"])
 def test_left_padding_and_packing_keep_their_meaning_in_a_sliding_window(zoo, attention):
     compiled, eager = zoo.pair(zoo.build("mistral", attention))
     # The first real token's label is scored from a row that sees no key.

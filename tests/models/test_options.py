@@ -24,6 +24,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.long(but=["dora", "modules to save"])
 def test_an_option_trains_with_head_and_loss_compiled(zoo, option):
     compiled, eager = zoo.pair(zoo.build("llama", **{"settings": TWO_LAYERS} | OPTIONS[option]))
     zoo.agree(compiled, eager, zoo.batch())
@@ -62,6 +63,7 @@ def test_dropout_follows_the_seed_and_has_the_gradient_of_its_own_mask(zoo):
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.long(but=["llama"])
 def test_adapters_can_be_switched_combined_and_disabled(zoo, family):
     model = zoo.build(family)
     other = copy.deepcopy(model.peft_config["default"])
@@ -82,6 +84,7 @@ def test_adapters_can_be_switched_combined_and_disabled(zoo, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.long(but=["llama"])
 def test_a_trained_model_can_be_copied_cast_saved_and_merged(zoo, family, tmp_path):
     compiled, eager = zoo.pair(zoo.build(family))
     inputs = zoo.batch()

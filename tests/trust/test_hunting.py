@@ -2,7 +2,7 @@
 
 import argparse
 import functools
-import multiprocessing
+import multiprocessing.spawn
 import os
 import signal
 import subprocess
@@ -22,6 +22,14 @@ CHECKS = {
     "passed before": lambda: "ran again",
     "follows": lambda: "agreed",
 }
+
+
+@pytest.fixture(autouse=True)
+def forked_workers():
+    usual = multiprocessing.spawn.get_executable()
+    multiprocessing.set_executable(forking.PYTHON)
+    yield
+    multiprocessing.set_executable(usual)
 
 
 def items_of(_case):
