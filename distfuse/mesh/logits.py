@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from distfuse.compile.runtime.memory import send_to_host
 from distfuse.internals.distributed_api import is_fsdp_hook
 from distfuse.internals.torch_api import (
     autograd_tracks,
@@ -41,6 +42,7 @@ _READERS = frozenset(
     | {"__array__", "__dlpack__", "__reduce_ex__", "__repr__", "__format__"}
 )
 _WATCHERS = frozenset(["register_hook", "retain_grad", "requires_grad_"])
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Step = tuple[Any, ...]  # The name of a tensor's method that treats each logit alike, and its arguments.
 
@@ -130,6 +132,7 @@ class _Call:
     product: Product
     may_be_freed: bool
     fusable: bool = True
+    scored: bool = False
     tracked: bool = field(default_factory=autograd_tracks)
     refusal: str = ""  # Why a cross-entropy was not fused.
     hooks: list[Callable[[Tensor], Any]] = field(default_factory=list)  # These only ask when backward begins.
@@ -143,31 +146,46 @@ class _Call:
                 return None
             return x.detach().to(dtype, copy=True) if x.requires_grad or self.may_be_freed else x.detach()
 
-        self._snapshot = Product(hidden.detach(), lasting(weight), lasting(bias), dtype)
+        self.snapshot = Product(hidden.detach(), lasting(weight), lasting(bias), dtype)
         self._versions, self._parameters = self._versions_now(), self._parameters_now()
+        # A write through `.data` or NumPy changes no version.
+        pairs = [(x, kept) for x, kept in zip(self.product[:3], self.snapshot[:3]) if x is not None and _address(x)]
+        if weight is None or (hidden.is_cuda and torch.cuda.is_current_stream_capturing()):
+            pairs = []  # Nobody else has such a `hidden`, and a CUDA graph cannot wait for an answer.
+        self._copies = [(x, kept) for x, kept in pairs if _address(x) != _address(kept)]
+        self._sums = [(kept, _checksum(kept)) for x, kept in pairs if _address(x) == _address(kept)]
 
-    def snapshot(self) -> Product:
-        if self._versions != self._versions_now():
-            raise RuntimeError(
-                "these logits were never computed, and the head or its input has since been changed in place: "
-                "read them (for example with .clone().sum()) before that change"
-            )
-        return self._snapshot
+    def check_snapshot(self) -> Callable[[], bool]:
+        """Starts asking whether it still has its values. The answer waits for no work that is queued meanwhile."""
+        answers = [send_to_host((_checksum(x) == sums).all()) for x, sums in self._sums]
+        return lambda: self._versions == self._versions_now() and all(answer() for answer in answers)
 
-    def is_unchanged(self) -> bool:
+    def is_unchanged(self, by_value: bool) -> bool:
         """Whether a loss may read the head itself, as it must for the gradient, in place of the snapshot."""
-        return self._versions == self._versions_now() and self._parameters == self._parameters_now()
+        if self._versions != self._versions_now() or self._parameters != self._parameters_now():
+            return False
+        return not by_value or (
+            self.check_snapshot()() and all(torch.equal(x.detach().to(kept.dtype), kept) for x, kept in self._copies)
+        )
 
     def _parameters_now(self) -> list[tuple[int, ...]]:
         parameters = [x for x in self.product[1:3] if x is not None]
         return [(version_of(x), _address(x), _optimizer_steps()[0] if x.requires_grad else 0) for x in parameters]
 
     def _versions_now(self) -> list[int]:
-        return [version_of(x) for x in self._snapshot[:3] if x is not None]
+        return [version_of(x) for x in self.snapshot[:3] if x is not None]
 
 
 def _address(x: Tensor) -> int:
     return x.data_ptr() if type(x) in (Tensor, torch.nn.Parameter) else 0  # `estimate` passes imagined tensors.
+
+
+def _checksum(x: Tensor) -> Tensor:
+    """The sum of each row's bits: one pass at the memory's speed, and exact in any order."""
+    size = x.element_size()
+    in_words = x.is_contiguous() and not (x.shape[-1] * size % 8 or x.storage_offset() * size % 8 or x.data_ptr() % 8)
+    bits = x.view(_INTEGERS[8 if in_words else size])
+    return bits.sum(-1, dtype=bits.dtype)
 
 
 class _Term(NamedTuple):
@@ -225,10 +243,16 @@ class _Note:
                     note.value = note.op(note.parent.value if note.parent else note._projected())
 
     def _projected(self) -> Tensor:
-        products = [term.of(term.call.snapshot()) for term in self.terms]
+        checks = [term.call.check_snapshot() for term in self.terms]
+        logits = self.call.head.project([term.of(term.call.snapshot) for term in self.terms])
+        if not all(is_intact() for is_intact in checks):
+            raise RuntimeError(
+                "these logits were never computed, and the head or its input has since been changed in place: "
+                "keep logits.clone(), made before that change"
+            )
         for term in self.terms:
             term.call.fusable = False
-        return self.call.head.project(products)
+        return logits
 
 
 class _Defer(torch.autograd.Function):
@@ -279,6 +303,11 @@ class LazyLogits(Tensor):
         assert self.note.value is not None
         return self.note.value
 
+    def real(self, reader: str) -> Tensor:
+        """An ordinary tensor with the same memory and history."""
+        self.computed(reader)
+        return aten.alias(self)
+
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
@@ -289,6 +318,9 @@ class LazyLogits(Tensor):
                 return getattr(args[0].computed(name).detach().requires_grad_(args[0].requires_grad), name)(
                     *args[1:], **kwargs
                 )
+            if name in ("clone", "cpu") or (name == "to" and kwargs.get("copy")):  # Whoever copies them keeps them.
+                args, kwargs = tree_map(lambda x: x.real(name) if isinstance(x, LazyLogits) else x, (args, kwargs))
+                return function(*args, **kwargs)
             if name == "__deepcopy__":
                 return args[0].computed(name).clone()
             if name == "register_hook" and _ignores_the_gradient(args[1]):
@@ -331,6 +363,8 @@ def _noted(logits: LazyLogits, op: Any, rest: Sequence[Any], kwargs: dict[str, A
     if op is aten.select.int and rest[0] in (-1, logits.shadow.dim() - 1):
         return None
     shadow = op(logits.shadow, *rest, **{key: x for key, x in kwargs.items() if key != "device"})
+    if op is aten._to_copy.default and shadow.dtype == logits.shadow.dtype:  # No cast, but a copy to keep.
+        return None
     if op in _TURNS:
         dims = rest[0] if op is aten.permute.default else [0, *sorted((dim % 3 for dim in rest), reverse=True)]
         if shadow.dim() != 3 or [dim % 3 for dim in dims] != [0, 2, 1]:
@@ -381,7 +415,9 @@ def _refusal(logits: LazyLogits, target: Tensor) -> str:
         return "a hook watches them, or their gradient is kept"  # Or they are computed, and that was reported.
     if not logits.is_tracked() and logits.requires_grad and torch.is_grad_enabled():
         return "they pass through a torch.autograd.Function first, such as DDP's for find_unused_parameters"
-    if not all(term.call.is_unchanged() for term in note.terms):
+    # A training step's own loss does not wait for a GPU. In eager too, a write before backward spoils the gradients.
+    trains = logits.requires_grad and torch.is_grad_enabled() and not note.call.scored
+    if not all(term.call.is_unchanged(by_value=logits.is_cpu or not trains) for term in note.terms):
         return "the head or its input changed before their cross-entropy"
     return ""
 
@@ -403,6 +439,7 @@ def _fused_loss(input: Any, target: Tensor, **options: Any) -> Tensor | None:
         loss = note.call.head.score([term.of(term.call.product) for term in terms], steps, target.flatten(), options)
         if loss is None:
             return None
+        note.call.scored = True
         for hook in note.call.hooks if loss.requires_grad else ():
             loss.register_hook(hook)
         return loss.view(target.shape) if note.turned and loss.dim() else loss

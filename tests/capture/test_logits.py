@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import distfuse
+from distfuse.capture.heads import LazyHead
+from distfuse.capture.log import CompileLog
 from tests.support import DEVICE, VOCABULARY, distance, gradients_of, llama, tokens
 
 
@@ -222,8 +224,9 @@ def test_they_are_those_from_before_an_optimizer_step(models):
         lambda head: torch.optim.AdamW(head.parameters(), 0.1, fused=True).step(),
         lambda head: head.weight.detach().mul_(2),
         lambda head: setattr(head.weight, "data", head.weight.data * 2),
+        lambda head: head.weight.data.mul_(2),
     ],
-    ids=["a fused step", "a write", "new memory"],
+    ids=["a fused step", "a write", "new memory", "a write through data"],
 )
 def test_a_loss_on_them_is_that_from_before_the_head_changed(update, models):
     def loss(model):
@@ -236,9 +239,50 @@ def test_a_loss_on_them_is_that_from_before_the_head_changed(update, models):
     torch.testing.assert_close(*map(loss, models), rtol=1e-4, atol=1e-4)
 
 
-def test_reading_after_a_frozen_head_was_overwritten_is_an_error():
-    model = distfuse.jit(llama(layers=2))
-    logits = model(**tokens()).logits
-    model.get_output_embeddings().weight.mul_(2)
+WRITES = {
+    "counted": lambda head, hidden: head.weight.mul_(2),
+    "through data": lambda head, hidden: head.weight.data.neg_(),
+    "to one element": lambda head, hidden: head.weight.data[5, 7].add_(1e-3),
+    "rows swapped": lambda head, hidden: head.weight.data.copy_(head.weight.flip(0)),
+    "to the bias": lambda head, hidden: head.bias.data[3].zero_(),
+    "to the input": lambda head, hidden: hidden.data[0, 1].zero_(),
+}
+
+
+@functools.cache
+def lazy_head():
+    return LazyHead(CompileLog(strict=True))
+
+
+def logits_of_a_head(lazy, trains=False):
+    torch.manual_seed(0)
+    head = torch.nn.Linear(64, 65).requires_grad_(False).to(DEVICE)
+    hidden = torch.randn(1, 6, 64, device=DEVICE, requires_grad=trains)
+    return lazy_head()(head, hidden) if lazy else head(hidden), head, hidden
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_after_a_write_to_a_frozen_head_copies_are_right_and_lazy_logits_raise(name):
+    logits, head, hidden = logits_of_a_head(lazy=True)
+    copiers = [torch.clone, torch.Tensor.cpu, lambda x: x.detach().clone(), lambda x: x.to(torch.float64, copy=True)]
+    copies, want = [copier(lazy_head()(head, hidden)) for copier in copiers], head(hidden)
+    WRITES[name](head, hidden)
+    for kept in copies:
+        assert type(kept) is torch.Tensor
+        torch.testing.assert_close(kept.to(want), want, rtol=1e-4, atol=1e-4)
+    for read in (torch.sum, lambda x: F.cross_entropy(x[0], torch.arange(6, device=DEVICE))):
+        with pytest.raises(RuntimeError, match="changed in place"):
+            read(logits)
+    torch.testing.assert_close(lazy_head()(head, hidden) + 0, head(hidden), rtol=1e-4, atol=1e-4)
+
+
+def test_the_usual_check_of_a_merge_compares_two_models():
+    eager = llama(layers=1, target_modules=["embed_tokens"])
+    eager.get_output_embeddings().weight = eager.get_input_embeddings().weight
+    torch.nn.init.normal_(eager.get_input_embeddings().lora_embedding_A["default"])
+    model, ids = distfuse.jit(copy.deepcopy(eager)), tokens()["input_ids"]
+    before, lazy = model(ids).logits.detach().clone(), model(ids).logits.detach()
+    model.merge_and_unload()
+    torch.testing.assert_close(before, eager(ids).logits, rtol=1e-4, atol=1e-4)
     with pytest.raises(RuntimeError, match="changed in place"):
-        logits.sum()
+        lazy.sum()

@@ -358,6 +358,15 @@ def test_logits_read_after_a_step_are_those_of_the_forward():
     assert_close(torch.tensor(output.logits.tolist()), want.cpu())
 
 
+def test_after_a_write_to_a_split_head_copies_are_right_and_lazy_logits_raise():
+    model = distfuse.shard(lora_model(), mesh_of(dict(tp=-1)))
+    kept, lazy = model(**batch(0)).logits.detach().clone(), model(**batch(0)).logits
+    model.get_output_embeddings().weight.data.mul_(2)
+    assert_close(kept, lora_model()(**batch(0)).logits)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        lazy.sum()
+
+
 def test_generate_and_autocast_match_one_process(world):
     alone, sharded = lora_model(), distfuse.shard(lora_model(), mesh_of(WIDEST))
     options = dict(input_ids=batch(0)["input_ids"], max_new_tokens=3, min_new_tokens=3, use_cache=True)
