@@ -23,6 +23,8 @@ from distfuse.internals.distributed_api import is_fsdp_hook
 from distfuse.internals.torch_api import (
     autograd_tracks,
     outside_inference_mode,
+    schema_of,
+    tree_leaves,
     tree_map,
     version_of,
     without_autocast,
@@ -41,7 +43,8 @@ _READERS = frozenset(
     {"data_ptr", "tolist", "numpy", "untyped_storage"}
     | {"__array__", "__dlpack__", "__reduce_ex__", "__repr__", "__format__"}
 )
-_WATCHERS = frozenset(["register_hook", "retain_grad", "requires_grad_"])
+_WRITERS = frozenset(["apply_", "map_", "map2_"])
+_WATCHERS = frozenset(["register_hook", "retain_grad", "requires_grad_", "requires_grad="])
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Step = tuple[Any, ...]  # The name of a tensor's method that treats each logit alike, and its arguments.
@@ -149,7 +152,7 @@ class _Call:
         self.snapshot = Product(hidden.detach(), lasting(weight), lasting(bias), dtype)
         self._versions, self._parameters = self._versions_now(), self._parameters_now()
         # A write through `.data` or NumPy changes no version.
-        pairs = [(x, kept) for x, kept in zip(self.product[:3], self.snapshot[:3]) if x is not None and _address(x)]
+        pairs: list[Any] = [(x, y) for x, y in zip(self.product[:3], self.snapshot) if x is not None and _address(x)]
         if weight is None or (hidden.is_cuda and torch.cuda.is_current_stream_capturing()):
             pairs = []  # Nobody else has such a `hidden`, and a CUDA graph cannot wait for an answer.
         self._copies = [(x, kept) for x, kept in pairs if _address(x) != _address(kept)]
@@ -224,6 +227,8 @@ class _Note:
     def __post_init__(self) -> None:
         self.family: list[weakref.ref[_Note]] = self.parent.family if self.parent else []
         self.family.append(weakref.ref(self))
+        if self.parent and self.parent.value is not None:  # Before anything else can happen to that.
+            self.value = self.op(self.parent.value)
 
     @property
     def call(self) -> _Call:
@@ -237,7 +242,7 @@ class _Note:
 
     def compute(self) -> None:
         """The whole family at once: after this, one of them may be written to, and its copies must not see that."""
-        with torch.no_grad(), without_autocast():
+        with torch.inference_mode(False), torch.no_grad(), without_autocast():
             for note in filter(None, [reference() for reference in self.family]):
                 if note.value is None:
                     note.value = note.op(note.parent.value if note.parent else note._projected())
@@ -303,14 +308,25 @@ class LazyLogits(Tensor):
         assert self.note.value is not None
         return self.note.value
 
-    def real(self, reader: str) -> Tensor:
+    def ordinary(self, reader: str) -> Tensor:
         """An ordinary tensor with the same memory and history."""
         self.computed(reader)
         return aten.alias(self)
 
+    def follow_value(self) -> None:
+        """After an operation in place, which may have given the value another shape."""
+        value = self.note.value
+        if value is not None and (_layout(value) != _layout(self.shadow) or value.device != self.device):
+            memory = value.new_empty(value.untyped_storage().nbytes() // value.itemsize, device="meta")
+            self.shadow = memory.as_strided(*_layout(value)[:3])
+            with without_subclass_functions():
+                self.data = LazyLogits(self.shadow, value.device, self.note)
+
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name == "__set__":
+            name = f"{function.__self__.__name__}="
         with without_subclass_functions():
             if function is F.cross_entropy and (loss := _fused_loss(*args, **kwargs)) is not None:
                 return loss
@@ -318,8 +334,14 @@ class LazyLogits(Tensor):
                 return getattr(args[0].computed(name).detach().requires_grad_(args[0].requires_grad), name)(
                     *args[1:], **kwargs
                 )
+            if name in _WRITERS:
+                function(*_values(args, name), **kwargs)
+                return args[0]
+            if name == "data=":
+                function(*_values(args, "data"))
+                return args[0].follow_value()
             if name in ("clone", "cpu") or (name == "to" and kwargs.get("copy")):  # Whoever copies them keeps them.
-                args, kwargs = tree_map(lambda x: x.real(name) if isinstance(x, LazyLogits) else x, (args, kwargs))
+                args, kwargs = tree_map(lambda x: x.ordinary(name) if isinstance(x, LazyLogits) else x, (args, kwargs))
                 return function(*args, **kwargs)
             if name == "__deepcopy__":
                 return args[0].computed(name).clone()
@@ -340,9 +362,20 @@ class LazyLogits(Tensor):
             lazy = _summed(*args) if op is aten.add.Tensor and not kwargs else _noted(args[0], op, args[1:], kwargs)
             if lazy is not None:
                 return lazy
-        reader = op.__name__.partition(".")[0]
-        args, kwargs = tree_map(lambda x: x.computed(reader) if isinstance(x, LazyLogits) else x, (args, kwargs))
-        return op(*args, **kwargs)
+        values, options = _values((args, kwargs), op.__name__.partition(".")[0])
+        result = op(*values, **options)
+        for x in tree_leaves((args, kwargs)) if schema_of(op).is_mutable else ():
+            if isinstance(x, LazyLogits):
+                x.follow_value()
+        return result
+
+
+def _values(tree: Any, reader: str) -> Any:
+    return tree_map(lambda x: x.computed(reader) if isinstance(x, LazyLogits) else x, tree)
+
+
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.storage_offset(), x.dtype
 
 
 def _ignores_the_gradient(hook: Any) -> bool:
@@ -411,7 +444,7 @@ def _refusal(logits: LazyLogits, target: Tensor) -> str:
     note, shape = logits.note, logits.shadow.shape
     if len(shape) != 2 + note.turned or target.shape != shape[::2] or target.dtype != torch.int64:
         return "their cross-entropy is not over rows of logits with a class index for each"
-    if not all(term.call.fusable for term in note.terms) or (note.detached and logits.requires_grad):
+    if not all(term.call.fusable for term in note.terms):
         return "a hook watches them, or their gradient is kept"  # Or they are computed, and that was reported.
     if not logits.is_tracked() and logits.requires_grad and torch.is_grad_enabled():
         return "they pass through a torch.autograd.Function first, such as DDP's for find_unused_parameters"

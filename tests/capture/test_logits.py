@@ -286,3 +286,48 @@ def test_the_usual_check_of_a_merge_compares_two_models():
     torch.testing.assert_close(before, eager(ids).logits, rtol=1e-4, atol=1e-4)
     with pytest.raises(RuntimeError, match="changed in place"):
         lazy.sum()
+
+
+def with_gradient_of_their_own(logits):
+    logits.detach_().requires_grad = True
+    F.cross_entropy(logits[0], torch.arange(6, device=DEVICE)).backward()
+    logits.data = logits.grad
+
+
+IN_PLACE = {
+    "data": lambda x: setattr(x, "data", x.data / 2),
+    "data of another shape and type": lambda x: setattr(x, "data", x.data[:, 1:].double()),
+    "through data": lambda x: x.data.mul_(2),
+    "unsqueeze": lambda x: x.unsqueeze_(0),
+    "squeeze and scale": lambda x: x.squeeze_(0).div_(2),
+    "transpose": lambda x: x.transpose_(0, 1),
+    "as_strided": lambda x: x.as_strided_((2, 65), (130, 1), 65),
+    "a slice": lambda x: x[:, 1:].mul_(2),
+    "a slice's shape": lambda x: x[:, 1:].squeeze_(0).mul_(2),
+    "item": lambda x: x.__setitem__((0, 2), 1.0),
+    "after a detach": lambda x: (x + 0, kept := x.detach(), x.unsqueeze_(0), x.data.mul_((kept + 0).dim())),
+    "gradient": with_gradient_of_their_own,
+    "no gradient: resize": lambda x: x.resize_(3, 65),
+    "no gradient: set": lambda x: x.set_(x.new_ones(2, 65).cumsum(1)),
+    "no gradient: out": lambda x: torch.cumsum(x.new_ones(2, 65), 1, out=x.resize_(0)),
+    "no gradient: foreach": lambda x: torch._foreach_mul_([x], 2),
+    "no gradient: storage": lambda x: x.untyped_storage().fill_(0),
+}
+if DEVICE == "cpu":
+    IN_PLACE["no gradient: apply"] = lambda x: x.apply_(abs).mul_(2)
+
+
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_they_act_as_a_tensor_under_operations_in_place(name):
+    def outcome(lazy):
+        logits, _, hidden = logits_of_a_head(lazy, trains="no gradient" not in name)
+        logits = logits * 2  # A linear layer's result may be a view, which autograd restricts.
+        half = logits / 2
+        IN_PLACE[name](logits)
+        rows = logits.reshape(-1, 65)
+        loss = F.cross_entropy(rows, torch.arange(len(rows), device=DEVICE))
+        if loss.requires_grad and "another shape" not in name:
+            loss.backward()
+        return logits.shape, logits.stride(), logits + 0, half + 0, loss, hidden.grad
+
+    torch.testing.assert_close(outcome(True), outcome(False), rtol=1e-4, atol=1e-4)

@@ -295,6 +295,8 @@ LOSSES = {
     "classes turned": lambda z, y, w: F.cross_entropy(z.transpose(1, 2), y),
     "read: softmax": lambda z, y, w: (z.log_softmax(-1)[..., 5:] * w[5:]).mean(),
     "read: in place": lambda z, y, w: (z.mul_(w), F.cross_entropy(z.flatten(0, 1), y.flatten()))[1],
+    "read: new data": lambda z, y, w: (setattr(z, "data", z.data / 2), F.cross_entropy(z.mT, y))[1],
+    "read: new shape": lambda z, y, w: F.cross_entropy(z.transpose_(1, 2), y),
     "read: custom function": lambda z, y, w: Doubled.apply(z).square().mean(),
 }
 
