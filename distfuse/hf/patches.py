@@ -37,6 +37,7 @@ PATCHES = {
     f"{TRAINER}.save_model": "Checkpoints hold whole tensors.",
     f"{TRAINER}._save_optimizer_and_scheduler": "So do optimizers' states.",
     f"{PRETRAINED}.save_pretrained": "On the instance, and on PEFT's. It writes whole tensors.",
+    "torch.amp:GradScaler.unscale_": "In DTensor's rule for its op. All ranks of tp must skip a step, or none.",
     # Under `distfuse run`, which also compiles the models that `prepare` and `prepare_model` get.
     f"{ACCELERATOR}.__init__": "The script's settings must agree with the config's.",
     f"{TRAINER}.call_model_init": "A model that Trainer makes itself is sharded and compiled too.",

@@ -194,6 +194,27 @@ def is_fsdp_hook(hook: Any) -> bool:
     return getattr(hook, "__qualname__", "") == "FSDPState._pre_backward"
 
 
+@functools.cache
+def check_each_placement_for_inf() -> None:
+    """DTensor shares `GradScaler`'s finding only among the ranks that split the first gradient of a list."""
+    from torch.distributed.tensor import DTensor
+
+    op = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+    check = handlers[op]
+
+    def check_alike_together(op: Any, args: Any, kwargs: Any) -> None:
+        alike: dict[Any, list[torch.Tensor]] = {}
+        for x in args[0]:
+            alike.setdefault((x.device_mesh, x.placements) if isinstance(x, DTensor) else None, []).append(x)
+        if plain := alike.pop(None, None):
+            op(plain, *args[1:], **kwargs)
+        for gradients in alike.values():
+            check(op, (gradients, *args[1:]), kwargs)
+
+    handlers[op] = check_alike_together
+
+
 def placed_like(local: torch.Tensor, like: Any) -> torch.Tensor:
     """`DTensor.from_local` without its checks, which cost more than a small kernel."""
     return type(like)(local, like._spec, requires_grad=False)

@@ -27,6 +27,7 @@ class Layout:
 
 
 def distributed(local: Tensor, like: nn.Parameter, layout: Layout, mesh: DeviceMesh) -> nn.Parameter:
+    api.check_each_placement_for_inf()
     placement = Replicate() if layout.axis is None else Shard(layout.axis)
     strides = torch.empty(like.shape, device="meta").stride()
     tensor = DTensor.from_local(local, mesh, [placement], shape=like.shape, stride=strides)

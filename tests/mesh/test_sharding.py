@@ -175,6 +175,23 @@ def test_gradient_checkpointing_keeps_the_gradients(sizes, reentrant):
     assert_same_gradients(model, mesh_of(sizes))
 
 
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("sizes", [dict(tp=-1), WIDEST], ids="+".join)
+def test_an_inf_in_one_ranks_part_of_a_gradient_skips_the_step_on_all(sizes, fused, world):
+    model = distfuse.shard(lora_model(), mesh_of(sizes))
+    adapters = [p for p in model.parameters() if p.requires_grad]
+    optimizer, scaler = torch.optim.AdamW(adapters, fused=fused), torch.amp.GradScaler(world.device.type, 4.0)
+    before = [whole(p).clone() for p in adapters]
+    scaler.scale(model(**batch(0)).loss).backward()
+    if world.rank == 1:
+        split = model.base_model.model.model.layers[1].mlp.up_proj.lora_B.default.weight
+        distributed_api.local_tensor(split.grad)[0] = torch.inf
+    scaler.step(optimizer)
+    scaler.update()
+    assert all(map(torch.equal, [whole(p) for p in adapters], before))
+    assert scaler.get_scale() == 2
+
+
 def test_a_backward_that_raises_leaves_the_parameters_in_place():
     def fail(gradient):
         raise MemoryError
