@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,7 +36,10 @@ _UNSET = ("none", "", "{}", "[]")
 # Each setting's values that are honoured, in lower case, and what to do about any other.
 _CHOICES: dict[str, tuple[tuple[str, ...], str]] = {
     "compute_environment": (("local_machine",), "Use LOCAL_MACHINE."),
-    "distributed_type": (("false", "multi_cpu", "multi_gpu", "fsdp"), "Use NO, MULTI_CPU, MULTI_GPU or FSDP."),
+    "distributed_type": (
+        ("false", "multi_cpu", "multi_gpu", "fsdp"),
+        "Use NO, MULTI_CPU, MULTI_GPU, or FSDP to shard.",
+    ),
     "mixed_precision": (("false", "bf16", "fp16"), "Use no, bf16 or fp16."),
     "dynamo_backend": (("false",), "distfuse compiles the model in its place: remove it."),
     "fsdp_version": (("2",), "Set fsdp_version: 2."),
@@ -44,7 +48,14 @@ _CHOICES: dict[str, tuple[tuple[str, ...], str]] = {
     "fsdp_sharding_strategy": (("full_shard", "1"), "Use fsdp_reshard_after_forward and parallelism_config."),
     **dict.fromkeys(["parallelism_config_cp_size", "parallelism_config_sp_size"], (("1",), "Set it to 1.")),
     **dict.fromkeys(
-        ["fsdp_offload_params", "fsdp_activation_checkpointing_offload", "downcast_bf16", "tpu_use_cluster"],
+        [
+            "fsdp_offload_params",
+            "fsdp_activation_checkpointing_offload",
+            "downcast_bf16",
+            "tpu_use_cluster",
+            "ipex",
+            "use_xpu",
+        ],
         (("false",), "Set it to false."),
     ),
     **dict.fromkeys(
@@ -66,10 +77,12 @@ _TEXTS = {"gpu_ids", "main_process_ip", "fsdp_transformer_layer_cls_to_wrap"}
 # How to start the ranks, which the launcher has done.
 _OF_THE_LAUNCHER = {"machine_rank", "main_process_port", "rdzv_backend", "same_network", "mpirun_config"}
 # These only qualify something that is refused above, or that accelerate's own FSDP2 has no use for.
-_WITHOUT_EFFECT = ("dynamo_", "parallelism_config_cp_", "parallelism_config_sp_", "tpu_use_sudo", "main_training_")
+_WITHOUT_EFFECT: tuple[str, ...] = ("dynamo_", "parallelism_config_cp_", "parallelism_config_sp_", "fp8_config")
+_WITHOUT_EFFECT += ("tpu_", "main_training_", "commands", "command_file")
 _OF_FSDP1 = {"sync_module_states", "use_orig_params", "backward_prefetch", "forward_prefetch", "min_num_params"}
 _OF_FSDP1 |= {"backward_prefetch_policy"}  # Its name in older configs.
 _SECTIONS = {"fsdp_config": "fsdp_", "dynamo_config": "dynamo_", "parallelism_config": "parallelism_config_"}
+_SECTIONS |= {"ipex_config": ""}
 
 
 def read_file(path: Path) -> Settings:
@@ -89,6 +102,8 @@ def read_file(path: Path) -> Settings:
             flat |= {_SECTIONS[key] + str(name).removeprefix(_SECTIONS[key]): inner for name, inner in value.items()}
         else:
             flat[str(key)] = value
+    if _word(flat.pop("fp16", False)) == "true":  # As accelerate reads older configs.
+        flat.setdefault("mixed_precision", "fp16")
     return _settings(flat, str(path))
 
 
@@ -121,6 +136,11 @@ def _word(value: object) -> str:
     return {"no": "false", "yes": "true"}.get(word, word)
 
 
+def _items(value: object) -> list[str]:
+    """Of a list, or of a text with commas, which may spell a list."""
+    return re.findall(r"""[^\s,\[\]'"]+""", str(value))
+
+
 def _settings(flat: Mapping[str, Any], source: str) -> Settings:
     given = {key: value for key, value in flat.items() if _word(value) not in _UNSET}
     if given.get("num_processes") == -1:  # accelerate's way to leave it to the launcher.
@@ -134,12 +154,10 @@ def _settings(flat: Mapping[str, Any], source: str) -> Settings:
         raise Refusal(f"distfuse cannot honour these settings of {source}:\n  " + "\n  ".join(problems))
 
     counts = {key: int(words[key]) for key in _COUNTS if key in words}
-    processes = counts.get("num_processes", 1 if kind == "false" else None)
+    processes = 1 if kind == "false" else counts.get("num_processes")  # For NO, accelerate starts one in any case.
     on_cpu = kind == "multi_cpu" or words.get("use_cpu") == "true"
     if on_cpu and kind == "multi_gpu":
         raise Refusal(f"{source} has use_cpu: true and distributed_type: MULTI_GPU. Use MULTI_CPU.")
-    if kind == "false" and processes != 1:
-        raise Refusal(f"{source} has num_processes: {processes} and distributed_type: NO. Use MULTI_GPU or MULTI_CPU.")
     mesh = {axis: int(words[key]) for key, axis in _AXES.items() if key in words}
     if mesh and processes and math.prod(mesh.values()) != processes:
         raise Refusal(
@@ -147,16 +165,16 @@ def _settings(flat: Mapping[str, Any], source: str) -> Settings:
             f"is {processes}. Make them equal."
         )
     precision = words.get("mixed_precision", "false")
+    gpus = ",".join(_items(given.get("gpu_ids", "all")))
     variables = {
         "ACCELERATE_USE_CPU": on_cpu and "true",
         "ACCELERATE_MIXED_PRECISION": precision != "false" and precision,
         "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": words.get("gradient_accumulation_steps"),
         "ACCELERATE_DEBUG_MODE": words.get("debug"),
         "ACCELERATE_CPU_AFFINITY": words.get("enable_cpu_affinity"),
-        "CUDA_VISIBLE_DEVICES": words.get("gpu_ids", "all") != "all" and str(given["gpu_ids"]).strip("[]"),
+        "CUDA_VISIBLE_DEVICES": _word(gpus) != "all" and gpus,
         "MASTER_ADDR": given.get("main_process_ip"),
     }
-    blocks = str(given.get("fsdp_transformer_layer_cls_to_wrap", ""))
     return Settings(
         processes=processes,
         machines=counts.get("num_machines"),
@@ -164,11 +182,11 @@ def _settings(flat: Mapping[str, Any], source: str) -> Settings:
         precision=None if precision == "false" else precision,
         accumulation=counts.get("gradient_accumulation_steps"),
         mesh=mesh or ({"fsdp": -1} if kind == "fsdp" else None),
-        blocks=tuple(filter(None, map(str.strip, blocks.split(",")))),
+        blocks=tuple(_items(given.get("fsdp_transformer_layer_cls_to_wrap", ""))),
         reshard=words.get("fsdp_reshard_after_forward") != "false",
         checkpointing=words.get("fsdp_activation_checkpointing") == "true",
         load_once=words.get("fsdp_cpu_ram_efficient_loading") == "true",
-        variables={name: str(value).replace(" ", "") for name, value in variables.items() if value},
+        variables={name: str(value) for name, value in variables.items() if value},
     )
 
 

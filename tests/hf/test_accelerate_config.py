@@ -1,3 +1,4 @@
+import importlib.util
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,44 @@ def test_what_accelerate_writes_by_default_is_honoured(tmp_path):
     assert read_file(tmp_path / "config.json").variables["ACCELERATE_MIXED_PRECISION"] == "bf16"
 
 
+def test_each_config_that_trl_ships_runs_or_is_refused_for_what_distfuse_lacks():
+    if (trl := importlib.util.find_spec("trl")) is None:
+        pytest.skip("needs trl")
+    folder = Path(trl.origin).with_name("accelerate_configs")
+    runs = {"single_gpu": (1, None), "multi_gpu": (8, None), "fsdp2": (8, dict(fsdp=-1))}
+    for name, expected in runs.items():
+        settings = read_file(folder / f"{name}.yaml")
+        assert (settings.processes, settings.mesh) == expected
+    for path in (path for path in folder.glob("*.yaml") if path.stem not in runs):
+        with pytest.raises(Refusal, match="fsdp_version: 1" if path.stem == "fsdp1" else "DEEPSPEED.*FSDP"):
+            read_file(path)
+
+
+@pytest.mark.parametrize("written", ['["2", "3"]', "[2, 3]", "2,3", "'2, 3'", "\"['2','3']\"", "\n- '2'\n- 3"])
+def test_a_list_is_read_however_it_is_written(read, written):
+    settings = read(f"{FSDP2}gpu_ids: {written}\nfsdp_transformer_layer_cls_to_wrap: {written}")
+    assert (settings.variables, settings.blocks) == ({"CUDA_VISIBLE_DEVICES": "2,3"}, ("2", "3"))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ipex_config: {ipex: false}",
+        "ipex_config: {ipex: false, use_xpu: false}",
+        "fp16: false",
+        "fp8_config: {backend: TE}",
+        "tpu_name: a\ntpu_zone: b\ncommand_file: c",
+        "gpu_ids: [all]",
+    ],
+)
+def test_what_is_switched_off_has_no_effect(read, line):
+    assert read(FSDP2 + line) == read(FSDP2)
+
+
+def test_the_old_switch_for_fp16_counts_unless_the_precision_is_given(read):
+    assert [read(FSDP2 + "fp16: true\n" + more).precision for more in ("", "mixed_precision: bf16")] == ["fp16", "bf16"]
+
+
 def test_the_prefetching_of_fsdp1_has_no_effect_under_either_name(read):
     for name in ("fsdp_backward_prefetch", "fsdp_backward_prefetch_policy"):
         assert read(f"{FSDP2}  {name}: BACKWARD_PRE") == read(FSDP2)
@@ -70,7 +109,7 @@ def test_bare_no_and_byte_order_marks_are_understood(read, encoding):
         (FSDP2 + "dynamo_config: {dynamo_backend: INDUCTOR}", "dynamo_backend"),
         ("distributed_type: MULTI_GPU\nfsdp_config: {fsdp_version: 2}", "needs distributed_type: FSDP"),
         ("distributed_type: MULTI_GPU\nnum_processes: two", "num_processes: two"),
-        ("distributed_type: NO\nnum_processes: 2", "num_processes: 2"),
+        ("distributed_type: MULTI_CPU\nipex_config: {ipex: true}", "ipex: True. Set it to false"),
         ("- a list", "no accelerate config"),
         ("a: [", "Cannot read"),
     ],
