@@ -22,6 +22,9 @@ PATCHES = {
     "transformers.utils.output_capturing:_active_collector.get": "Dynamo cannot read its context variable.",
     "peft.tuners.lora.layer:ParamWrapper.forward": "In a subclass. It makes a class at every call.",
     "peft.utils.integrations:dequantize_module_weight": "While Dynamo traces, which gives up on its test of a class.",
+    # After `init`, where a local rank is not its GPU's index. Then `prepare_model` also gives DDP that index.
+    "accelerate.state:PartialState.wait_for_everyone": "Its barrier would ask for a GPU that is not there.",
+    "accelerate.state:set_numa_affinity": "So would its choice of cores.",
     # Under `shard`.
     f"{ACCELERATOR}.prepare": "Data loaders must know of tp before they are split.",
     f"{ACCELERATOR}.prepare_model": "A sharded model is neither moved nor wrapped in DDP.",

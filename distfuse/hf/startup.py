@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from distfuse.hf.accelerate_config import Refusal, Settings, launched_by_accelerate, read_file, take_from_environment
-from distfuse.hf.patches import patch
+from distfuse.hf.patches import ACCELERATOR, patch, temporarily
 from distfuse.mesh import axes
 from distfuse.mesh.launchers import find_launcher
 from distfuse.mesh.world import ASKS_FOR_CPU, ON_JOINING, init
@@ -23,6 +23,10 @@ def follow_init() -> None:
 def _suit_trainer(size: int, device: torch.device, exported: bool) -> None:
     if exported and device.type == "cpu":
         os.environ["ACCELERATE_USE_CPU"] = "true"
+    if device.type == "cuda" and int(os.environ.get("LOCAL_RANK", device.index)) != device.index:
+        patch(f"{ACCELERATOR}.prepare_model", lambda f, self, *a, **k: _by_gpu_index(self.state, f, self, *a, **k))
+        patch("accelerate.state:PartialState.wait_for_everyone", lambda f, state: _by_gpu_index(state, f, state))
+        patch("accelerate.state:set_numa_affinity", lambda f, _local_rank, *a, **k: f(device.index, *a, **k))
     if size == 1:
         # Trainer takes any process group, even of one rank, for a sign that the job was launched wrongly.
         logging.getLogger("transformers.training_args").addFilter(
@@ -33,6 +37,13 @@ def _suit_trainer(size: int, device: torch.device, exported: bool) -> None:
         torch.serialization.register_package(
             13, lambda storage: None, lambda storage, location: storage if location.startswith("cpu:") else None
         )
+
+
+def _by_gpu_index(state: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """accelerate takes the local rank for the GPU's index, even where ranks share a GPU or each see only their own."""
+    index = state.device.index if state.device.type == "cuda" else None
+    with temporarily(state, **{} if index is None else {"local_process_index": index}):
+        return original(*args, **kwargs)
 
 
 def settings_of(config: Path | None) -> Settings:
@@ -67,6 +78,8 @@ def start(settings: Settings) -> int:
         raise Refusal(
             f"The config has num_processes: {settings.processes}, but the job has {size}. "
             f"Start it with `mpirun -np {settings.processes}`, or change the config."
+            + " distributed_type: NO always means one process."
+            * (settings.processes == 1)
         )
     if settings.machines is not None and settings.machines != (hosts := _hosts(size)):
         raise Refusal(f"The config has num_machines: {settings.machines}, but the job has {hosts}. Change one of them.")

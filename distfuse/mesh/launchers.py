@@ -58,8 +58,21 @@ def find_launcher(env: Mapping[str, str]) -> Launcher:
     if has_torch_variables:
         return "torchrun"
     if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env:
-        return "srun"
+        return "python" if _typed_into_sruns_shell(env) else "srun"
     return "mpirun" if "PMI_SIZE" in env else "python"
+
+
+def _typed_into_sruns_shell(env: Mapping[str, str]) -> bool:
+    """`srun --pty bash` gives the first task a terminal, and the others no command to run.
+
+    A shell at a terminal starts each command in a new process group. A task and its scripts stay in the task's.
+    """
+    if "SLURM_PTY_PORT" not in env or env["SLURM_PROCID"] != "0":
+        return False
+    try:
+        return os.getpgid(int(env["SLURM_TASK_PID"])) != os.getpgrp()
+    except (KeyError, ValueError, OSError):
+        return True
 
 
 def launcher_identity(env: Mapping[str, str]) -> str:

@@ -74,8 +74,11 @@ def _join(timeout: float) -> World:
     adopted = dist.is_initialized()
     job = _rendezvous_of_existing_group() if adopted else launchers.rendezvous(timeout)
     device = torch.device("cpu")
-    cpu_only = any(asks() for asks in ASKS_FOR_CPU)
-    if torch.cuda.is_available() and ("nccl" in dist.get_backend() if adopted else not cpu_only):
+    on_gpu = not any(asks() for asks in ASKS_FOR_CPU)
+    if adopted:  # `get_backend` is "undefined" for a group that was made without naming one.
+        backends = dist.get_backend_config()
+        on_gpu = "nccl" in backends and (on_gpu or "cpu:" not in backends)
+    if on_gpu and torch.cuda.is_available():
         device = torch.device("cuda", job.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
     store = dist.PrefixStore("distfuse", job.store)
@@ -83,8 +86,8 @@ def _join(timeout: float) -> World:
     one_host = len({host for host, _ in places}) == 1
     if places and not adopted:
         _export(job, device)
-        if device.type == "cuda" and len(set(places)) < job.size:
-            _share_gpus(job.rank, one_host)
+    if device.type == "cuda" and len(set(places)) < len(places):
+        _share_gpus(job.rank, one_host)
     _warn_if_bound()
     for listener in ON_JOINING:
         listener(job.size, device, bool(places) and not adopted)

@@ -174,5 +174,9 @@ def _writable(directory: str | os.PathLike[str]) -> Path:
 def _rank_and_size() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
+    from distfuse.mesh.launchers import find_launcher
+
+    if find_launcher(os.environ) == "python":  # Any such variables are another process's.
+        return 0, 1
     found = ((os.environ.get(rank, ""), os.environ.get(ranks, "")) for rank, ranks in RANK_VARIABLES)
     return next(((int(rank), int(ranks)) for rank, ranks in found if rank.isdigit() and ranks.isdigit()), (0, 1))

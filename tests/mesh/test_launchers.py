@@ -3,8 +3,11 @@ import sys
 import types
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import distfuse
+from distfuse.mesh import world
 from distfuse.mesh.axes import fit
 from distfuse.mesh.launchers import (
     EXPORTED,
@@ -18,6 +21,7 @@ from distfuse.mesh.launchers import (
 
 TORCH = dict(RANK="0", WORLD_SIZE="2", MASTER_PORT="5")
 SRUN = dict(SLURM_STEP_NUM_TASKS="2", SLURM_PROCID="0")
+PTY = SRUN | dict(SLURM_PTY_PORT="7", SLURM_TASK_PID=str(2**30))
 OPEN_MPI = dict(OMPI_COMM_WORLD_SIZE="2")
 
 
@@ -37,6 +41,11 @@ def child_of_a_rank(launched):
         (SRUN | dict(PMI_SIZE="2"), "srun"),
         (SRUN | OPEN_MPI, "mpirun"),
         (SRUN | dict(PMI_SIZE="2", MPI_LOCALNRANKS="2"), "mpirun"),
+        (PTY, "python"),  # Typed into the shell of `srun --pty bash`.
+        (PTY | dict(PMI_SIZE="2"), "python"),
+        (PTY | OPEN_MPI, "mpirun"),
+        (PTY | dict(SLURM_TASK_PID=str(os.getpid())), "srun"),  # `srun --pty python`, or srun from that shell.
+        (PTY | dict(SLURM_PROCID="1"), "srun"),
         (TORCH | OPEN_MPI, "mpirun"),
         (TORCH | SRUN, "torchrun"),
         (TORCH | OPEN_MPI | dict(TORCHELASTIC_RUN_ID="x"), "torchrun"),
@@ -83,6 +92,28 @@ def test_an_mpi_that_cannot_be_used_is_refused_with_the_cure(launched, contents,
         monkeypatch.setenv(name, value)
     with pytest.raises(RuntimeError, match=cure):
         rendezvous(1)
+
+
+@pytest.mark.parametrize(
+    ("backends", "asked_for_cpu", "device"),
+    [
+        ("cuda:nccl", False, "cuda"),
+        ("cpu:gloo,cuda:nccl", False, "cuda"),
+        ("cpu:gloo,cuda:nccl", True, "cpu"),
+        ("cpu:gloo,cuda:gloo", False, "cpu"),
+    ],
+)
+def test_a_group_made_without_naming_a_backend_keeps_the_job_on_its_gpus(backends, asked_for_cpu, device, monkeypatch):
+    monkeypatch.setattr(world, "_rendezvous_of_existing_group", lambda: rendezvous(1))
+    monkeypatch.setattr(world, "ON_JOINING", [])
+    monkeypatch.setenv("ACCELERATE_USE_CPU", str(asked_for_cpu))
+    for owner, answers in [
+        (dist, dict(is_initialized=True, get_backend="undefined", get_backend_config=backends)),
+        (torch.cuda, dict(is_available=True, device_count=1, set_device=None)),
+    ]:
+        for name, answer in answers.items():
+            monkeypatch.setattr(owner, name, lambda *_, answer=answer: answer)
+    assert world._join(1).device.type == device
 
 
 def test_slurms_lists_are_read():
