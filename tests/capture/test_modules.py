@@ -176,6 +176,26 @@ def test_torch_func_runs_a_compiled_model_eagerly_and_says_so():
     assert "LlamaDecoderLayer" in {fusion.region for fusion in distfuse.explain(compiled).fusions}
 
 
+@pytest.mark.filterwarnings("ignore:distfuse copies weights")
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_weights_in_shared_memory_stay_there(steps_before):
+    class Pair(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = (torch.nn.Linear(96, 96, bias=False).requires_grad_(False) for _ in range(2))
+
+        def forward(self, x):
+            return self.first(x) * self.second(x)
+
+    model, x = distfuse.jit(Pair(), strict=True), torch.randn(8, 96)
+    for _ in range(steps_before):
+        model(x)
+        assert model.second.weight.data_ptr() - model.first.weight.data_ptr() == model.first.weight.nbytes
+    model.share_memory()
+    torch.testing.assert_close(model(x), Pair.forward(model, x))
+    assert all(weight.is_shared() for weight in model.parameters())
+
+
 def test_weights_that_share_an_input_lie_side_by_side_and_still_look_apart():
     eager, compiled = pair(layers=2)
     train_step(compiled, tokens())

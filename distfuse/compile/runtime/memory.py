@@ -104,7 +104,9 @@ def note_shortage(*_details: int) -> None:
 
 
 def can_be_moved(weight: Tensor) -> bool:
-    """Whether no other tensor would be left behind in the weight's old memory."""
+    """Whether no other tensor or process would be left behind in the weight's old memory."""
+    if weight.is_cpu and weight.is_shared():  # Every tensor on a GPU calls itself shared.
+        return False
     return weight.is_contiguous() and weight.untyped_storage().nbytes() == weight.nbytes and storage_owners(weight) == 1
 
 
@@ -123,9 +125,12 @@ def _move_together(weights: tuple[Tensor, ...]) -> Tensor:
     with torch.inference_mode(False), torch.no_grad():
         whole = torch.cat(weights)
         if not movable:
+            for weight in weights:  # `share_memory` takes a storage out of its pack, which it must not keep alive.
+                if weight.is_cpu and weight.is_shared():
+                    vars(weight.untyped_storage()).pop("distfuse_pack", None)
             warnings.warn(
-                "distfuse copies weights at every step to multiply by them at once, since other tensors share their "
-                "memory: drop those, an old state_dict for example",
+                "distfuse copies weights at every step to multiply by them at once, since other tensors or processes "
+                "share their memory: drop those, an old state_dict for example, or call share_memory() before jit",
                 stacklevel=1,
             )
             return whole
