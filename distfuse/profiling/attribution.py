@@ -74,7 +74,9 @@ def attribute(
         return [x["ts"] for x in host if x["name"] == f"distfuse.{name}"]
 
     (began,), (stopped,) = marks("start"), marks("stop")
-    host = [x for x in host if x["ts"] >= began]
+    # A recording may stop in an optimizer's hook, and so inside its span, which torch then ends when it is done.
+    last = min([*marks("stopping"), stopped])
+    host = [{**x, "dur": min(x["dur"], last - x["ts"])} for x in host if began <= x["ts"] <= last]
     launches = {_argument(x, "correlation"): x for x in events if x.get("cat") in LAUNCHES}
 
     def launched(kernel: Event) -> float:

@@ -48,6 +48,15 @@ def test_a_kernel_goes_to_the_step_that_launched_it_however_late_it_runs():
     assert profile.began_ns == 10**18 + 7 * 10**9
 
 
+def test_an_op_inside_which_the_recording_stops_is_not_charged_for_that():
+    trace = Trace()
+    trace.op("Optimizer.step#AdamW.step", 10, 5000, category="user_annotation")
+    trace.op("distfuse.stopping", 40, 0)
+    trace.op("aten::empty", 200, 5)
+    profile = attribute(trace.stopped(100), {}, [])
+    assert [(row.subject.kind, row.host_us) for row in profile.rows] == [("outside", 30), ("idle", 70)]
+
+
 def test_threads_are_told_apart_and_an_op_links_a_launch_whose_thread_has_another_number():
     trace = Trace()
     trace.op("aten::embedding", 10, 30)
