@@ -34,6 +34,7 @@ class Subject:
     ir: str = ""
     code: str = ""
     dtype: str = ""  # Of its matrix products, if it has any.
+    function: str = ""  # That most of a fusion comes from. A file need not have it.
     registers: int | None = None
     spills: int | None = None
 

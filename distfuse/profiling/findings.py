@@ -24,7 +24,8 @@ def find(summary: Table) -> dict[str, Any]:
 
 def title(row: Table) -> str:
     place = ", ".join(filter(None, (row["direction"], ".".join(filter(None, (row["region"], row["module"]))))))
-    return f"{row['name']} ({place})" if place else row["name"]
+    name = " / ".join(filter(None, (row["function"], row["name"])))
+    return f"{name} ({place})" if place else name
 
 
 def _slow_ranks(summary: Table, step: float) -> list[dict[str, Any]]:

@@ -21,7 +21,8 @@ const draw = (tag, attributes, ...children) =>
   fill(document.createElementNS(byId("roofline").namespaceURI, tag), attributes, children);
 const swatch = (kind) => make("i", { style: `background: ${COLOURS[kind]}`, title: kind });
 const place = (row) => [row.region, row.module].filter(Boolean).join(".");
-const title = (row) => [row.name, row.direction, row.module || row.region].filter(Boolean).join(" \u00b7 ");
+const named = (row) => [row.function, row.name].filter(Boolean).join(" / ");
+const title = (row) => [named(row), row.direction, row.module || row.region].filter(Boolean).join(" \u00b7 ");
 const fixed = (digits, unit = 1) => (x) => (x / unit).toFixed(digits);
 const percent = (x) => `${Math.round(100 * x)}%`;
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
@@ -109,7 +110,7 @@ function sortable(table, columns, entries, finish) {
 }
 
 const lines = new Map();
-const NAMES = [["name", (row) => row.name], ["pass", (row) => row.direction], ["module", place]];
+const NAMES = [["name", named], ["pass", (row) => row.direction], ["module", place]];
 const measured = (head, name, format) => [head, (row) => measure(row, name), format];
 
 function toggle(line, row) {

@@ -48,7 +48,8 @@ def _events(profile: RankProfile, offset: float) -> Iterator[dict[str, Any]]:
         lanes.setdefault(tid, []).append(start + duration)
         subject = profile.rows[row].subject
         args = {"region": subject.region, "module": subject.module, "direction": subject.direction}
-        yield span(subject.name, tid, start, duration, cat=subject.kind, args=args)
+        name = " / ".join(filter(None, (subject.function, subject.name)))
+        yield span(name, tid, start, duration, cat=subject.kind, args=args)
 
 
 def _fits(open_ends: list[float], start: float, end: float) -> bool:

@@ -25,6 +25,7 @@ from distfuse.internals.profiler_api import Span, profiler_is_running
 from distfuse.profiling.attribution import CollectiveLegend, PlanLegend, attribute
 from distfuse.profiling.describing import costs, describe
 from distfuse.profiling.files import Compiled, RankProfile, Subject
+from distfuse.profiling.functions import function_of
 
 if TYPE_CHECKING:
     from distfuse.internals.distributed_api import CollectiveCall
@@ -87,6 +88,7 @@ class Recorder:
 
     def stop(self) -> None:
         with self._undo:
+            mark("stopping")
             _finish_queued_work()
             mark("stop")
         self._note_compilations(while_recording=True)
@@ -151,6 +153,7 @@ class Recorder:
             x.region for x in self._compilations if x.graph and hasattr(x.graph, "owns") and x.graph.owns(executable)
         )
         launcher, steps = describe(executable, next(regions, "FusionDefinition"))
+        steps = [replace(x, function=function_of(step)) for x, step in zip(steps, executable.plan.schedule.steps)]
         totals = [(0.0, 0.0)] * len(steps)
         for sizes, calls in seen.sizes.items():
             share, found = calls / seen.sizes.total(), costs(executable.plan.schedule, sizes)

@@ -55,7 +55,7 @@ def compare(summary: Summary, other: Summary) -> dict[str, Any]:
     rows: list[dict[str, Any]] = []
     for key, row in (before | after).items():
         old, new = (run[key]["time_ms"] if key in run else None for run in (before, after))
-        names = {name: row[name] for name in ("key", "kind", "name", "region", "direction", "module", "source")}
+        names = {x: row[x] for x in ("key", "kind", "name", "region", "direction", "module", "function", "source")}
         rows.append(names | {"before_ms": old, "after_ms": new, "change_ms": (new or 0) - (old or 0)})
     steps = [_median([rank["step_ms"] for rank in run["ranks"]]) for run in (other, summary)]
     rows.sort(key=lambda row: -abs(row["change_ms"]))

@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from transformers.models.llama import modeling_llama
 
 import distfuse
 from distfuse.compile.runtime import replay
 from distfuse.compile.runtime.executable import LIVING, OBSERVERS
+from distfuse.profiling import files
 from tests import forking
 from tests.profiling.made_up import report
 from tests.replaying import allow_replays
@@ -55,6 +57,18 @@ def test_rows_tell_calls_bytes_flops_direction_and_origin(tmp_path, capsys, exec
     (rank,) = summary["ranks"]
     assert (rank["steps"], rank["compiled_while_recording"]) == (3, 0) and rank["peak_memory"] > 0
     assert sum(row["time_ms"] for row in summary["rows"]) == pytest.approx(rank["step_ms"], rel=0.01)
+
+
+def test_a_fusion_is_shown_under_the_function_that_most_of_it_comes_from(tmp_path, capsys):
+    def block(x, q, cos, sin):
+        return norm(x + 1), *modeling_llama.apply_rotary_pos_emb(q, q, cos, sin)
+
+    norm, function = modeling_llama.LlamaRMSNorm(4096).to(DEVICE), distfuse.jit(block, strict=True)
+    with distfuse.profile(tmp_path):
+        function(data(2048, 4096), data(1, 2, 8, 16), data(1, 8, 16), data(1, 8, 16))
+    fusions = rows_of(report(capsys, tmp_path, "--json"), kind="fusion")
+    assert {row["function"] for row in fusions} == {"LlamaRMSNorm", "apply_rotary_pos_emb"}
+    assert "apply_rotary_pos_emb / fused_" in report(capsys, tmp_path)
 
 
 def test_bytes_count_only_what_is_touched_and_attention_and_the_head_have_their_flops(tmp_path, capsys):
@@ -135,6 +149,8 @@ def test_the_variable_skips_warm_up_and_records_what_there_is_of_three_steps(tmp
     if recorded:
         summary = report(capsys, tmp_path, "--json")
         assert summary["ranks"][0]["steps"] == len(recorded)
+        (profile,) = files.read(tmp_path).profiles
+        assert max(start + duration for *_, start, duration in profile.spans) <= profile.step_ends[-1]
         assert rows_of(summary, kind="fusion")[0]["bytes"] == pytest.approx(800 * sum(recorded) / len(recorded))
 
 

@@ -99,3 +99,11 @@ def test_against_lists_what_changed_came_and_went(tmp_path, capsys):
 def test_names_cannot_steer_the_terminal(tmp_path, capsys):
     printed = report(capsys, write(tmp_path, job(1, name="\x1b[2Jgröße\n")))
     assert "\x1b" not in printed and "\\x1b[2Jgröße\\n" in printed
+
+
+def test_a_file_whose_rows_name_no_function_opens(tmp_path, capsys):
+    path = write(tmp_path, job(1)) / "rank-0.json"
+    text = path.read_text()
+    assert '"function": "", ' in text
+    path.write_text(text.replace('"function": "", ', ""))
+    assert "fusion: fused_tanh1" in report(capsys, tmp_path)
