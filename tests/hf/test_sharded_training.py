@@ -187,6 +187,7 @@ def test_the_parts_of_a_split_activation_get_the_masks_of_one_process(lora_model
 
 
 @pytest.mark.parametrize("jit_first", [False, True])
+@pytest.mark.long(but=["False"])
 def test_logits_outlive_the_weights_that_the_users_fsdp_frees(lora_model, jit_first):
     want = lora_model()(**batch(ROWS[:2])).logits
     model = distfuse.jit(lora_model()) if jit_first else lora_model()

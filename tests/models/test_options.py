@@ -135,6 +135,7 @@ def test_hidden_states_and_attentions_are_returned_without_a_graph_for_each_bloc
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.long(but=["False"])
 def test_gradient_checkpointing_keeps_the_blocks_compiled(zoo, reentrant):
     model = zoo.build("llama")
     model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})

@@ -103,6 +103,7 @@ def test_random_chains_of_views_agree_with_torch_at_sizes_that_vary(kernels):
         assert check() == "agreed"
 
 
+@pytest.mark.long
 def test_a_family_that_no_other_test_names_trains_as_in_eager():
     assert architectures.check("causal", "granite", lora=True) == "agreed, whole"
 
