@@ -9,7 +9,7 @@ from typing import Any
 MOVED = {
     "distfuse.capture.record": {"Record": "distfuse.capture.log:CompileLog"},
     "distfuse.capture.shortcuts": {"_Slot": "builtins:object"},
-    "distfuse.capture.modules": {"_call_own_forward": "distfuse.hf.regions:_call_own_forward"},
+    "distfuse.capture.modules": {"_call_own_forward": "distfuse.hf.forwards:_call_own_forward"},
     "distfuse.capture.adapters": {"ParamWrapper": "distfuse.hf.adapters:ParamWrapper"},
 }
 

@@ -106,3 +106,12 @@ def waits_before_it_touches_memory(machine_code):
     """For the kernel before it, on every path: ACQBULK is that wait, and a predicate would stand before its name."""
     first = re.search(r"(@\S+\s+)?\b(ACQBULK|LDG|LDGSTS|STG|LD|ST|ATOMG?|REDG?|BRA|EXIT)\b", machine_code)
     return first[0] == "ACQBULK"
+
+
+def blocks_asking_dynamo(patch):
+    """Gives a list that gets each block that goes to its own guards."""
+    from distfuse.hf.forwards import BlockForward
+
+    blocks, run = [], BlockForward.run
+    patch.setattr(BlockForward, "run", lambda self, *given: blocks.append(self.module) or run(self, *given))
+    return blocks

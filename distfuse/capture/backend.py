@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
-import types
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from distfuse.capture.calling import CompiledGraph
-from distfuse.capture.convention import Lowered, lower_joint
+from distfuse.capture.convention import Convention, Lowered, lower_joint
 from distfuse.capture.dtensors import with_local_tensors
 from distfuse.capture.floats import unwrap_floats
 from distfuse.capture.log import Compilation, CompileLog, Fallback
 from distfuse.capture.overlap import guard_against_overlap
 from distfuse.capture.patterns import rewrite_coarsely
+from distfuse.capture.replay import Replayer
 from distfuse.capture.reproducing import script_of_capture
 from distfuse.capture.verifying import with_rewrites_verified
 from distfuse.compile.errors import CompileError, Unsupported, stage
 from distfuse.compile.lowering.table import is_library_call, lowering_for
+from distfuse.compile.partition import checkpointed
 from distfuse.compile.pipeline import compile_graph
 from distfuse.compile.reproducing import leaving_script, script_of
 from distfuse.compile.runtime.memory import can_be_moved
@@ -49,28 +50,93 @@ def no_excuse(_thing: Any, _attributes: Any) -> bool:
     return False
 
 
-class Call(NamedTuple):
-    graph: Function
-    arguments: Sequence[Any]
-    results: Sequence[Any]
+class _Interception(threading.local):
+    current: Any = None
+    recomputes = False
+
+
+INTERCEPTION = _Interception()
+
+
+@contextlib.contextmanager
+def recomputing(recomputes: bool) -> Iterator[None]:
+    """Activation checkpointing, by the partitioner: the graphs that are called inside save only their inputs."""
+    before, INTERCEPTION.recomputes = INTERCEPTION.recomputes, recomputes
+    try:
+        yield
+    finally:
+        INTERCEPTION.recomputes = before
+
+
+class Variants(dict[bool, CompiledGraph]):
+    """A traced graph, planned for saving or for recomputing once either is wanted."""
+
+    def __init__(self, convention: Convention, plan: Callable[[bool], CompiledGraph]) -> None:
+        self.convention, self._plan = convention, plan
+
+    def __missing__(self, recomputes: bool) -> CompiledGraph:
+        return self.setdefault(recomputes, self._plan(recomputes))
+
+    def current(self) -> CompiledGraph:
+        return self[INTERCEPTION.recomputes and bool(self.convention.differentiable)]
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        return self.current()(*args)
+
+
+@dataclass(eq=False)
+class Captured:
+    """What runs a captured graph. `impurity` says what its region does beside running it, if anything.
+
+    If it `is_plain`, calling its `graph()` does the same as calling it, and its only numbers are its tensors' sizes.
+    """
+
+    function: Function
+    variants: Variants | None = None
+    impurity: str = "is not one graph"
+    is_plain: bool = False
+
+    def graph(self) -> CompiledGraph:
+        assert self.variants is not None
+        return self.variants.current()
+
+    def call(self, *arguments: Any) -> Sequence[Any]:
+        interceptor = INTERCEPTION.current
+        return interceptor.calling(self, arguments) if interceptor else self.function(*arguments)
 
 
 @dataclass(eq=False)
 class Backend:
-    """The backend of one region. With `owns_weights`, its parameters may be moved side by side."""
+    """The backend of one region. With `owns_weights`, its parameters may be moved side by side.
+
+    With `replays`, its graphs become CUDA graphs by themselves. Unless it `waits` for kernels, the caller must.
+    """
 
     log: CompileLog
     region: str
     owns_weights: bool = False
-    why: str = ""
-    code: weakref.ref[types.CodeType] | None = None  # The region's own. Weak, as Dynamo keeps us on it.
+    replays: bool = False
+    waits: bool = True
     excused: Excuse = no_excuse
-    observer: threading.local = field(default_factory=threading.local)
+    why: str = ""
+    at_the_start: bool = False  # Whether Dynamo is capturing the region's own code, and not what follows a break.
+    graphs_received: int = 0
 
     def __call__(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Function:
+        self.graphs_received += 1
+        captured = self.capture(module, arguments)
+        if self.at_the_start and captured.variants is not None and not dynamo_api.graph_break_of(module):
+            changed = dynamo_api.changed_objects(self.excused, restoring_counts=False)
+            writes = "writes to a tensor in place" if captured.variants.convention.mutated else ""
+            captured.impurity = f"changes {changed[0]}" if changed else writes
+            captured.is_plain &= dynamo_api.takes_only_tensors_and_their_sizes(module)
+        return captured.call
+
+    def capture(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Captured:
         if found := dynamo_api.graph_break_of(module):
             self.log.graph_breaks[f"{found[0].splitlines()[0]} ({describe_frame(found[1])})"] = None
         notes: list[str] = []
+        compiled: list[Variants] = []
 
         def compile_on_bases(function: Function, bases: Sequence[Any]) -> Function:
             self.why = "its arguments share memory in a new way"
@@ -88,29 +154,26 @@ class Backend:
                 function = fx.Interpreter(rewritten).run
 
             def compile_locally(function: Function, local: Sequence[Any], examples: Sequence[Any]) -> Function:
-                graph = self.compile(function, local, examples, notes)
-                guarded = guard_against_overlap(graph, module, compile_on_bases, self._give_up)
+                compiled.append(variants := self.compile(function, local, examples, notes))
+                graph, guarded = (
+                    variants.current(),
+                    guard_against_overlap(variants, module, compile_on_bases, self._give_up),
+                )
                 if not graph.program.forward.target.verifies:
                     return guarded
                 return with_rewrites_verified(guarded, module, arguments, self._lower, graph.device)
 
             return with_local_tensors(function, arguments, examples, compile_locally)
 
-        whole = not found and self.code and dynamo_api.pure_frame_being_captured(self.excused) is self.code()
-        compiled = self._or_eagerly(module.forward, attempt)
-        return self._observable(compiled) if whole else compiled
-
-    def _observable(self, graph: Function) -> Function:
-        """For a graph that is all that the region does: its calls go to the observer's list, while there is one."""
-        observer = self.observer
-
-        def call(*arguments: Any) -> Sequence[Any]:
-            results = graph(*arguments)
-            if (calls := getattr(observer, "calls", None)) is not None:
-                calls.append(Call(graph, arguments, results))
-            return results
-
-        return call
+        function = self._or_eagerly(module.forward, attempt)
+        if not compiled:
+            return Captured(function)
+        graph, plain = compiled[0].current(), function is compiled[0]
+        if plain and self.replays and graph.returns_new_tensors() and graph.can_be_captured():
+            weights = [[n for n, x in enumerate(arguments) if isinstance(x, torch.nn.Parameter)]]
+            numbers = [n for n, x in enumerate(arguments) if not isinstance(x, Tensor)]
+            function = Replayer(graph, lambda args: [(graph, graph.sizes(args))], graph.device, numbers, weights)
+        return Captured(function, compiled[0], is_plain=plain)
 
     def guard_failed(self, reason: str) -> None:
         # Dynamo reports on every graph that it has, and the newest tells most.
@@ -131,29 +194,42 @@ class Backend:
 
     def compile(
         self, function: Function, arguments: Sequence[Any], examples: Sequence[Any], notes: list[str]
-    ) -> CompiledGraph:
+    ) -> Variants:
         """`examples` are like `arguments`, with symbolic sizes where those vary."""
         started = time.perf_counter()
         lowered, device = self._lower(function, arguments, examples)
-        traced = time.perf_counter()
-        convention, target = lowered.convention, target_for(device)
-        mutated = [convention.tensors.index(position) for position in convention.mutated]
-        with leaving_script(lambda: script_of(lowered.graph, target, lowered.forward_outputs, mutated)):
-            program, cached = compile_graph(lowered.graph, target, lowered.forward_outputs, mutated)
-            planned = time.perf_counter()
-            graph = CompiledGraph(program, convention, device)
-            executables = list(filter(None, (graph.forward, graph.backward)))
-            for executable in () if cached else executables:
-                start_tuning(executable)
-            for executable in executables:  # A failure must come now, while running eagerly is still a choice.
-                executable.binaries()
-        seconds = {"trace": traced - started, "plan": planned - traced, "kernels": time.perf_counter() - planned}
-        self.log.compilations.append(
-            Compilation(self.region, self.why, graph, (*notes, *program.notes), cached, seconds)
-        )
+        traced, why = time.perf_counter() - started, self.why
+
+        def plan(recomputes: bool) -> CompiledGraph:
+            graph, cached, seconds = self._plan(lowered, device, recomputes)
+            reason = "activation checkpointing was switched on or off" if variants else why
+            seconds = {"trace": 0 if variants else traced} | seconds
+            self.log.compilations.append(
+                Compilation(self.region, reason, (graph,), (*notes, *graph.program.notes), cached, seconds)
+            )
+            return graph
+
+        variants = Variants(lowered.convention, plan)
+        variants.current()
         for name, origin in lowered.unknown_ops.items():
             self.log.fallbacks[Fallback(name, "runs through torch", str(origin or ""))] = None
-        return graph
+        return variants
+
+    def _plan(
+        self, lowered: Lowered, device: torch.device, recomputes: bool
+    ) -> tuple[CompiledGraph, bool, dict[str, float]]:
+        started, convention, target = time.perf_counter(), lowered.convention, target_for(device)
+        joint = checkpointed(lowered.graph) if recomputes else lowered.graph
+        mutated = [convention.tensors.index(position) for position in convention.mutated]
+        with leaving_script(lambda: script_of(joint, target, lowered.forward_outputs, mutated)):
+            program, cached = compile_graph(joint, target, lowered.forward_outputs, mutated)
+            planned = time.perf_counter()
+            graph = CompiledGraph(program, convention, device)
+            for executable in () if cached else filter(None, (graph.forward, graph.backward)):
+                start_tuning(executable)
+            if self.waits:  # A failure must come now, while running eagerly is still a choice.
+                graph.wait_for_kernels()
+        return graph, cached, {"plan": planned - started, "kernels": time.perf_counter() - planned}
 
     def _lower(
         self, function: Function, arguments: Sequence[Any], examples: Sequence[Any]
@@ -178,7 +254,7 @@ class Backend:
 
 def torch_compile_backend(module: fx.GraphModule, arguments: Sequence[Any], **_options: Any) -> Function:
     """The entry point behind `torch.compile(x, backend="distfuse")`."""
-    return Backend(TORCH_COMPILE_LOG, "a graph from torch.compile")(module, arguments)
+    return Backend(TORCH_COMPILE_LOG, "a graph from torch.compile", replays=True)(module, arguments)
 
 
 # Dynamo does not tell a backend which call to torch.compile a graph belongs to.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-import weakref
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,40 +13,26 @@ import torch
 from torch import Tensor
 
 from distfuse.capture.convention import Computed, Convention, Geometry, Viewed
-from distfuse.capture.threads import backward_on_this_thread
 from distfuse.compile.extents import Polynomial, evaluate
 from distfuse.compile.partition import without_tangents
 from distfuse.compile.passes.simplify import simplify
 from distfuse.compile.pipeline import Program, plan
-from distfuse.compile.runtime.cuda_graph import CudaGraph
+from distfuse.compile.runtime.cuda_graph import can_capture, note_run
 from distfuse.compile.runtime.executable import Executable
-from distfuse.compile.runtime.replay import Replayer, can_replay
 from distfuse.compile.runtime.tuning import tuned
 from distfuse.internals.torch_api import (
     alias,
     apply_function,
+    borrowed,
     carries_tangents,
     is_batched,
     on_device,
     reinterpret,
     release_saved_tensors,
-    saved_tensors_are_hooked,
     view_base,
     without_autocast,
 )
 from distfuse.kernels.masks import enter_layer
-
-_address = Tensor.data_ptr
-
-
-@dataclass(slots=True)
-class Pending:
-    """What backward needs beside the saved tensors. After a replay, most of those stay in the `recording`."""
-
-    sizes: Sequence[int]
-    caller: int = 0
-    recording: CudaGraph | None = None
-    thread: object = None
 
 
 @dataclass(slots=True)
@@ -56,18 +43,12 @@ class _Direction:
     tangents: Sequence[int] = ()
     slots: Sequence[int] = ()
     settled: bool = False
-    replayer: Replayer | None = None
-
-    def settle(self, inputs: list[Tensor], sizes: Sequence[int], saves: bool = False) -> None:
-        """Before the first run."""
-        if not self.executable.plan.target.verifies:  # Its checks wait for the GPU, which no recording or clock can do.
-            with without_autocast(), on_device(self.executable.device):
-                self.executable = tuned(self.executable, inputs, sizes)
-            self.replayer = Replayer(self.executable, saves) if can_replay(self.executable.plan) else None
-        self.settled = True
 
     def launch(self, inputs: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
         with without_autocast(), on_device(self.executable.device):
+            if not self.settled:
+                self.executable, self.settled = tuned(self.executable, inputs, sizes), True
+            note_run(self.executable, sizes)
             return self.executable.run(inputs, sizes)
 
 
@@ -86,17 +67,13 @@ class CompiledGraph:
         self._backwards: dict[tuple[bool, ...], _Direction] = {}  # By which results get no gradient.
         self._plain = not convention.mutated and list(convention.results) == self.computed
         self._results = len(program.forward.schedule.graph.outputs) - program.saved
-        # A result that backward reads must be saved as such, for autograd to notice a write to it.
-        outputs = program.forward.schedule.graph.outputs
-        self._saved_results = [n for n in range(self._results) if outputs[n] in outputs[self._results :]]
         roles = [value.attrs["role"] for value in program.forward.schedule.graph.inputs]
         self._first_parameter = next((n for n, role in enumerate(roles) if role != "data"), None)
-        self._callers: set[int] = set()
         values = program.forward.schedule.graph.values
         self._reads_masks = any(value.op == "attention" and value.attrs["slots"][-1] for value in values)
-        self._sizes, self._tensors = _picker(convention.sizes), _picker(convention.tensors)
-        self._needing_gradients = _picker(convention.needing_gradients)
-        self._saved_inputs = _picker(program.saved_inputs)
+        self.sizes, self._tensors = picker(convention.sizes), picker(convention.tensors)
+        self._needing_gradients = picker(convention.needing_gradients)
+        self._saved_inputs = picker(program.saved_inputs)
         self._outputs_as_they_are = self.computed == [Computed(n) for n in range(self._results)]
 
     @property
@@ -122,80 +99,51 @@ class CompiledGraph:
             torch.set_grad_enabled(convention.grad_mode_after)
         return computed[convention.returned] if self._plain else self._finish(args, dict(zip(self.computed, computed)))
 
-    def run_forward(self, args: Sequence[Any]) -> tuple[list[Tensor], list[Tensor], Pending]:
+    def wait_for_kernels(self) -> None:
+        """Raises what their compiler raised."""
+        for executable in filter(None, (self.forward, self.backward)):
+            executable.binaries()
+
+    def can_be_captured(self) -> bool:
+        plans = filter(None, (self.program.forward, self.program.backward))
+        return not self.convention.mutated and all(map(can_capture, plans))
+
+    def returns_new_tensors(self) -> bool:
+        """Each in memory of its own, so that a copy can stand for it."""
+        return self._plain and self._outputs_as_they_are
+
+    def run_forward(self, args: Sequence[Any]) -> tuple[list[Tensor], list[Tensor], Sequence[int]]:
         """The node's results, and what backward needs."""
-        pending, inputs = Pending(self._sizes(args)), [*self._tensors(args), *self.convention.constants]
+        sizes, inputs = self.sizes(args), [*self._tensors(args), *self.convention.constants]
         saved = [*self._saved_inputs(inputs)]
-        if self._reads_masks:
-            enter_layer(self._caller(inputs))
-        if not self._forward.settled:
-            self._forward.settle(inputs, pending.sizes, self._whole is not None)
-        replayer, replayed = self._forward.replayer, None
-        if replayer and not saved_tensors_are_hooked() and not torch.is_inference_mode_enabled():
-            pending.caller = self._caller(inputs)
-            replayed = replayer.run(pending.caller, inputs, [*map(_address, inputs)], pending.sizes, self._results)
-        if replayed:
-            pending.recording, outputs = replayed
-            pending.thread = backward_on_this_thread() if self._whole else None
-            saved.append(outputs[-1])
-            saved += map(outputs.__getitem__, self._saved_results)
-        else:
-            outputs = self._forward.launch(inputs, pending.sizes)
-            saved += outputs[self._results :]
+        if self._reads_masks:  # Its first parameter tells apart the layers that share this graph.
+            enter_layer(0 if self._first_parameter is None else id(inputs[self._first_parameter]))
+        outputs = self._forward.launch(inputs, sizes)
+        saved += outputs[self._results :]
         if self._outputs_as_they_are:
-            return outputs[: self._results], saved, pending
+            return outputs[: self._results], saved, sizes
         computed = []
         for result in self.computed:
             tensor = (args if result.of_argument else outputs)[result.position]
             if result.geometry:
-                tensor = reinterpret(tensor, *self._concrete(result.geometry, pending.sizes))
+                tensor = reinterpret(tensor, *self._concrete(result.geometry, sizes))
             computed.append(tensor)
-        return computed, saved, pending
+        return computed, saved, sizes
 
-    def run_backward(self, saved: list[Tensor], incoming: Sequence[Any], pending: Pending) -> list[Any]:
+    def run_backward(self, saved: list[Tensor], incoming: Sequence[Any], sizes: Sequence[int]) -> list[Any]:
         """The gradients of the arguments that need one. Empties `saved`."""
         gradients: list[Any] = [None] * len(self.convention.needing_gradients)
         if self._whole is None:
             return gradients
-        count = len(self.program.saved_inputs)
-        if recording := pending.recording:
-            _lease = saved[count]
-            saved[count:] = recording.outputs[self._results :]
-            if recording.copied:
-                copies = dict(zip(recording.copied, recording.copies))
-                saved[:count] = map(copies.get, self.program.saved_inputs, saved)
         missing = tuple([tangent is None for tangent in incoming])
         backward = self._backwards.get(missing) or self._backward_without(missing, len(saved))
-        saved += (tangents := [incoming[n] for n in backward.tangents])
-        if not backward.settled:
-            backward.settle(saved, pending.sizes)
-        slots, replayed = backward.slots, None
-        if recording and backward.replayer:
-            # Asking a tensor for its address takes several cache misses.
-            addresses = [
-                *map(_address, saved[:count]),
-                *recording.output_addresses[self._results :],
-                *map(_address, tangents),
-            ]
-            replayed = backward.replayer.run(pending.caller, saved, addresses, pending.sizes, len(slots))
-        if recording and not replayed:  # A replay changes no version, so its tensors must not pass for the last ones.
-            saved[:] = map(alias, saved)
-        outputs = replayed[1] if replayed else backward.launch(saved, pending.sizes)
+        saved += [incoming[n] for n in backward.tangents]
+        slots, outputs = backward.slots, backward.launch(saved, sizes)
         if len(slots) == len(gradients):
             return outputs[: len(slots)]
         for slot, gradient in zip(slots, outputs):
             gradients[slot] = gradient
         return gradients
-
-    def copies_behind(self, result: Tensor) -> dict[int, Tensor]:
-        """If a replay made `result`: its copies of arguments, by position. Other recordings can read those in place.
-
-        Not those of a pool, which has only one recording for a layer: that must also fit the arguments themselves.
-        """
-        node: Any = result.grad_fn
-        recording = node.pending.recording if getattr(node, "graph", None) is self else None
-        copies = dict(zip(recording.copied, recording.copies)) if recording and not recording.pool else {}
-        return {position: alias(copies[n]) for n, position in enumerate(self.convention.tensors) if n in copies}
 
     def _backward_without(self, missing: tuple[bool, ...], saved: int) -> _Direction:
         assert self._whole is not None and self.program.backward_graph is not None
@@ -209,27 +157,9 @@ class CompiledGraph:
         slots = [slot for slot, has in zip(self._whole.slots, present) if has]
         return self._backwards.setdefault(missing, _Direction(executable, tangents, slots))
 
-    def _caller(self, inputs: Sequence[Tensor]) -> int:
-        """Tells apart the layers that share this graph. A layer's recordings go when its parameters do."""
-        if self._first_parameter is None:
-            return 0
-        parameter = inputs[self._first_parameter]
-        if id(parameter) not in self._callers:
-            self._callers.add(id(parameter))
-            weakref.finalize(parameter, _forget, weakref.ref(self), id(parameter))
-        return id(parameter)
-
     def owns(self, executable: Executable) -> bool:
-        return any(direction.executable is executable for direction in self._directions())
-
-    def forget(self, caller: int) -> None:
-        self._callers.discard(caller)
-        for direction in self._directions():
-            if direction.replayer:
-                direction.replayer.forget(caller)
-
-    def _directions(self) -> list[_Direction]:
-        return list(filter(None, (self._forward, self._whole, *self._backwards.values())))
+        directions = filter(None, (self._forward, self._whole, *self._backwards.values()))
+        return any(direction.executable is executable for direction in directions)
 
     def _bound(self, sizes: Sequence[int]) -> dict[str, int]:
         return dict(zip(self.program.forward.schedule.graph.symbols, sizes))
@@ -276,23 +206,72 @@ class CompiledGraph:
         return view
 
 
-def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     if len(positions) > 1:
         return operator.itemgetter(*positions)
     return lambda things: [things[n] for n in positions]
 
 
-def _forget(reference: weakref.ref[CompiledGraph], caller: int) -> None:
-    if graph := reference():
-        graph.forget(caller)
+class _Local(threading.local):
+    kept: Kept | None = None
+
+
+_local = _Local()
+
+
+class Kept:
+    """Keeps what the nodes of a CUDA graph's capture save. `weights` are the tensors behind its own, by their ids."""
+
+    def __init__(self, weights: dict[int, Tensor]) -> None:
+        self._weights, self._releases = weights, False
+        self.saved_weights: set[int] = set()
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        _local.kept = self
+        try:
+            yield
+        finally:
+            _local.kept = None
+
+    @contextlib.contextmanager
+    def releasing(self) -> Iterator[None]:
+        """While backward is captured: it may reuse the memory of what it has read, and the nodes still know where."""
+        self._releases = True
+        try:
+            yield
+        finally:
+            self._releases = False
+
+    def keep(self, saved: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+        self.saved_weights.update(id(self._weights[id(x)]) for x in saved if id(x) in self._weights)
+        own = set(map(id, results))  # These will hold the node.
+        return [alias(x) if id(x) in own else self._weights.get(id(x), x) for x in saved]
+
+    def take(self, kept: list[Tensor]) -> list[Tensor]:
+        if not self._releases:  # A replay changes no version, so its tensors must not pass for the last ones.
+            return [x if id(x) in self.saved_weights else alias(x) for x in kept]
+        saved = kept.copy()
+        kept[:] = [x if id(x) in self.saved_weights else borrowed(x) for x in kept]
+        return saved
+
+
+def refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "distfuse cannot differentiate a gradient (create_graph=True): leave that part of the model uncompiled"
+        )
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: CompiledGraph, args: Sequence[Any], *_differentiable: Tensor) -> tuple[Tensor, ...]:
-        computed, saved, ctx.pending = graph.run_forward(args)
-        ctx.graph = graph
-        ctx.save_for_backward(*saved)
+        computed, saved, ctx.sizes = graph.run_forward(args)
+        ctx.graph, ctx.kept = graph, _local.kept
+        if ctx.kept:
+            ctx.tensors = ctx.kept.keep(saved, computed)
+        else:
+            ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if graph.constant:
             ctx.mark_non_differentiable(*[computed[n] for n in graph.constant])
@@ -300,15 +279,11 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Any, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "distfuse cannot differentiate a gradient (create_graph=True): leave that part of the model uncompiled"
-            )
-        saved, pending = list(ctx.saved_tensors), ctx.pending
-        if release_saved_tensors(ctx):
-            ctx.pending = Pending((), thread=pending.thread)  # The node lives as long as the loss does.
+        refuse_second_derivative()
+        saved = ctx.kept.take(ctx.tensors) if ctx.kept else list(ctx.saved_tensors)
+        release_saved_tensors(ctx)
         try:
-            return None, None, *ctx.graph.run_backward(saved, incoming, pending)
+            return None, None, *ctx.graph.run_backward(saved, incoming, ctx.sizes)
         except RuntimeError as error:
             if not any(map(is_batched, incoming)):
                 raise

@@ -103,17 +103,12 @@ def _log_of(compiled: Any) -> CompileLog:
 
 
 def _describe(compilation: Compilation) -> GraphInfo:
-    graph = compilation.graph
-    program = graph.program if graph else None
-    executables = {"forward": graph.forward, "backward": graph.backward} if graph else {}
-    present = {direction: executable.plan for direction, executable in executables.items() if executable}
-    fusions = [
-        fusion for direction, plan in present.items() for fusion in _fusions_of(plan, compilation.region, direction)
-    ]
-    stages = {
-        **(program.stages if program else {}),
-        **{f"{name} launcher": plan.launcher for name, plan in present.items()},
-    }
+    graphs, stages, fusions = compilation.graphs or (), dict(compilation.stages), list[FusionInfo]()
+    for number, graph in enumerate(graphs):
+        plans = {name: x.plan for name, x in (("forward", graph.forward), ("backward", graph.backward)) if x}
+        fusions += [x for direction, plan in plans.items() for x in _fusions_of(plan, compilation.region, direction)]
+        texts = {**graph.program.stages, **{f"{name} launcher": plan.launcher for name, plan in plans.items()}}
+        stages |= {f"part {number}: " * bool(compilation.stages) + name: text for name, text in texts.items()}
     return GraphInfo(
         compilation.region,
         compilation.why,

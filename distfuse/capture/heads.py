@@ -71,7 +71,7 @@ class LazyHead(_CompiledHead):
     def __init__(self, log: CompileLog) -> None:
         super().__init__(Region(evaluate, "the head", log), "the head and its loss", log)
 
-    def __call__(self, module: nn.Linear, input: Tensor) -> Tensor:
+    def __call__(self, module: nn.Linear, input: Tensor, *, scored: bool = False) -> Tensor:
         weight, bias, device = module.weight, module.bias, input.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         if (
@@ -89,7 +89,7 @@ class LazyHead(_CompiledHead):
             return logits
         if input.shape[-2] == 1 and not torch.is_grad_enabled():  # Generating, so the logits will be read.
             return self.project([Product(input, weight, bias, dtype)])
-        return deferred(self, Product(input, weight, bias, dtype), len(weight), managed_by_fsdp(module))
+        return deferred(self, Product(input, weight, bias, dtype), len(weight), managed_by_fsdp(module), scored)
 
 
 class OpaqueHead(_CompiledHead):
@@ -100,7 +100,9 @@ class OpaqueHead(_CompiledHead):
         self.compiled = compiled
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        logits = self.compiled(module, *args, **kwargs)
+        return self.defer(self.compiled(module, *args, **kwargs))
+
+    def defer(self, logits: Any) -> Any:
         if type(logits) is not Tensor or logits.dim() < 2 or not logits.is_floating_point():
             return logits
         if _must_be_computed() or (logits.shape[-2] == 1 and not torch.is_grad_enabled()):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import warnings
 import weakref
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -35,14 +37,24 @@ class Fallback:
 
 @dataclass(frozen=True, eq=False)
 class Compilation:
-    """One captured graph. `why` is the guard that an earlier one failed; `graph` is None if it runs eagerly."""
+    """One captured graph. `why` is the guard that an earlier one failed; `graphs` is None if it runs eagerly.
+
+    A whole step is compiled in several parts, and has `stages` of its own.
+    """
 
     region: str
     why: str
-    graph: CompiledGraph | None
+    graphs: tuple[CompiledGraph, ...] | None
     notes: tuple[str, ...] = ()
     cached: bool = False
     seconds: dict[str, float] = field(default_factory=dict)
+    stages: dict[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def joining(region: str, parts: Sequence[Compilation]) -> Compilation:
+        graphs, notes = (sum((getattr(part, name) for part in parts), ()) for name in ("graphs", "notes"))
+        seconds = dict(sum((Counter(part.seconds) for part in parts), Counter()))
+        return Compilation(region, "", graphs, notes, all(part.cached for part in parts), seconds)  # type: ignore[arg-type]
 
 
 @dataclass(eq=False)

@@ -12,20 +12,20 @@ from typing import Any
 from torch import Size, Tensor
 
 
-class Newcomers:
+class OptionalTensors:
     """Follows the captures of one function."""
 
     def __init__(self) -> None:
         self._regulars: dict[str, Size] | None = None
         self._varied = False
 
-    def among(self, arguments: Mapping[str, Any]) -> list[str]:
+    def among(self, arguments: Mapping[str, Any], everything: bool = False) -> list[str]:
         """Dynamo's names for those that were not in every capture, once the sizes of one that was have changed."""
         shapes = dict(_shapes("L", dict(arguments)))
         earlier = shapes if self._regulars is None else self._regulars
         self._regulars = {name: shape for name, shape in earlier.items() if name in shapes}
         self._varied |= any(shapes[name] != shape for name, shape in self._regulars.items())
-        return [name for name in shapes if self._varied and name not in self._regulars]
+        return [name for name in shapes if everything or (self._varied and name not in self._regulars)]
 
 
 def _shapes(name: str, thing: Any, depth: int = 3) -> Iterator[tuple[str, Size]]:

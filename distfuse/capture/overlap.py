@@ -12,7 +12,6 @@ from typing import Any
 
 from torch import Tensor
 
-from distfuse.capture.calling import CompiledGraph
 from distfuse.compile.runtime.memory import whole_span
 from distfuse.internals.torch_api import view_base
 
@@ -21,14 +20,14 @@ MOST_VARIANTS = 32
 
 
 def guard_against_overlap(
-    graph: CompiledGraph,
+    graph: Any,
     eager: Function,
     compile_on_bases: Callable[[Function, Sequence[Any]], Function],
     give_up: Callable[[str], None],
 ) -> Function:
     convention = graph.convention
     if not convention.mutated and not convention.at_storage_start:
-        return graph.__call__
+        return graph
     variants: OrderedDict[object, Function] = OrderedDict()
 
     def call(*args: Any) -> Sequence[Any]:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
 import itertools
 import types
-import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from distfuse.capture.backend import Backend, Call, Excuse, describe_frame, no_excuse
+import torch
+
+from distfuse.capture.backend import INTERCEPTION, Backend, describe_frame
 from distfuse.capture.log import CompileLog
-from distfuse.capture.optional_tensors import Newcomers
+from distfuse.capture.optional_tensors import OptionalTensors
 from distfuse.internals import dynamo_api
 from distfuse.internals.dynamo_api import set_eval_frame
 from distfuse.internals.torch_api import GLOBAL_HOOKS, is_transformed
@@ -24,31 +28,58 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+@contextlib.contextmanager
+def intercepted(interceptor: Any) -> Iterator[None]:
+    """A region tells it when it is `entering` and before anything runs `uncompiled`, and leaves it the `calling`."""
+    before, INTERCEPTION.current = INTERCEPTION.current, interceptor
+    try:
+        yield
+    finally:
+        INTERCEPTION.current = before
+
+
 class Region:
+    """With `evaluates`, calls without gradients have graphs of their own, each for any sizes from the start.
+
+    A model's evaluation seldom keeps its sizes, and must not make those of its training pass for varying.
+    """
+
+    one_graph = False
+
     def __init__(
         self,
         function: Callable[..., Any],
         name: str,
         log: CompileLog,
-        owns_weights: bool = False,
-        excused: Excuse = no_excuse,
+        backend: Backend | None = None,
+        evaluates: bool = False,
     ) -> None:
         self.name, self.log = name, log
         traceable = isinstance(function, types.FunctionType) and not dynamo_api.dynamo_skips(function)
-        self._function = _with_own_code(function) if traceable else types.MethodType(_with_own_code(_call), function)
-        self._backend = Backend(log, name, owns_weights, code=weakref.ref(self._function.__code__), excused=excused)
-        self._captures: Counter[types.CodeType] = Counter()
-        self._newcomers: dict[types.CodeType, Newcomers] = defaultdict(Newcomers)
-        events = dynamo_api.FrameEvents(self._may_capture, self._varying, self._backend.guard_failed, self._gave_up)
-        self._callback = dynamo_api.frame_callback(self._backend, events)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        function = self._function
+        def copy() -> Any:
+            return _with_own_code(function) if traceable else types.MethodType(_with_own_code(_call), function)
+
+        training = copy()
+        self._functions = (copy() if evaluates else training), training  # By grad mode.
+        self._backend = backend or Backend(log, name, replays=True)
+        self._captures: Counter[types.CodeType] = Counter()
+        self._optional: dict[types.CodeType, OptionalTensors] = defaultdict(OptionalTensors)
+        self._starts_uncompiled = False
+        events = dynamo_api.FrameEvents(self._convert, self._varying, self._backend.guard_failed, self._gave_up)
+        self._callback = dynamo_api.frame_callback(self._backend, events, self.one_graph)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function = self._functions[torch.is_grad_enabled()]
+        if interceptor := INTERCEPTION.current:
+            interceptor.entering(self, args, kwargs)
+            if self._starts_uncompiled:
+                interceptor.uncompiled()
         if any(GLOBAL_HOOKS):  # Dynamo has no guard on them.
-            self.log.give_up(self.name, "a hook for all modules is registered: remove it, or hook single modules")
+            self._give_up("a hook for all modules is registered: remove it, or hook single modules")
             return function(*args, **kwargs)
         if is_transformed():  # Dynamo would give up on the function for good.
-            self.log.give_up(self.name, "it is called under torch.func: transform an uncompiled copy")
+            self._give_up("it is called under torch.func: transform an uncompiled copy")
             return function(*args, **kwargs)
         before = set_eval_frame(self._callback)
         try:
@@ -56,31 +87,55 @@ class Region:
         finally:
             set_eval_frame(before)
 
-    def observed(self, *args: Any, **kwargs: Any) -> tuple[Any, Call | None]:
-        """The result, and the call of a graph if that was all that the region did."""
-        observer, calls = self._backend.observer, list[Call]()
-        before, observer.calls = getattr(observer, "calls", None), calls
-        try:
-            return self(*args, **kwargs), calls[0] if len(calls) == 1 else None
-        finally:
-            observer.calls = before
+    def passing_guard(self, args: Any, kwargs: Any, expected: Any = None) -> Any:
+        """The guard of the graph that these arguments would run, if any. With `expected`, it tries no other."""
+        function = self._functions[torch.is_grad_enabled()]
+        if isinstance(function, types.MethodType):
+            args, function = (function.__self__, *args), function.__func__
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        cells = zip(function.__code__.co_freevars, function.__closure__ or ())
+        variables = {name: cell.cell_contents for name, cell in cells} | bound.arguments
+        guards = (x for x in dynamo_api.guards_of(function.__code__) if expected is None or x is expected)
+        return next((guard for guard in guards if guard.check(variables)), None)
 
-    def _may_capture(self, code: types.CodeType) -> bool:
-        self._backend.why = ""
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(getattr(self._functions[0], "__func__", self._functions[0]))
+
+    def _convert(self, code: types.CodeType, convert: Callable[[], Any]) -> Any:
+        """Dynamo has no graph for this call of the code. None runs it as it is."""
+        own = any(code is function.__code__ for function in self._functions)
+        if self.one_graph and not own:
+            return None
+        backend, converted = self._backend, None
+        backend.why, backend.at_the_start, compiled = "", own, backend.graphs_received
         if self._captures[code] == MOST_GRAPHS:
             reason = f"it already has {MOST_GRAPHS} graphs: see why in distfuse.explain, and keep that the same"
-            self.log.give_up(self.name, reason, f"{code.co_filename}:{code.co_firstlineno}")
-            return False
-        self._captures[code] += 1
-        return True
+            self._give_up(reason, f"{code.co_filename}:{code.co_firstlineno}")
+        else:
+            self._captures[code] += 1
+            converted = convert()
+        if own and backend.graphs_received == compiled:
+            self._starts_uncompiled = True
+            if INTERCEPTION.current:
+                INTERCEPTION.current.uncompiled()
+        return converted
 
     def _varying(self, code: types.CodeType, arguments: Mapping[str, Any]) -> list[str]:
-        return self._newcomers[code].among(arguments)
+        evaluating = code is self._functions[0].__code__ and code is not self._functions[1].__code__
+        return self._optional[code].among(arguments, everything=evaluating)
 
     def _gave_up(self, code: types.CodeType, error: Exception) -> None:
         source = describe_frame(dynamo_api.last_user_frame(error)) or f"{code.co_filename}:{code.co_firstlineno}"
         reason = " ".join(str(error).strip().partition("\n  Hint")[0].partition("\n\n")[0].split())
-        self.log.give_up(self.name, f"Dynamo could not capture it: {reason}", source, error)
+        self._starts_uncompiled |= self._backend.at_the_start
+        self._give_up(f"Dynamo could not capture it: {reason}", source, error)
+
+    def _give_up(self, reason: str, source: str = "", cause: Exception | None = None) -> None:
+        self.log.give_up(self.name, reason, source, cause)
+        if INTERCEPTION.current:
+            INTERCEPTION.current.uncompiled()
 
 
 def _with_own_code(function: Any) -> Callable[..., Any]:

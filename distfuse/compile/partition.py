@@ -1,10 +1,11 @@
 """Save or recompute: a minimum cut splits the joint graph into forward and backward."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from distfuse.compile import ops, tensors
-from distfuse.compile.ir import Graph, Value, ancestors, rebuild, with_args
+from distfuse.compile.ir import Graph, Origin, Value, ancestors, rebuild, with_args
 from distfuse.compile.layout import densely, in_memory, natural_strides, own_strides, views_of
 from distfuse.compile.ops import Kind, kind_of
 from distfuse.compile.schedule.stores import decide_stores
@@ -20,6 +21,16 @@ class Split:
     backward: Graph
     saved_inputs: tuple[int, ...]
     saved: int
+
+
+def checkpointed(joint: Graph) -> Graph:
+    """The same graph, as if one checkpoint were around all of it."""
+
+    def marked(value: Value, new: Mapping[Value, Value]) -> Value:
+        origin = dataclasses.replace(value.origin or Origin(), checkpoint=1)
+        return Value(value.op, tuple(new[arg] for arg in value.args), value.attrs, value.types, origin)
+
+    return rebuild(joint, marked)
 
 
 def partition(joint: Graph, results: int, mutated: Sequence[int]) -> Split:

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-_CHECKPOINT = "_gradient_checkpointing_func"
+from distfuse.hf.patches import Imported
+
+CHECKPOINT = "_gradient_checkpointing_func"
 
 
 def checkpoints_itself(forward: Callable[..., Any]) -> bool:
-    return _CHECKPOINT in getattr(getattr(forward, "__code__", None), "co_names", ())
+    return CHECKPOINT in getattr(getattr(forward, "__code__", None), "co_names", ())
+
+
+def is_checkpointing(block: Any) -> bool:
+    return getattr(block, "gradient_checkpointing", False) and block.training and torch.is_grad_enabled()
 
 
 class InsideCheckpoint:
@@ -24,9 +30,9 @@ class InsideCheckpoint:
         self.compiled, self.eager = compiled, eager
 
     def __call__(self, block: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (getattr(block, "gradient_checkpointing", False) and block.training and torch.is_grad_enabled()):
+        if not is_checkpointing(block):
             return self.compiled(block, *args, **kwargs)
-        checkpoint = getattr(block, _CHECKPOINT)
+        checkpoint = getattr(block, CHECKPOINT)
 
         def checkpoint_compiled(function: Any, *inputs: Any) -> Any:
             def without_checkpoint(*inputs: Any) -> Any:
@@ -38,14 +44,41 @@ class InsideCheckpoint:
 
             return checkpoint(without_checkpoint, *inputs)
 
-        vars(block)[_CHECKPOINT] = checkpoint_compiled
+        vars(block)[CHECKPOINT] = checkpoint_compiled
         try:
             return self.eager(block, *args, **kwargs)
         finally:
-            vars(block)[_CHECKPOINT] = checkpoint
+            vars(block)[CHECKPOINT] = checkpoint
 
 
 _local = threading.local()
+_CAPTURING = Imported("transformers.utils.output_capturing")
+
+
+def _collector() -> Any:
+    return None if _CAPTURING.module is None else _CAPTURING.module._active_collector
+
+
+def is_collector(thing: Any, _attributes: Any) -> bool:
+    """A traced model sets it, and sets it back."""
+    return thing is not None and thing is _collector()
+
+
+def collects_from_inside() -> bool:
+    """While a step is traced: whether more than the hidden states between the blocks is asked for."""
+    collector = _collector()
+    return collector is not None and any(["hidden_states" not in name for name in collector.global_var or ()])
+
+
+@contextlib.contextmanager
+def collecting_nothing() -> Iterator[None]:
+    """For the blocks of a step, whose own graph collects what lies between them."""
+    token = (collector := _collector()) and collector.context_var.set({})
+    try:
+        yield
+    finally:
+        if token:
+            collector.context_var.reset(token)
 
 
 @functools.cache
@@ -74,7 +107,7 @@ class Collecting:
         self.wanted: list[str] = []
 
     def __call__(self, block: Any, /, *args: Any, **kwargs: Any) -> Any:
-        collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+        collector = _collector()
         collected = collector.get() if collector else None
         self.hooked = self.hooked or bool(collected)  # They are installed at the first request, and then stay.
         if not self.hooked or collector is None:

@@ -8,7 +8,6 @@ that does the same, and the real cache is updated after the graph has run.
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -16,9 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from distfuse.capture.log import CompileLog
+from distfuse.hf.patches import Imported
 from distfuse.internals.comptime_api import is_traced_attribute
 
 _NUMBER = "layer_idx"
+_CACHES = Imported("transformers.cache_utils")
 
 Pair = tuple[Tensor, Tensor]
 
@@ -55,22 +56,9 @@ class _Place:
         return getattr(self._settle(), name)
 
 
-def is_blank(thing: Any) -> bool:
-    """A stand-in for an empty place, which is the same to every block that gets one."""
-    return isinstance(thing, _Place) and thing._held is None and thing._pending is None and not thing._settled
-
-
 def only_fills(thing: Any, attributes: Collection[str]) -> bool:
     """Whether setting these attributes is a block's leaving its keys and values with a stand-in."""
     return isinstance(thing, _Place) and set(attributes) == {"_pending"}
-
-
-def left_in(place: Any) -> tuple[Tensor, ...]:
-    return place._pending or ()
-
-
-def leave_in(place: Any, pair: tuple[Tensor, ...]) -> None:
-    place._pending = pair or None
 
 
 @functools.cache
@@ -132,7 +120,7 @@ class WithoutCache:
         self.compiled, self.eager, self.log = compiled, eager, log
         self._numbered = _numbered(block)
 
-    def _number(self, block: nn.Module) -> int | None:
+    def number(self, block: nn.Module) -> int | None:
         """Read at each call: blocks get new numbers when some are dropped or repeated, and copies share this object."""
         try:
             return _number_at(block, self._numbered)
@@ -140,12 +128,16 @@ class WithoutCache:
             self._numbered = _numbered(block)
             return number_of(block)
 
+    def place_for_step(self, block: nn.Module, cache: Any) -> int | None:
+        """While a step is traced: the block's number, if its place in the cache is empty and of a plain kind."""
+        library, number = _CACHES.module, _number_at(block, self._numbered)
+        return number if number is not None and _is_blank(cache, number, library) else None
+
     def __call__(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        library = sys.modules.get("transformers.cache_utils")
-        cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, library.Cache)), None) if library else None
-        if cache is None:
+        library, cache = _CACHES.module, next(filter(is_cache, (*args, *kwargs.values())), None)
+        if cache is None or isinstance(cache, _Place):
             return self.compiled(block, *args, **kwargs)
-        number = self._number(block)
+        number = self.number(block)
         stand_in, parts = (None, []) if number is None else _stand_in(cache, number, library)
         if stand_in is None:
             if torch.is_grad_enabled():
@@ -178,13 +170,43 @@ def _stand_in(cache: Any, number: int, library: Any) -> tuple[Any, list[Any]]:
     return pair, parts
 
 
-def _place(cache: Any, number: int, library: Any) -> Any:
+def _kind_of_place(cache: Any, number: int, library: Any) -> type | None:
     if type(cache) is not library.DynamicCache or cache.offloading:
         return None
-    kind = type(cache.layers[number]) if number < len(cache.layers) else cache.layer_class_to_replicate
-    place = _place_like(library.DynamicCache)  # type: ignore[arg-type]
-    if kind in (library.DynamicLayer, library.DynamicSlidingWindowLayer) and cache.get_seq_length(number) == 0:
+    return type(cache.layers[number]) if number < len(cache.layers) else cache.layer_class_to_replicate
+
+
+def _is_blank(cache: Any, number: int, library: Any) -> bool:
+    plain = _kind_of_place(cache, number, library) in (library.DynamicLayer, library.DynamicSlidingWindowLayer)
+    return plain and cache.get_seq_length(number) == 0
+
+
+def _place(cache: Any, number: int, library: Any) -> Any:
+    place = _place_like(library.DynamicCache)
+    if _is_blank(cache, number, library):
         return place(cache, number, None)
-    if kind is library.DynamicLayer and torch.is_grad_enabled():  # As in prefix tuning.
+    if _kind_of_place(cache, number, library) is library.DynamicLayer and torch.is_grad_enabled():  # Prefix tuning.
         return place(cache, number, (cache.layers[number].keys, cache.layers[number].values))
     return None
+
+
+def is_cache(thing: Any) -> bool:
+    return _CACHES.module is not None and isinstance(thing, _CACHES.module.Cache)
+
+
+class _Keeper:
+    """The real cache of a block in a step, which holds that block's keys and values and knows nothing else."""
+
+    pair: tuple[Tensor, ...] = ()
+
+    def update(self, keys: Tensor, values: Tensor, _number: int) -> None:
+        self.pair = keys, values
+
+
+def blank_place(number: int | None) -> Any:
+    """For a block in a step, which fills the real cache after all blocks have run."""
+    return _place_like(_CACHES.module.DynamicCache)(_Keeper(), number, None)
+
+
+def left_in(place: Any) -> tuple[Tensor, ...]:
+    return place._settle().pair

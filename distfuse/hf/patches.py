@@ -9,7 +9,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 ACCELERATOR, TRAINER = "accelerate.accelerator:Accelerator", "transformers.trainer:Trainer"
@@ -22,6 +22,10 @@ PATCHES = {
     "transformers.utils.output_capturing:_active_collector.get": "Dynamo cannot read its context variable.",
     "peft.tuners.lora.layer:ParamWrapper.forward": "In a subclass. It makes a class at every call.",
     "peft.utils.integrations:dequantize_module_weight": "While Dynamo traces, which gives up on its test of a class.",
+    "transformers.masking_utils:find_packed_sequence_indices": "While a step is traced, it would build a mask in vain.",
+    "transformers.masking_utils:_ignore_causal_mask_sdpa": "So would this.",
+    "transformers.masking_utils:_ignore_bidirectional_mask_sdpa": "And this.",
+    f"{PRETRAINED}.enable_input_require_grads": "Dynamo cannot trace its hook, which a step does without.",
     # After `init`, where a local rank is not its GPU's index. Then `prepare_model` also gives DDP that index.
     "accelerate.state:PartialState.wait_for_everyone": "Its barrier would ask for a GPU that is not there.",
     "accelerate.state:set_numa_affinity": "So would its choice of cores.",
@@ -55,6 +59,19 @@ def patch(target: str, wrapper: Callable[..., Any]) -> None:
     module, _, path = target.partition(":")
     owner, _, name = path.rpartition(".")
     when_imported(module, lambda found: _wrap(operator.attrgetter(owner)(found) if owner else found, name, wrapper))
+
+
+def trace_instead(target: str, wrapper: Callable[..., Any]) -> None:
+    """Where Dynamo meets `target(...)`, it traces `wrapper(original, ...)`. Releases without that function are fine."""
+    assert target in PATCHES, f"{target} needs a row in PATCHES"
+    from distfuse.internals import comptime_api  # It imports Dynamo.
+
+    def install(module: ModuleType) -> None:
+        if function := getattr(module, target.partition(":")[2], None):
+            original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+            comptime_api.trace_instead(function, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+    when_imported(target.partition(":")[0], install)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -94,6 +111,14 @@ def when_imported(name: str, action: Callable[[Any], None]) -> None:
     _WATCHER.actions.setdefault(name, []).append(action)
     if _WATCHER not in sys.meta_path:
         sys.meta_path.insert(0, _WATCHER)
+
+
+class Imported:
+    """Its `module` is None until the user has imported that. With `sys.modules`, any import would fail a guard."""
+
+    def __init__(self, name: str) -> None:
+        self.module: Any = None
+        when_imported(name, functools.partial(setattr, self, "module"))
 
 
 class _Watcher:

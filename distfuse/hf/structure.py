@@ -33,3 +33,19 @@ def heads_of(model: nn.Module) -> set[nn.Module]:
     for wrapper in [head for head in heads if isinstance(getattr(head, "modules_to_save", None), nn.ModuleDict)]:
         heads ^= {wrapper, wrapper.original_module, *wrapper.modules_to_save.values()}
     return heads
+
+
+def step_roots(model: nn.Module) -> list[nn.Module]:
+    """The modules whose forward may be a whole step: the model inside PEFT's wrappers, and each that loops over blocks.
+
+    The latter serve where the former cannot be captured, or is not what a trainer calls.
+    """
+    whole = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    roots, pending = [whole], [whole]
+    while pending:
+        module = pending.pop()
+        stacks = {child: blocks_of(child) for child in module.children()}
+        roots += [module] * any(blocks and not is_called(stack) for stack, blocks in stacks.items())
+        roots += [stack for stack, blocks in stacks.items() if blocks and is_called(stack)]
+        pending += [child for child in stacks if child not in blocks_of(module).values()]
+    return [root for root in dict.fromkeys(roots) if is_called(root)]

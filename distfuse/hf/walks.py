@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from distfuse.hf.structure import blocks_of
-from distfuse.internals.python_api import versions_reader
+from distfuse.internals.python_api import watch
 
 _MEMBERS = operator.itemgetter("_modules", "_parameters")
 _TO_LIST = ("parameters", "named_parameters", "_named_members", "named_modules")
@@ -37,9 +37,8 @@ class _Tree:
         watched = [each for each in self._members if isinstance(each, dict)]
         self._all_watched = len(watched) == len(self._members)  # TorchScript keeps its members elsewhere.
         self._ordered = [each for each in watched if type(each) is not dict]  # Reordering is no write.
-        self._structure_now = versions_reader(watched, self.modules)
-        self._attributes_now = versions_reader(self._own)
-        self._structure, self._attributes = self._structure_and_order(), self._attributes_now()
+        self._rebuilt, self._set = watch(watched), watch(self._own)
+        self._shape = self._classes_and_order()
         # Places and not the parameters, which would then outlive a move to the meta device.
         places: dict[int, tuple[dict[str, Any], str]] = {}
         for held in self._members[1::2] if self._all_watched else ():
@@ -50,16 +49,16 @@ class _Tree:
     def _members_now(self) -> list[dict[str, Any]]:
         return list(itertools.chain.from_iterable(map(_MEMBERS, self._own)))
 
-    def _structure_and_order(self) -> object:
-        return self._structure_now(), list(map(list, self._ordered))
+    def _classes_and_order(self) -> object:
+        return list(map(type, self.modules)), list(map(list, self._ordered))
 
     def holds(self) -> bool:
-        if self._structure_and_order() != self._structure:
+        """Once false, it is not asked again."""
+        if self._rebuilt() or self._classes_and_order() != self._shape:
             return False
-        if (attributes := self._attributes_now()) != self._attributes:
-            if not all(map(operator.is_, self._members_now(), self._members)):
-                return False
-            self.known, self._attributes = {}, attributes
+        if self._set():
+            self.known = {}
+            return all(map(operator.is_, self._members_now(), self._members))
         return True
 
     def parameters(self) -> list[nn.Parameter]:

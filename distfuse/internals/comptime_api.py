@@ -1,7 +1,10 @@
 """Asks Dynamo about a value while it traces, without making it guard on that value."""
 
+from collections.abc import Callable
 from typing import Any
 
+from torch import fx
+from torch._dynamo import exc
 from torch._dynamo.comptime import comptime
 from torch._dynamo.variables import ConstantVariable
 
@@ -22,3 +25,29 @@ def _answer(context: Any) -> None:
 def trace_instead(function: Any, replacement: Any) -> None:
     """Where Dynamo meets a call of `function`, it traces `replacement`."""
     function._torchdynamo_inline = replacement
+
+
+def is_traced_and(test: Callable[[fx.Node], bool], value: Any) -> bool:
+    """Whether Dynamo is tracing, and the node of the tensor `value` passes the test."""
+    answer = False
+    comptime(_apply_test)
+    return answer
+
+
+def _apply_test(context: Any) -> None:
+    variables = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_locals
+    variables["answer"] = ConstantVariable.create(variables["test"].fn(variables["value"].as_proxy().node))
+
+
+def argument_of(placeholder: fx.Node) -> Any:
+    """The real tensor that it stands for, in the call that is being traced."""
+    return placeholder.meta["grapharg"].example
+
+
+def refuse(reason: str) -> None:
+    """Ends the capture of the code that Dynamo is tracing."""
+    comptime(_break_graph)
+
+
+def _break_graph(context: Any) -> None:
+    raise exc.Unsupported(context.get_local("reason").as_python_constant())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,11 +14,14 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch import fx
-from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_frame
 from torch._dynamo import convert_frame, exc, guards, trace_rules
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.source import TensorPropertySource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import ConstantVariable, ConstDictVariable
+from torch._dynamo.variables.misc import LoggingLoggerVariable
 from torch.fx.experimental import _config as shapes_config
 
 __all__ = ["set_eval_frame"]
@@ -39,12 +43,13 @@ DYNAMO_SETTINGS = {
 
 @dataclass(frozen=True)
 class FrameEvents:
-    """What a region hears from Dynamo. `may_capture` is asked first; `gave_up` may raise.
+    """What a region hears from Dynamo. `gave_up` may raise.
 
-    `varying` gets the code and its arguments, and names tensors to capture for any sizes.
+    `convert` gets the code and a function that captures it, and gives that one's result, or None to run the code as it
+    is. `varying` gets the code and its arguments, and names tensors to capture for any sizes.
     """
 
-    may_capture: Callable[[Any], bool]
+    convert: Callable[[Any, Callable[[], Any]], Any]
     varying: Callable[[Any, Mapping[str, Any]], list[str]]
     guard_failed: Callable[[str], None]
     gave_up: Callable[[Any, Exception], None]
@@ -53,10 +58,11 @@ class FrameEvents:
 class _Callback:
     """Dynamo calls this for each frame that has no graph with passing guards, and for no other."""
 
-    def __init__(self, backend: Callable[..., Any], events: FrameEvents) -> None:
+    def __init__(self, backend: Callable[..., Any], events: FrameEvents, one_graph: bool) -> None:
         hooks = Hooks(guard_fail_fn=lambda failure: events.guard_failed(failure.reason))
         converter = convert_frame.convert_frame(backend, hooks)
-        converter._inner_convert = _Converter(converter._inner_convert, events)  # type: ignore[assignment]
+        inner = convert_frame.convert_frame_assert(backend, one_graph=one_graph)
+        converter._inner_convert = _Converter(inner, events)  # type: ignore[assignment]
         # Dynamo follows this attribute to the backend, which keys the graphs that it keeps for a code object.
         self._torchdynamo_orig_backend = convert_frame.catch_errors_wrapper(converter, hooks)
 
@@ -74,11 +80,19 @@ class _Converter:
         return getattr(self._convert, name)
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._events.may_capture(frame.f_code):
-            return convert_frame.ConvertFrameReturn(apply_to_code=False)
+        converted = self._events.convert(frame.f_code, lambda: self._capture(frame, *args, **kwargs))
+        return converted or convert_frame.ConvertFrameReturn(apply_to_code=False)
+
+    def _capture(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         varying = self._events.varying(frame.f_code, frame.f_locals)
         try:
-            with _without_asides(), _unseen_by_other_threads(), _with_any_sizes(varying), _within_the_limit():
+            with (
+                _without_asides(),
+                _unseen_by_other_threads(),
+                _with_any_sizes(varying),
+                _within_the_limit(),
+                _logging_once(),
+            ):
                 return self._convert(frame, *args, **kwargs)
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from error.inner_exception.__cause__
@@ -87,7 +101,7 @@ class _Converter:
             if isinstance(error, exc.Unsupported | exc.UserError):
                 raise
             # Often the program's own mistake. Running it eagerly raises torch's usual error, or else works.
-            return convert_frame.ConvertFrameReturn(apply_to_code=False)
+            return None
 
 
 @contextlib.contextmanager
@@ -105,6 +119,19 @@ def _without_asides() -> Iterator[None]:
 def _unseen_by_other_threads() -> Any:
     """torch 2.13 tells all threads that they are being compiled, and libraries then keep their state in globals."""
     return mock.patch.object(torch.compiler, "_compile_session_context", contextlib.nullcontext, create=True)
+
+
+def _logging_once() -> Any:
+    """Dynamo breaks its graph at any logging. A message that comes only once may as well come while it traces."""
+    call_method = LoggingLoggerVariable.call_method
+
+    def log_now(logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if not name.endswith("_once") or kwargs or not all(x.is_python_constant() for x in args):
+            return call_method(logger, tx, name, args, kwargs)
+        getattr(logger.value, name)(*(x.as_python_constant() for x in args))
+        return ConstantVariable.create(None)
+
+    return mock.patch.object(LoggingLoggerVariable, "call_method", log_now)
 
 
 def _with_any_sizes(names: list[str]) -> Any:
@@ -137,38 +164,77 @@ def too_large() -> str:
     return f"it has more ops than the limit of {MOST_CAPTURED_OPS}: compile it in parts"
 
 
-def frame_callback(backend: Callable[..., Any], events: FrameEvents) -> Any:
+def frame_callback(backend: Callable[..., Any], events: FrameEvents, one_graph: bool = False) -> Any:
     """What to give `set_eval_frame` to have frames captured for `backend`."""
     torch._dynamo.optimize("eager")(lambda: None)  # Applies Dynamo's one-time patches.
     torch._dynamo.mutation_guard.install_generation_tagging_init()
-    return _Callback(backend, events)
+    return _Callback(backend, events, one_graph)
 
 
 def dynamo_skips(function: Any) -> bool:
     return trace_rules.check(function)
 
 
-def pure_frame_being_captured(excused: Callable[[Any, Any], bool]) -> Any:
-    """Inside a backend: the code whose graph it got, unless running that code also changes Python objects.
+def changed_objects(excused: Callable[[Any, Any], bool], restoring_counts: bool = True) -> list[str]:
+    """Inside a backend: the Python objects that running the captured code changes, beside its own `**kwargs`.
 
     `excused` is asked about each object, with the names of the attributes that are set on it.
     """
     frame = InstructionTranslator.current_tx()
-    effects = frame.output.side_effects
+    effects, keywords = frame.output.side_effects, inspect.getargs(frame.f_code).varkw
 
-    def restores(thing: Any) -> bool:
-        """It only sets attributes to the constants that they already hold, as after a `try ... finally`."""
+    def is_harmless(thing: Any) -> bool:
         stores, real = effects.store_attr_mutations.get(thing, {}), vars(thing).get("value")
+        # It only sets attributes to the constants that they already hold, as after a `try ... finally`.
         constants = bool(stores) and all(value.is_python_constant() for value in stores.values())
-        return excused(real, stores) or (
-            constants and all(getattr(real, name, ...) is value.as_python_constant() for name, value in stores.items())
-        )
+        restores = constants and all(getattr(real, name, ...) is x.as_python_constant() for name, x in stores.items())
+        if type(thing) is ConstDictVariable and isinstance(real := _value_of(frame, thing), dict):
+            entries = [
+                (key.vt.as_python_constant() if key.vt.is_python_constant() else ..., x)
+                for key, x in thing.items.items()
+            ]
+            restores = [key for key, _ in entries] == [*real] and all(
+                _value_of(frame, x) is real[key] for key, x in entries
+            )
+        own = getattr(thing.source, "local_name", ...) == keywords
+        return own or excused(real, stores) or (restores and not restoring_counts)
 
-    changed = [x for x in effects.id_to_variable.values() if effects.is_modified(x) and not restores(x)]
-    lasting = [
-        x for x in changed if "Existing" in type(x.mutation_type).__name__ or effects.store_attr_mutations.get(x)
+    things = [x for x in effects.id_to_variable.values() if effects.is_modified(x) and not is_harmless(x)]
+    names = [x.source.name if x.source else "an object" for x in things if "Existing" in type(x.mutation_type).__name__]
+    return names + ["a tensor's hooks"] * bool(effects.tensor_hooks or effects.save_for_backward)
+
+
+def _value_of(frame: Any, variable: Any) -> Any:
+    """The object that a variable was read from, or `...` for one that the code has made."""
+    if variable.source is None:
+        return ...
+    return eval(
+        variable.source.name,
+        {**guards._get_closure_vars(), "L": frame.output.local_scope, "G": frame.output.global_scope},
+    )
+
+
+def takes_only_tensors_and_their_sizes(module: fx.GraphModule) -> bool:
+    """Dynamo also passes a graph the Python numbers that have varied, and has no guard on their values."""
+    nodes = module.graph.find_nodes(op="placeholder")
+    numbers = [
+        node.meta["grapharg"].source for node in nodes if not isinstance(node.meta["example_value"], torch.Tensor)
     ]
-    return None if lasting or effects.tensor_hooks or effects.save_for_backward else frame.f_code
+    return all(isinstance(source, TensorPropertySource) for source in numbers)
+
+
+def guards_of(code: Any) -> list[Any]:
+    """One for each of its graphs. `check` takes the code's local variables by name."""
+    return [entry.guard_manager for entry in _debug_get_cache_entry_list(code)]
+
+
+def is_plain_checkpoint(node: fx.Node) -> bool:
+    return node.target is torch.ops.higher_order.tag_activation_checkpoint and node.kwargs.keys() <= {"use_reentrant"}
+
+
+def hint(size: Any) -> int:
+    """Without the guard that `int` would add."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
 def last_user_frame(error: Exception) -> Any:

@@ -1,100 +1,97 @@
-"""Tells whether any of many dictionaries has changed, or of many storages has a new user, in a few microseconds."""
+"""Tells which of many dictionaries were written to, without looking at each where Python can report it."""
 
+from __future__ import annotations
+
+import atexit
 import ctypes
 import functools
+import itertools
 import operator
-import platform
 import sys
-import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-import torch
 from torch._C._dynamo.guards import dict_version
+from torch._dynamo.eval_frame import skip_code
 
-from distfuse.internals.torch_api import storage_identity, storage_uses
-
-# Up to 3.12, CPython keeps a tag after a dictionary's reference count, type and length, and changes it at each write.
-# 3.13 still has the tag, but leaves it alone when an object's attribute is set.
-_TYPE_WORD, _TAG_WORD = 1, 3
-_USES_WORD = 1  # In a storage of torch's, the reference counts follow the table of virtual functions.
+Dicts = Sequence[dict[Any, Any]]
 
 
-def _words_reader(addresses: Sequence[int], owners: Sequence[object]) -> Callable[[], object]:
-    start = min(addresses)
-    words = np.sort([(address - start) // 8 for address in addresses])
-    # The span covers memory that is not ours, but only those words are read, and `owners` keeps them alive.
-    span = np.frombuffer(memoryview((ctypes.c_uint64 * (int(words[-1]) + 1)).from_address(start)), np.uint64)
-    return lambda: (len(owners), span.take(words).tobytes())
+class _ByWatcher:
+    """From Python 3.12 on, the C API's `PyDict_Watch` reports each write as it happens."""
+
+    # For each living instance: its dictionaries' positions by their ids, and those that were written to.
+    _living: tuple[tuple[dict[int, int], set[int]], ...] = ()
+
+    def __init__(self, dicts: Dicts) -> None:
+        self._dicts, self._written = dicts, set[int]()
+        _ByWatcher._living += (({id(each): n for n, each in enumerate(dicts)}, self._written),)
+        for each in dicts:
+            ctypes.pythonapi.PyDict_Watch(_watcher()[0], ctypes.py_object(each))
+
+    def __call__(self) -> Iterable[int]:
+        return [self._written.pop() for _ in range(len(self._written))]
+
+    def __del__(self) -> None:
+        """A dictionary may be freed while an exception is raised, when no Python may run: none dies watched."""
+        _ByWatcher._living = others = tuple(x for x in _ByWatcher._living if x[1] is not self._written)
+        if not sys.is_finalizing() and len(watcher := _watcher()) == 2:
+            for each in self._dicts:
+                if not any(id(each) in positions for positions, _ in others):
+                    ctypes.pythonapi.PyDict_Unwatch(watcher[0], ctypes.py_object(each))
 
 
-def _tags_reader(dicts: Sequence[dict[Any, Any]], typed: Sequence[object] = ()) -> Callable[[], object]:
-    addresses = [*(id(each) + 8 * _TAG_WORD for each in dicts), *(id(each) + 8 * _TYPE_WORD for each in typed)]
-    return _words_reader(addresses, (*dicts, *typed, *map(type, typed)))
+def _note_write(_event: int, address: int, _key: int, _value: int) -> int:
+    for positions, written in _ByWatcher._living:
+        if address in positions:
+            written.add(positions[address])
+    return 0
 
 
-def _watching_reader(dicts: Sequence[dict[Any, Any]], typed: Sequence[object] = ()) -> Callable[[], object]:
-    """From Python 3.12 on, torch's function takes 0.2 microseconds for each, and a block has hundreds."""
-    # It does not count an `update` of an empty dictionary, unless that is an ordered one.
-    empty = [each for each in dicts if not each and not isinstance(each, OrderedDict)]
-    return lambda: (list(map(dict_version, dicts)), list(map(type, typed)), any(empty))
+@functools.cache
+def _watcher() -> list[Any]:
+    """Its number, and the callback, which must stay alive. The number goes once Python is ending."""
+    for function in (_note_write, _ByWatcher.__del__):  # These may run inside code that is being compiled.
+        skip_code(function.__code__)
+    callback = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, *[ctypes.c_void_p] * 3)(_note_write)
+    watcher = [ctypes.pythonapi.PyDict_AddWatcher(callback), callback]
+    atexit.register(lambda: ctypes.pythonapi.PyDict_ClearWatcher(watcher.pop(0)))
+    return watcher
 
 
-def _sees_changes(reader: Callable[..., Callable[[], object]]) -> bool:
-    """Setting an attribute may go around the object's dictionary, and a plain write does not show that."""
+class _ByVersion:
+    """Python 3.11 counts each dictionary's writes."""
+
+    def __init__(self, dicts: Dicts) -> None:
+        self._dicts, self._versions = dicts, [*map(dict_version, dicts)]
+        # torch's function does not count an `update` of an empty dictionary, unless that is an ordered one.
+        self._empty = [n for n, each in enumerate(dicts) if not each and not isinstance(each, OrderedDict)]
+
+    def __call__(self) -> Iterable[int]:
+        before, self._versions = self._versions, [*map(dict_version, self._dicts)]
+        changed = () if before == self._versions else map(operator.ne, before, self._versions)
+        return [*itertools.compress(itertools.count(), changed), *(n for n in self._empty if self._dicts[n])]
+
+
+def _all_of(dicts: Dicts) -> Callable[[], Iterable[int]]:
+    return lambda: range(len(dicts))
+
+
+@functools.cache
+def _kind_of_watch() -> Callable[[Dicts], Callable[[], Iterable[int]]]:
+    """Some releases of Python 3.13 set an object's attribute without telling the watchers of its dictionary."""
 
     class Probe:
         value = 0
 
-    probe = Probe()
+    kind, probe = _ByWatcher if sys.version_info >= (3, 12) else _ByVersion, Probe()
     probe.value = 1
-    read = reader([vars(probe)], [probe])
-    readings = [read()]
+    written = kind([vars(probe)])
     probe.value = 2
-    readings.append(read())
-    vars(probe)["value"] = 3
-    readings.append(read())
-    probe.__class__ = type("Other", (Probe,), {})
-    return all(map(operator.ne, readings, [*readings[1:], read()]))
+    return kind if written() else _all_of
 
 
-@functools.cache
-def _fastest_reader() -> Callable[..., Callable[[], object]]:
-    known = sys.implementation.name == "cpython" and sys.version_info < (3, 13) and sys.maxsize > 2**32
-    for reader in [_tags_reader, _watching_reader] if known and not sys.abiflags else [_watching_reader]:
-        if _sees_changes(reader):
-            return reader
-    warnings.warn(
-        f"Python {platform.python_version()} does not report changes of attributes, so distfuse checks the whole model "
-        "at every step, which is slower: update Python",
-        stacklevel=1,
-    )
-    return lambda _dicts, _typed: object  # No two results are equal.
-
-
-def versions_reader(dicts: Sequence[dict[Any, Any]], typed: Sequence[object] = ()) -> Callable[[], object]:
-    """A function whose result changes whenever one of the dictionaries does, or the class of one of `typed`."""
-    return _fastest_reader()(dicts, typed)
-
-
-def _uses_in_memory(tensors: Sequence[torch.Tensor]) -> Callable[[], object]:
-    return _words_reader([storage_identity(tensor) + 8 * _USES_WORD for tensor in tensors], tensors)
-
-
-@functools.cache
-def _uses_lie_there() -> bool:
-    probe = torch.empty(1, device="cpu")
-    read = _uses_in_memory([probe])
-    alone, view = read(), probe.data
-    shared = read()
-    del view
-    return alone == read() != shared
-
-
-def uses_reader(tensors: Sequence[torch.Tensor]) -> Callable[[], object]:
-    """A function whose result is as at first whenever the tensors' storages have as many users as at first."""
-    if sys.maxsize > 2**32 and _uses_lie_there():
-        return _uses_in_memory(tensors)
-    return lambda: [storage_uses(storage_identity(tensor)) for tensor in tensors]
+def watch(dicts: Dicts) -> Callable[[], Iterable[int]]:
+    """A function that gives the positions of those that may have been written to since it was last called."""
+    return _kind_of_watch()(dicts)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,9 +24,10 @@ alias = operator.attrgetter("data")
 # `version_of` a tensor that was not made in inference mode.
 counted_version = operator.attrgetter("_version")
 zero_all = torch._foreach_zero_
-copy_all = torch._foreach_copy_
-# A snapshot of grad mode, autocast and the like, whose `check()` says whether they are still the same.
-global_state = torch._C._dynamo.guards.GlobalStateGuard
+# (vector, tensors): views of the vector, one after the other, in the shapes of the tensors.
+unflatten = torch._C._nn.unflatten_dense_tensors
+# In backward: whether the graph is being retained.
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 # Whether this code runs under `torch.func.grad`, `vmap` or the like.
 is_transformed = torch._C._are_functorch_transforms_active
 # The dictionaries of a module that hold the hooks around its call.
@@ -100,10 +101,24 @@ def tensors_guard(tensors: list[torch.Tensor]) -> Callable[[], bool]:
     return functools.partial(guards.check, *tensors)
 
 
-def release_saved_tensors(ctx: Any) -> bool:
-    """Let go of what a node saved, unless the graph is being retained. Says whether it did."""
+def release_saved_tensors(ctx: Any) -> None:
+    """Let go of what a node saved, unless the graph is being retained."""
     ctx.maybe_clear_saved_tensors()
-    return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, in a tensor that does not keep it from being freed. That is safe in a CUDA graph's pool."""
+    storage = tensor.untyped_storage()
+    lent = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    return tensor.new_empty(0).set_(lent, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def stand_in(
+    shape: Sequence[int], strides: Sequence[int], offset: Any, like: torch.Tensor, requires_grad: bool
+) -> torch.Tensor:
+    """A plain tensor that has all but its memory: for guards and tracing to look at, and never for a kernel."""
+    tiny = torch.empty(1, dtype=like.dtype, device=like.device)
+    return reinterpret(tiny, tuple(shape), tuple(strides), offset).requires_grad_(requires_grad)
 
 
 def autograd_tracks() -> bool:

@@ -107,11 +107,12 @@ def factor_of(steps: Sequence[Step], dtype: torch.dtype) -> float | None:
     return factor
 
 
-def deferred(head: Head, product: Product, classes: int, may_be_freed: bool) -> Tensor:
+def deferred(head: Head, product: Product, classes: int, may_be_freed: bool, scored: bool = False) -> Tensor:
+    """If they are `scored`, the step has computed its own loss already."""
     if torch.is_inference_mode_enabled():  # Their views are ordinary tensors, so they must be too.
         with torch.inference_mode(False), torch.no_grad():
-            return deferred(head, product, classes, may_be_freed)
-    return _Defer.apply(*product[:3], _Call(head, product, may_be_freed), classes)
+            return deferred(head, product, classes, may_be_freed, scored)
+    return _Defer.apply(*product[:3], _Call(head, product, may_be_freed, scored=scored), classes)
 
 
 @functools.cache

@@ -94,7 +94,8 @@ def _through_kernel(chunk: list[Any], column: Tensor, upstream: Tensor | None) -
 
     x, weight, bias, _ = chunk[0]
     length = len(weight)
-    logits = x.new_empty(len(x), -(-length // 64) * 64)[:, :length]  # An uneven part must not misalign the rows.
+    # An uneven part must not misalign the rows. A CPU's bf16 product reads the padding, where a NaN may lie.
+    logits = (x.new_zeros if x.is_cpu else x.new_empty)(len(x), -(-length // 64) * 64)[:, :length]
     if bias is None:
         torch.mm(x, weight.T, out=logits)
     else:

@@ -372,7 +372,7 @@ class FusionDefinition:
         """What `distfuse.explain` reports: the variants of this definition, whichever object compiled them."""
         variants = self._compiled().variants[::-1]
         why = ["", *["its inputs fit no earlier variant"] * len(variants)]
-        made = [Compilation("fusion", w, v, v.program.notes, v.cached) for w, v in zip(why, variants)]  # type: ignore[arg-type]
+        made = [Compilation("fusion", w, (v,), v.program.notes, v.cached) for w, v in zip(why, variants)]  # type: ignore[arg-type]
         return CompileLog(compilations=made)
 
     def __repr__(self) -> str:

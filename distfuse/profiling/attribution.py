@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distfuse.profiling.files import DEVICE, HOST, NETWORK, RankProfile, Row, Subject
-from distfuse.profiling.replays import steps_of_kernels
+from distfuse.profiling.replays import steps_of_plans
 
 Event = Mapping[str, Any]
 ON_HOST, LAUNCHES = ("cpu_op", "user_annotation"), ("cuda_runtime", "cuda_driver")
@@ -125,9 +125,12 @@ def _calls(
         direction = "backward" if name.startswith("autograd::engine") else outer.direction
         what, _, rest = name.partition(" ")
         when = event["ts"], event["dur"], outer.call
-        if what in ("distfuse.run", "distfuse.replay"):
-            plan = plans[int(rest.split()[0])]
-            call = _Call(plan.launcher, *when, replayed=plan if what == "distfuse.replay" else None)
+        if what == "distfuse.run":
+            call = _Call(plans[int(rest.split()[0])].launcher, *when)
+        elif what == "distfuse.replay" and rest:
+            replayed = [plans[int(number)] for number in rest.split()]
+            steps, costs = ([x for plan in replayed for x in getattr(plan, name)] for name in ("steps", "costs"))
+            call = _Call(replayed[0].launcher, *when, replayed=PlanLegend(replayed[0].launcher, steps, costs))
         elif what == "distfuse.step":
             number, step = map(int, rest.split()[:2])
             call = _Call(plans[number].steps[step], *when, plans[number].costs[step])
@@ -192,7 +195,7 @@ def _open_replay(call: _Call, launches: Mapping[Any, Event], on_gpu: bool) -> li
     name = "replayed kernels that match no step"
     subject = replace(plan.launcher, key=f"unattributed {plan.launcher.key}", kind="unattributed", name=name)
     unknown = _Call(subject, call.start, 0)
-    for kernel, step in zip(graph, steps_of_kernels([x["name"] for x in graph], plan.steps)):
+    for kernel, step in zip(graph, steps_of_plans([x["name"] for x in graph], plan.steps)):
         (unknown if step is None else call if step < 0 else steps[step]).kernels.append(kernel)
     return [x for x in (*steps, unknown) if x.kernels]
 

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from distfuse.capture.log import LOGS, Compilation
-from distfuse.compile.runtime import replay
+from distfuse.compile.runtime import cuda_graph
 from distfuse.compile.runtime.executable import LIVING, OBSERVERS, Executable, Run
 from distfuse.internals.profiler_api import Span, profiler_is_running
 from distfuse.profiling.attribution import CollectiveLegend, PlanLegend, attribute
@@ -57,7 +57,7 @@ class Recorder:
 
     def prepare(self) -> None:
         """Binds the marked launchers of what `jit` has compiled, which would otherwise slow the first step down."""
-        for graph in (x.graph for log in list(LOGS) for x in log.compilations if x.graph):
+        for graph in (graph for log in list(LOGS) for x in log.compilations for graph in x.graphs or ()):
             for executable in filter(None, (graph.forward, graph.backward)):
                 seen = self._seen.setdefault(executable, _Seen(len(self._seen)))
                 seen.marked = _marked(executable, seen.number)
@@ -73,8 +73,8 @@ class Recorder:
             self._profiler = undo.enter_context(profiler)
             OBSERVERS.append(self._adopt)
             undo.callback(OBSERVERS.clear)
-            replay.WRAPPERS.append(self._replay)
-            undo.callback(replay.WRAPPERS.clear)
+            cuda_graph.WRAPPERS.append(self._replay)
+            undo.callback(cuda_graph.WRAPPERS.clear)
             if dist.is_available():
                 from distfuse.internals.distributed_api import observe_collectives
 
@@ -101,7 +101,7 @@ class Recorder:
         plans = {seen.number: self._legend(executable, seen) for executable, seen in self._seen.items() if seen.sizes}
         profile = attribute(trace, plans, list(map(_collective_legend, self._collectives)))
         compilations = [
-            Compiled(x.region, x.why, x.cached, x.graph is None, during, x.seconds)
+            Compiled(x.region, x.why, x.cached, x.graphs is None, during, x.seconds)
             for x, during in self._compilations.items()
         ]
         notes = []
@@ -138,8 +138,8 @@ class Recorder:
         executable.run = run
         self._undo.callback(setattr, executable, "run", plain)
 
-    def _replay(self, executable: Executable, sizes: Sequence[int], launch: Callable[[], None]) -> None:
-        with Span(f"distfuse.replay {self._count(executable, sizes).number}"):
+    def _replay(self, runs: Sequence[cuda_graph.Run], launch: Callable[[], None]) -> None:
+        with Span(" ".join(["distfuse.replay", *(str(self._count(*run).number) for run in runs)])):
             launch()
 
     def _collective(self, call: CollectiveCall) -> None:
@@ -148,9 +148,12 @@ class Recorder:
             self._collectives.append(call)
 
     def _legend(self, executable: Executable, seen: _Seen) -> PlanLegend:
-        # A definition's record holds variants in place of graphs.
+        # A definition's log holds variants in place of graphs.
         regions = (
-            x.region for x in self._compilations if x.graph and hasattr(x.graph, "owns") and x.graph.owns(executable)
+            x.region
+            for x in self._compilations
+            for graph in x.graphs or ()
+            if hasattr(graph, "owns") and graph.owns(executable)
         )
         launcher, steps = describe(executable, next(regions, "FusionDefinition"))
         steps = [replace(x, function=function_of(step)) for x, step in zip(steps, executable.plan.schedule.steps)]

@@ -1,4 +1,4 @@
-"""Tells which step of a plan each kernel of its replayed CUDA graph belongs to, from their names and order."""
+"""Tells which step of its plans each kernel of a replayed CUDA graph belongs to, from their names and order."""
 
 from __future__ import annotations
 
@@ -11,6 +11,14 @@ LAUNCHER = -1
 _ZEROING = re.compile(r"multi_tensor_apply|FillFunctor")
 _BEFORE_A_KERNEL = re.compile(r"memset", re.IGNORECASE)
 _AFTER_A_KERNEL = re.compile(r"splitKreduce", re.IGNORECASE)
+
+
+def steps_of_plans(names: Sequence[str], steps: Sequence[Subject]) -> Sequence[int | None]:
+    """As `steps_of_kernels`, for the steps of several plans in a row. Each plan's launcher may zero its sums."""
+    own = steps_of_kernels([name for name in names if "multi_tensor_apply" not in name], steps)
+    if all(step is None for step in own):
+        return [None] * len(names)
+    return [LAUNCHER if "multi_tensor_apply" in name else own.pop(0) for name in names]
 
 
 def steps_of_kernels(names: Sequence[str], steps: Sequence[Subject]) -> list[int | None]:

@@ -11,8 +11,7 @@ import torch
 import transformers
 
 import distfuse
-from distfuse.capture.region import Region
-from tests.support import DEVICE, data, distance, llama, tokens, train_step
+from tests.support import DEVICE, blocks_asking_dynamo, data, distance, llama, tokens, train_step
 
 FUSABLE = {
     "aten::silu",
@@ -49,9 +48,7 @@ def test_no_layer_runs_eagerly_and_all_blocks_share_one_graph(checkpointing, ker
     assert not FUSABLE & {event.name for event in profile.events()}
     explanation = distfuse.explain(models[1])
     regions = [graph.region for graph in explanation.graphs]
-    # A reentrant checkpoint runs each block once without gradients.
-    assert regions.count("LlamaDecoderLayer") == (2 if checkpointing == "reentrant" else 1)
-    assert {"LlamaRMSNorm", "the head and its loss"} < set(regions) and not explanation.fallbacks
+    assert regions == ["LlamaDecoderLayer", "LlamaForCausalLM"] and not explanation.fallbacks
 
 
 @pytest.mark.parametrize(
@@ -82,14 +79,14 @@ def test_new_sizes_compile_nothing_once_each_has_changed():
 
 
 @pytest.mark.parametrize("masked_at_first", [False, True])
-def test_a_mask_that_comes_after_the_sizes_have_changed_adds_one_graph(masked_at_first):
+def test_a_mask_that_comes_after_the_sizes_have_changed_adds_one_graph_to_each_region(masked_at_first):
     models = pair(layers=2)
     for batch in [tokens(2, 12, padded=masked_at_first), tokens(3, 17)]:
         assert_same_step(models, batch)
     before = distfuse.explain(models[1]).compilations
     for shape in [(2, 12), (3, 12), (3, 15), (5, 5)]:
         assert_same_step(models, tokens(*shape, padded=True))
-    assert distfuse.explain(models[1]).compilations == before + 1
+    assert distfuse.explain(models[1]).compilations == before + 2  # The block and the step.
 
 
 def test_changes_between_steps_are_seen():
@@ -131,11 +128,8 @@ def test_a_hook_for_all_modules_that_comes_late_still_runs():
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
-def test_later_blocks_skip_their_guards_until_something_of_theirs_changes(monkeypatch, use_cache):
-    guarded, original = [], Region.observed
-    monkeypatch.setattr(
-        Region, "observed", lambda self, block, *a, **k: guarded.append(block) or original(self, block, *a, **k)
-    )
+def test_all_blocks_but_one_skip_their_guards_until_something_of_theirs_changes(monkeypatch, use_cache):
+    guarded = blocks_asking_dynamo(monkeypatch)
     models = pair(layers=4)
     layers = list(models[1].base_model.model.model.layers)
 
@@ -144,10 +138,10 @@ def test_later_blocks_skip_their_guards_until_something_of_theirs_changes(monkey
         assert_same_step(models, tokens() | {"use_cache": use_cache})
         return list(map(layers.index, guarded))
 
-    assert [guarded_in_a_step(), guarded_in_a_step()] == [[0, 1, 2, 3], [0]]
+    assert [guarded_in_a_step() for _ in range(3)] == [[0, 1, 2, 3], [0, 1, 2, 3, 3], [3]]
     for model in models:
         model.base_model.model.model.layers[3].mlp.up_proj.scaling["default"] = 0.5
-    assert guarded_in_a_step() == [0, 3]
+    assert guarded_in_a_step() == [0, 1, 2, 3]
 
 
 @torch.no_grad()
@@ -231,7 +225,7 @@ def test_a_loaded_model_stays_compiled_between_training_and_evaluation(tmp_path)
     model = distfuse.jit(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE), strict=True)
     train_step(model.train().eval().train(), tokens())
     explanation = distfuse.explain(model)
-    assert "LlamaRMSNorm" in [graph.region for graph in explanation.graphs]
+    assert [graph.region for graph in explanation.graphs] == ["LlamaDecoderLayer", "LlamaForCausalLM"]
     assert not explanation.fallbacks
 
 

@@ -118,7 +118,7 @@ def test_names_from_a_model_appear_in_no_generated_source(kernels):
 def test_a_kernel_that_the_gpu_cannot_hold_is_refused_when_it_is_built(kernels):
     compiled = distfuse.jit(lambda x: x.exp().sum(1), strict=True)
     compiled(data(2, 4096))
-    (kernel,) = vars(compiled)[LOG].compilations[0].graph.forward.plan.kernels.values()
+    (kernel,) = vars(compiled)[LOG].compilations[0].graphs[0].forward.plan.kernels.values()
     with pytest.raises(Unsupported, match="shared memory"):
         build(kernel, Target("triton", shared_memory=0))
 

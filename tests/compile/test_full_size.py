@@ -39,7 +39,7 @@ def plans(request):
         block(hidden, position_embeddings=(cos, sin))
     assert not distfuse.explain(block).fallbacks
     (compilation,) = block._distfuse_log.compilations
-    return compilation.graph.program.forward, compilation.graph.program.backward
+    return compilation.graphs[0].program.forward, compilation.graphs[0].program.backward
 
 
 @pytest.mark.long(but=["static"])

@@ -66,7 +66,7 @@ def assert_compiled_and_equal(output, stderr, stock, mesh=""):
     (line,) = re.findall(r"^distfuse: .*", stderr, re.MULTILINE)
     assert f"PeftModelForCausalLM{mesh} (LlamaDecoderLayer" in line.replace("FSDP", "")
     assert line.endswith(" 0 fallbacks")
-    assert "tp" in mesh or "the head and its loss" in line
+    assert "tp" in mesh or ("the head and its loss" if "fsdp" in mesh else ", LlamaForCausalLM") in line
     got, want = (json.loads((folder / "result.json").read_text()) for folder in (output, stock))
     assert min(want["grad_norm"]) > 0.3, "the script no longer clips"
     assert got == {name: pytest.approx(values, abs=1e-3) for name, values in want.items()}

@@ -437,7 +437,7 @@ def test_a_plans_collectives_overlap_work_and_keep_their_labels_when_one_rank_ha
         if world.rank == 1 and rows == 131:
             torch.compiler.reset()
     assert marks[0] == marks[1] == marks[2] and len(marks[0]) == 2
-    backward = [compilation.graph.program.backward for compilation in getattr(layers, LOG).compilations]
+    backward = [compilation.graphs[0].program.backward for compilation in getattr(layers, LOG).compilations]
     calls = [step for plan in backward for step in plan.schedule.steps if not isinstance(step, tuple)]
     between = re.findall(r"all_reduce(.*?)wait_tensor", " ".join(call.attrs.get("target", call.op) for call in calls))
     assert between and all("matmul" in work for work in between)  # The weight's gradient.

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import distfuse
-from distfuse.capture.region import Region
+from tests.support import blocks_asking_dynamo
 
 DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt2", "gpt_neox"]
 
@@ -23,7 +23,9 @@ def test_a_family_trains_on_written_attention(zoo, family):
     else:
         assert all(" = attention(" in block.stages["lowered"] for block in blocks)
     if family != "vit":
-        assert "linear_cross_entropy(" in zoo.graphs(compiled, "the head and its loss")[0].stages["lowered"]
+        assert any(
+            "linear_cross_entropy(" in x for graph in distfuse.explain(compiled).graphs for x in graph.stages.values()
+        )
     zoo.assert_whole(compiled)
 
 
@@ -49,14 +51,13 @@ def test_left_padding_and_packing_keep_their_meaning_in_a_sliding_window(zoo, at
 
 
 def test_blocks_whose_masks_alternate_skip_their_guards(zoo, monkeypatch):
-    guarded, original = [], Region.observed
-    monkeypatch.setattr(Region, "observed", lambda *a, **k: guarded.append(a[1]) or original(*a, **k))
+    guarded = blocks_asking_dynamo(monkeypatch)
     settings = {"num_hidden_layers": 5, "layer_types": (["sliding_attention", "full_attention"] * 3)[:5]}
     compiled, eager = zoo.pair(zoo.build("gemma3_text", settings=settings))
-    for seed in range(2):
+    for seed in range(3):
         guarded.clear()
         zoo.agree(compiled, eager, zoo.batch(seed=seed))
-    assert [block.self_attn.layer_idx for block in guarded] == [0, 1]
+    assert [block.self_attn.layer_idx for block in guarded] == [4]
 
 
 def test_the_cache_of_a_training_step_is_right_and_differentiable(zoo):

@@ -13,7 +13,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import distfuse
-from distfuse.compile.runtime import replay
+from distfuse.compile.runtime import cuda_graph
 from distfuse.compile.runtime.executable import LIVING, OBSERVERS
 from distfuse.profiling import files
 from tests import forking
@@ -116,7 +116,7 @@ def test_an_error_in_the_block_leaves_a_profile_and_nothing_of_the_recorder(tmp_
         function(torch.ones(4, device=DEVICE))
         raise KeyError
     assert [path.name for path in tmp_path.iterdir()] == ["rank-0.json"]
-    assert {x: x.run for x in before} == before and not OBSERVERS and not replay.WRAPPERS
+    assert {x: x.run for x in before} == before and not OBSERVERS and not cuda_graph.WRAPPERS
     assert torch.equal(generator, torch.get_rng_state())
 
 

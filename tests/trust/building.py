@@ -6,7 +6,7 @@ from distfuse.compile.runtime.building import build
 def build_for_gpu(compiled):
     """The interpreter accepts code that Triton's compiler refuses."""
     for compilation in compiled._distfuse_log.compilations:
-        program = compilation.graph.program
+        program = compilation.graphs[0].program
         for plan in filter(None, (program.forward, program.backward)):
             for kernel in plan.kernels.values():
                 build(kernel, plan.target)

@@ -1,6 +1,6 @@
 """Random histories of a model's use, compiled and eager side by side: `python -m tests.trust.histories -h`.
 
-What a compiled model remembers from step to step (guards passed, weights moved, recordings, masks) shows only here.
+What a compiled model remembers from step to step (guards passed, weights moved, CUDA graphs, masks) shows only here.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import distfuse
-from distfuse.compile.runtime import replay
+from distfuse.compile.runtime import cuda_graph
 from tests.replaying import allow_replays
 from tests.support import llama, tokens
 
@@ -185,11 +185,11 @@ def make_model():
     return model
 
 
-def check(seed, length, costly=2):
+def check(seed, length, costly=2, first=()):
     chance = random.Random(seed)
     chosen = [*(name for name in ACTIONS if name not in COSTLY), *chance.sample(COSTLY, costly), *["steps"] * 8]
     eager, compiled, done = User(make_model()), User(distfuse.jit(make_model(), strict=True)), []
-    for name in ["steps", "steps", *chance.choices(chosen, k=length), "step"]:
+    for name in ["steps", "steps", *first, *chance.choices(chosen, k=length), "step"]:
         done.append((name, chance.randrange(1000)))
         try:
             got, want = ([*(getattr(user, name)(done[-1][1]) or ()), *user.kept] for user in (compiled, eager))
@@ -209,10 +209,10 @@ def main():
     options, patch, failures = parser.parse_args(), pytest.MonkeyPatch(), 0
     warnings.simplefilter("ignore")
     allow_replays(patch)
-    patch.setattr(replay, "FEWEST_STEPS", 1)
-    small = replay.MOST_BYTES_PER_STEP
+    patch.setattr(cuda_graph, "FEWEST_STEPS", 1)
+    small = cuda_graph.MOST_BYTES_PER_STEP
     for seed in range(options.seed, options.seed + options.count):
-        patch.setattr(replay, "MOST_BYTES_PER_STEP", 0 if seed % 2 else small)  # Every other one shares a pool.
+        patch.setattr(cuda_graph, "MOST_BYTES_PER_STEP", 0 if seed % 2 else small)  # Every other one only launches.
         try:
             check(seed, options.length)
             print(f"History {seed}: agreed", flush=True)

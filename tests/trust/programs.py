@@ -269,7 +269,7 @@ def _switch_to_reference(compiled):
     def regenerated(plan):
         return plan and generate(plan.schedule, replace(plan.target, executor="reference"))
 
-    for graph in (compilation.graph for compilation in compiled._distfuse_log.compilations):
+    for graph in (compilation.graphs[0] for compilation in compiled._distfuse_log.compilations):
         program = replace(
             graph.program, forward=regenerated(graph.program.forward), backward=regenerated(graph.program.backward)
         )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from distfuse.compile.runtime import cuda_graph
+from distfuse.capture import replay
 from tests.replaying import allow_replays
 from tests.trust import histories
 
@@ -14,8 +14,8 @@ def test_a_history_agrees_with_eager(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_history_notices_a_recording_that_overwrites_live_results(monkeypatch):
+def test_a_history_notices_a_replay_that_overwrites_live_results(monkeypatch):
     allow_replays(monkeypatch)
-    monkeypatch.setattr(cuda_graph.CudaGraph, "is_idle", lambda _: True)
+    monkeypatch.setattr(replay._Capture, "is_idle", lambda _: True)
     with pytest.raises(AssertionError, match="off by"):
-        histories.check(seed=0, length=25, costly=0)
+        histories.check(seed=0, length=0, first=["start"])

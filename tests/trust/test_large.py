@@ -56,7 +56,7 @@ def test_the_wide_plan_is_chosen_and_compiles_for_sm_90(name, varying, monkeypat
         torch._dynamo.maybe_mark_dynamic(x, 0)
     with pytest.raises(Planned):  # Before the memory is touched.
         compiled(x, torch.zeros(3, dtype=torch.int64))
-    plan = compiled._distfuse_log.compilations[0].graph.program.forward
+    plan = compiled._distfuse_log.compilations[0].graphs[0].program.forward
     if varying:
         exec(plan.launcher, scope := {"run_wide": lambda inputs, sizes: "wide"})
         assert scope["run"]([], [ROWS]) == "wide"

@@ -9,14 +9,11 @@ import pytest
 import torch
 
 import distfuse
-from distfuse.capture import calling
-from distfuse.compile.runtime import cuda_graph, tuning
+from distfuse.capture import calling, replay
+from distfuse.compile.runtime import tuning
 from distfuse.compile.runtime.executable import Executable
 from tests.replaying import allow_replays
 from tests.support import DEVICE, assert_as_eager, distance, leaf, llama, tokens, train_step
-
-# A recording on a CPU sees the weights through tensors of its own.
-pytestmark = pytest.mark.filterwarnings("ignore:distfuse copies weights") if DEVICE == "cpu" else []
 
 
 class Shortage:
@@ -61,7 +58,7 @@ def models(trained, monkeypatch):
 
 
 def assert_trains(models, length):
-    """For long enough to record and replay."""
+    """For long enough to capture and replay."""
     for seed in range(5):
         assert distance(*(train_step(model, tokens(length=length, seed=seed))[1] for model in models)) < 1e-4
 
@@ -82,7 +79,7 @@ def without_collector():
 
 def test_steps_of_ever_new_lengths_leave_no_objects_behind(models):
     def count_after(lengths):
-        for length in [*lengths, 9]:  # A new length ends all recordings.
+        for length in [*lengths, 9]:  # A new length drops all CUDA graphs.
             train_step(models[1], tokens(length=length))
         gc.collect()
         return count(torch.Tensor), count()
@@ -116,17 +113,16 @@ def test_a_failed_step_frees_its_tensors_at_once_and_a_smaller_one_works(models,
     assert_trains(models, 30)
 
 
-@pytest.mark.parametrize("number", [0, 3])
-def test_a_smaller_step_works_after_memory_ran_out_in_a_recording(models, shortage, number, monkeypatch):
-    capture, numbers = cuda_graph._capture, itertools.count()
+@pytest.mark.parametrize("number", [0, 1], ids=["forward", "backward"])
+def test_a_smaller_step_works_after_memory_ran_out_in_a_capture(models, shortage, number, monkeypatch):
+    capture, numbers = replay.Pool.capturing, itertools.count()
 
     def failing(*arguments):
         shortage.launches_left = 1 if next(numbers) == number else None
         return capture(*arguments)
 
-    monkeypatch.setattr(cuda_graph, "_capture", failing)
-    with contextlib.suppress(torch.OutOfMemoryError):
-        assert_trains(models, 40)
+    monkeypatch.setattr(replay.Pool, "capturing", failing)
+    assert_trains(models, 40 + number)
     tried = next(numbers)
     assert tried > number and shortage.launches_left is None
     assert_trains(models, 30)

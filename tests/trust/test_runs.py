@@ -92,9 +92,9 @@ def test_threads_that_collect_their_routers_logits_get_their_own():
         return model(**tokens(seed=seed), output_router_logits=True, use_cache=False).router_logits
 
     routed(compiled, 0)
-    observed = Region.observed
+    observed = Region.__call__
     with concurrent.futures.ThreadPoolExecutor(2) as pool, pytest.MonkeyPatch.context() as patch:
         # Both have set out their lists before either runs a block.
-        patch.setattr(Region, "observed", lambda *args, **kwargs: (meeting.wait(), observed(*args, **kwargs))[1])
+        patch.setattr(Region, "__call__", lambda *args, **kwargs: (meeting.wait(), observed(*args, **kwargs))[1])
         got = list(pool.map(routed, [compiled] * 2, [1, 2]))
     torch.testing.assert_close(got, [routed(eager, 1), routed(eager, 2)])

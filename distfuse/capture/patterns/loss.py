@@ -18,6 +18,8 @@ from distfuse.capture.patterns.scoring import (
 )
 from distfuse.compile.library.cross_entropy import reduced, targets_of
 
+STAY_APART = "the head and its loss stay apart"
+
 
 class _HeadLoss(torch.autograd.Function):
     """Forward also computes the gradients of the summed loss, while each chunk's logits are at hand."""
@@ -96,7 +98,7 @@ def fuse_head_and_loss(node: fx.Node, notes: list[str]) -> None:
     slices, shaping = slices_of(chain), shaping_of(chain)
     reason = _obstacle(node, chain, example(hidden), example(weight), example(bias))
     if reason or slices is None or shaping is None:
-        notes.append(f"the head and its loss stay apart, as {reason or 'the logits are changed in an unknown way'}")
+        notes.append(f"{STAY_APART}, as {reason or 'the logits are changed in an unknown way'}")
         return
     options = loss.options | {"smoothing": float(loss.options["smoothing"]), **shaping}
     dtypes = example(head).dtype, example(node).dtype

@@ -18,7 +18,7 @@ LIBRARY_CALLS = frozenset(
         *("convolution", "convolution_backward", "_grouped_mm", "_int_mm", "_scaled_mm"),
         *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like"),
         *("normal", "normal_functional", "uniform", "bernoulli", "multinomial"),
-        *("_to_copy", "_assert_async", "index_put", "view_as_real", "view_as_complex"),
+        *("_to_copy", "_assert_async", "index_put", "embedding_dense_backward", "view_as_real", "view_as_complex"),
     ]
 )
 

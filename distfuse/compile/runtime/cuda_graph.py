@@ -1,109 +1,189 @@
-"""A plan's run as a CUDA graph.
-
-A recording holds addresses, so it is used only for the inputs' addresses that it was made with, and only while no
-tensor from its last run is alive. Results therefore stay valid for as long as anyone has them, and need no copy.
-"""
+"""Which plans are worth replaying as a CUDA graph, and the capture of their launches."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import gc
-import weakref
+import math
+import operator
+import os
+import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
 
+from distfuse.compile.extents import Extent, evaluate, product
+from distfuse.compile.ir import Value
+from distfuse.compile.library.loss import WORTH_A_SYNC
+from distfuse.compile.pipeline import Plan
 from distfuse.compile.runtime.executable import Executable
-from distfuse.compile.runtime.memory import release_cached_blocks, whole_span
-from distfuse.compile.runtime.pool import Pool
-from distfuse.internals.python_api import uses_reader
-from distfuse.internals.torch_api import alias, copy_all
+from distfuse.compile.runtime.memory import release_cached_blocks
+from distfuse.internals.torch_api import on_device, raw_stream, without_autocast
 
-_dropped = [False]  # The allocator keeps a dropped recording's memory, but never uses it again.
-STATIC_ADDRESSES: set[int] = set()  # Inputs at these addresses will come again, and so need no copy.
+REPLAYED_EXECUTORS = ("triton",)
+FEWEST_STEPS = 6
+MOST_BYTES_PER_STEP = 20 * 2**20  # A CUDA graph keeps all that it allocates, and large steps hide their launches.
+# Beside views and pointwise ops, the calls that neither wait for the GPU nor talk to other ranks.
+CAPTURABLE_CALLS = frozenset(
+    [
+        *("randint", "rand", "randn", "rand_like", "sort", "topk", "cumsum", "searchsorted", "histc"),
+        *("embedding_dense_backward", "polar", "_to_copy"),
+    ]
+)
+
+Run = tuple[Executable, Sequence[int]]  # With its sizes.
+# A profiler's, which is handed each replay to run.
+WRAPPERS: list[Callable[[Sequence[Run], Callable[[], None]], None]] = []
 
 
+def can_capture(plan: Plan) -> bool:
+    setting = os.environ.get("DISTFUSE_CUDA_GRAPHS", "1")
+    if setting not in ("0", "1"):
+        raise ValueError(f"DISTFUSE_CUDA_GRAPHS is {setting!r}: set it to 0 or 1, or unset it")
+    values = plan.schedule.graph.values
+    on_host = any(kind is not None and kind.host for value in values for kind in value.types)
+    # Verifying waits for the GPU.
+    wanted = setting == "1" and plan.target.executor in REPLAYED_EXECUTORS and not plan.target.verifies
+    return wanted and not on_host and all(_is_capturable(x.attrs["target"]) for x in values if x.op == "call")
+
+
+def _is_capturable(target: object) -> bool:
+    if not isinstance(target, str) or not target.startswith("aten."):
+        return False
+    op = operator.attrgetter(target)(torch.ops)
+    return op.is_view or torch.Tag.pointwise in op.tags or target.split(".")[1] in CAPTURABLE_CALLS
+
+
+def is_worth_capturing(runs: Sequence[Run], copied_bytes: int) -> bool:
+    """Whether launching these takes the host longer than their kernels take the GPU."""
+    plans = [executable.plan for executable, _ in runs]
+    steps = sum(len(plan.schedule.steps) for plan in plans)
+    allocated = sum(_allocated_bytes(executable.plan, sizes) for executable, sizes in runs)
+    enough = steps >= FEWEST_STEPS or any(map(_heads, plans))  # A head with its loss is one step, but several launches.
+    return enough and max(allocated, copied_bytes) <= MOST_BYTES_PER_STEP * steps
+
+
+def _heads(plan: Plan) -> list[Sequence[Value]]:
+    return [value.args for value in plan.schedule.graph.values if value.op == "linear_cross_entropy"]
+
+
+def _allocated_bytes(plan: Plan, sizes: Sequence[int]) -> float:
+    """Infinite with a head that skips ignored tokens, which a CUDA graph cannot."""
+    schedule = plan.schedule
+    bound = dict(zip(schedule.graph.symbols, sizes))
+
+    def count(shape: Sequence[Extent]) -> int:
+        return evaluate(schedule.resolve(product(shape)), bound)
+
+    if any(count((hidden.shape[0], *weight.shape)) >= WORTH_A_SYNC for hidden, weight, *_ in _heads(plan)):
+        return math.inf
+    written = [
+        value for step in schedule.steps if isinstance(step, tuple) for fusion in step for value in fusion.written
+    ]
+    called = [value for value in schedule.graph.values if value.op in ("matmul", "item")]
+    return sum(count(value.shape) * value.dtype.itemsize for value in written + called)
+
+
+def has_memory_to_spare(device: torch.device) -> bool:
+    free, total = torch.cuda.mem_get_info(device)
+    return 4 * free > total
+
+
+def is_on_default_stream(device: torch.device) -> bool:
+    """Side streams, and others' captures, keep their own order."""
+    return device.type == "cuda" and not raw_stream(device.index)
+
+
+@dataclass(frozen=True)
 class CudaGraph:
-    """The `copied` inputs have no lasting address, so they are read from buffers of its own."""
+    launch: Callable[[], None]
+    runs: Sequence[Run]
 
-    def __init__(
-        self,
-        executable: Executable,
-        inputs: Sequence[Tensor],
-        sizes: Sequence[int],
-        copied: list[int],
-        pool: Pool | None,
-    ) -> None:
-        self.copied, self.pool = copied, pool
-        # One launch for all is quicker on the host and slower on the GPU, which is the limit where layers share a pool.
-        self._copy = _copy_each if pool else copy_all
-        self._dense = all(inputs[n].is_contiguous() for n in copied)
-        self._buffers = [whole_span(inputs[n]).clone() for n in copied]
-        self.copies = [
-            buffer.as_strided(inputs[n].shape, inputs[n].stride()) for n, buffer in zip(copied, self._buffers)
-        ]
-        own = dict(zip(copied, self.copies))
-        inputs = [own.get(n, x) for n, x in enumerate(inputs)]
-        self._input_addresses = list(map(Tensor.data_ptr, inputs))
-        self._launch, self.outputs = _capture(executable, inputs, sizes, pool)
-        self._scalars = [n for n, output in enumerate(self.outputs) if not output.dim()]
-        # Whoever needs outputs that were not handed out as tensors of their own holds an alias of this.
-        self.lease = torch.empty(1)
-        self._uses = uses_reader((self.lease, *self.copies, *self.outputs))
-        self._idle_uses = self._uses()
-        self.output_addresses = list(map(Tensor.data_ptr, self.outputs))
-        addresses = [*map(Tensor.data_ptr, self.copies), *self.output_addresses]
-        STATIC_ADDRESSES.update(addresses)
-        weakref.finalize(self, _note_dropped, addresses)
-
-    def fits(self, addresses: list[int]) -> bool:
-        """An input that has come to lie in another recording is better read there, by a new one, than copied."""
-        if self.copied:
-            if not self.pool and any(addresses[n] in STATIC_ADDRESSES for n in self.copied):
-                return False
-            addresses = addresses.copy()
-            for n in self.copied:
-                addresses[n] = self._input_addresses[n]
-        return addresses == self._input_addresses
-
-    def aliases(self, count: int) -> list[Tensor]:
-        """Of the first outputs, and of the lease. Scalars are copied: programs keep their losses."""
-        aliases = list(map(alias, (*self.outputs[:count], self.lease)))
-        for n in self._scalars:
-            if n < count:
-                aliases[n] = aliases[n].clone()
-        return aliases
-
-    def is_idle(self) -> bool:
-        return self._uses() == self._idle_uses
-
-    def replay(self, inputs: Sequence[Tensor]) -> None:
-        if self.copied:
-            sources = [inputs[n] if self._dense else whole_span(inputs[n]) for n in self.copied]
-            self._copy(self.copies if self._dense else self._buffers, sources)
-        self._launch()
+    def replay(self) -> None:
+        if WRAPPERS:
+            WRAPPERS[0](self.runs, self.launch)
+        else:
+            self.launch()
 
 
-def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    for target, source in zip(targets, sources):
-        target.copy_(source)
+class _Local(threading.local):
+    runs: list[Run] | None = None
 
 
-def _note_dropped(addresses: list[int]) -> None:
-    STATIC_ADDRESSES.difference_update(addresses)
-    _dropped[0] = True
+_local = _Local()
 
 
-def release_dropped() -> None:
-    if _dropped[0]:
-        _dropped[0] = False
-        release_cached_blocks()
+def note_run(executable: Executable, sizes: Sequence[int]) -> None:
+    if _local.runs is not None:
+        _local.runs.append((executable, sizes))
+
+
+class Pool:
+    """Captures CUDA graphs that share their memory, and so must replay in the order of their capture."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._handle: Any = None
+        self._open: Any = None
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[list[CudaGraph]]:
+        """The list gets a graph at each `cut`, and one at the end."""
+        release_cached_blocks()  # A capture cannot use them.
+        self._graphs: list[CudaGraph] = []
+        with _without_garbage_collection(), without_autocast(), on_device(self.device), self.on_its_stream():
+            self._prepare()
+            self._begin()
+            _local.runs = []
+            try:
+                yield self._graphs
+            finally:
+                runs, _local.runs = _local.runs, None
+                self._graphs.append(CudaGraph(self._end(), runs))
+                del self._graphs
+
+    def cut(self) -> None:
+        self._graphs.append(CudaGraph(self._end(), _local.runs or []))
+        self._begin()
+        _local.runs = []
+
+    @contextlib.contextmanager
+    def on_its_stream(self) -> Iterator[None]:
+        """Autograd runs a node's backward on the stream of its forward."""
+        stream, current = _capture_stream(self.device)[0], torch.cuda.current_stream(self.device)
+        stream.wait_stream(current)
+        try:
+            with torch.cuda.stream(stream):
+                yield
+        finally:
+            current.wait_stream(stream)
+
+    def _prepare(self) -> None:
+        """Every graph keeps the address of cuBLAS's workspace, so it must not lie in the memory of one of them."""
+        with torch.cuda.use_mem_pool(_capture_stream(self.device)[1]):
+            matrix = torch.zeros(16, 16, dtype=torch.float16, device=self.device)
+            torch.addmm(matrix[0], matrix @ matrix, matrix)
+
+    def _begin(self) -> None:
+        """Without `torch.cuda.graph`, which collects garbage each time."""
+        self._handle = self._handle or torch.cuda.graph_pool_handle()
+        self._open = torch.cuda.CUDAGraph()
+        self._open.capture_begin(self._handle, capture_error_mode="thread_local")
+
+    def _end(self) -> Callable[[], None]:
+        graph, self._open = self._open, None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            graph.capture_end()
+        return graph.replay
 
 
 @contextlib.contextmanager
-def without_garbage_collection() -> Iterator[None]:
+def _without_garbage_collection() -> Iterator[None]:
     """It might find a dropped model, and CUDA ends a capture with an error if another graph is destroyed in it."""
     enabled = gc.isenabled()
     gc.disable()
@@ -112,29 +192,6 @@ def without_garbage_collection() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-def _capture(
-    executable: Executable, inputs: list[Tensor], sizes: Sequence[int], pool: Pool | None
-) -> tuple[Callable[[], None], list[Tensor]]:
-    """Without `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time."""
-    graph = torch.cuda.CUDAGraph()
-    stream, lasting = _capture_stream(executable.device)
-    # What runs before the capture begins writes to memory that replays use: cuBLAS's workspace, the generator's offset.
-    current = torch.cuda.current_stream(executable.device)
-    stream.wait_stream(current)
-    with torch.cuda.stream(stream):
-        # Every recording keeps the address of cuBLAS's workspace, so it must not lie in the memory of one of them.
-        with torch.cuda.use_mem_pool(lasting):
-            matrix = torch.zeros(16, 16, dtype=torch.float16, device=executable.device)
-            torch.addmm(matrix[0], matrix @ matrix, matrix)
-        graph.capture_begin(pool.handle if pool else None, capture_error_mode="thread_local")
-        try:
-            outputs = executable.run(inputs, sizes)
-        finally:
-            graph.capture_end()
-            current.wait_stream(stream)
-    return graph.replay, outputs
 
 
 @functools.cache

@@ -242,11 +242,13 @@ def _reshard_after_inference(model: Any) -> None:
 
 def _guard_parameters(model: nn.Module, stacks: list[nn.Module], must_stay_frozen: set[nn.Parameter]) -> None:
     """A parameter that arrives later would silently train differently on each rank."""
+    from distfuse.hf.steps import as_pre_hook  # It imports Dynamo.
+
     known = set(_slots(model))
     children = [api.child_slots(module) for module in model.modules() if api.child_slots(module) or not _slots(module)]
     seen = [list(slots.values()) for slots in children]
 
-    def check(module: nn.Module, args: Any) -> None:
+    def check() -> None:
         if any(parameter.requires_grad for parameter in must_stay_frozen):
             raise RuntimeError("The output layer was unfrozen after distfuse.shard. Unfreeze it before.")
         if seen == [list(slots.values()) for slots in children]:
@@ -256,7 +258,7 @@ def _guard_parameters(model: nn.Module, stacks: list[nn.Module], must_stay_froze
                 raise RuntimeError(f"{name} was added after distfuse.shard. Add all adapters first, then shard.")
 
     for stack in stacks:
-        stack.register_forward_pre_hook(torch.compiler.disable(check))
+        stack.register_forward_pre_hook(as_pre_hook(check))
 
 
 def _refuse_unwrapping(stacks: list[nn.Module], model: nn.Module) -> None:

@@ -1,0 +1,136 @@
+"""Chooses the tier for each call of a model: the whole step as one graph where that can be, else block by block."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distfuse.capture.log import CompileLog
+from distfuse.capture.step import Bindings, StepRegion, is_tracing_step
+from distfuse.capture.step_graph import Declined
+from distfuse.hf import masks
+from distfuse.hf.blocks import collecting_nothing, is_collector
+from distfuse.hf.forwards import BlockForward, CompiledForward
+from distfuse.internals.comptime_api import trace_instead
+from distfuse.internals.distributed_api import child_slots
+from distfuse.internals.torch_api import CALL_HOOKS
+
+_PLAIN = (Tensor, nn.Parameter, type(None), bool, int, float, str)
+
+
+def step_region(forward: Callable[..., Any], name: str, log: CompileLog) -> StepRegion:
+    masks.make_traceable()
+    return StepRegion(forward, name, log, is_collector)
+
+
+class StepForward(CompiledForward):
+    """The forward of a module that has blocks below it."""
+
+    def __init__(self, module: nn.Module, eager: Callable[..., Any], region: StepRegion) -> None:
+        super().__init__(module, eager, region)
+        self._bindings, self._below = Bindings(), _Below(module)
+        # For each kind of call that was declined: how many more run block by block, and how many did last time.
+        self._declined: dict[object, tuple[float, int]] = {}
+        self._names: list[str] | None = None
+
+    def run(self, args: Any, kwargs: Any) -> Any:
+        module, things = self.module, (*args, *kwargs.values())
+        if foreign := [type(x).__name__ for x in things if type(x) not in _PLAIN]:
+            return self._block_by_block(f"it is given a {foreign[0]}", args, kwargs)
+        self._below.refresh()
+        if hooked := self._below.hooked():
+            return self._block_by_block(f"{hooked} has a hook", args, kwargs)
+        kind = module.training, torch.is_grad_enabled(), *kwargs, *[x if type(x) is bool else x is None for x in things]
+        kind += (self._below.count_hooks(),)  # transformers adds its own in a first call, which cannot be traced.
+        left, last = self._declined.get(kind, (0, 0))
+        if left:
+            self._declined[kind] = left - 1, last
+            return self.eager(module, *args, **kwargs)
+        self._names = self._names or list(inspect.signature(self).parameters)
+        masks.look_at(module, dict(zip(self._names, args)) | kwargs)
+        try:
+            with collecting_nothing():
+                return self.compiled.run(self._bindings, module, *args, **kwargs)
+        except Declined as declined:
+            reason, lasting = str(declined), declined.lasting
+        result = self._block_by_block(reason, args, kwargs)
+        # A block may come to be one graph again, as when its hook is removed. Code that cannot be traced stays so.
+        self._declined[kind] = (math.inf if lasting else last), 2 * last + 1
+        return result
+
+    def _block_by_block(self, reason: str, args: Any, kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            self._bindings.drop()
+        result = self.eager(self.module, *args, **kwargs)
+        note = f"the code of {self.compiled.name}.forward around its parts, which run one by one as {reason}"
+        self.compiled.log.outside[note] = None
+        return result
+
+
+class _Below:
+    """The modules below a step's root, down to its blocks. A hook on one would not run once the step replays."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._children: list[Any] = []
+        self._seen: list[list[Any]] | None = None
+        self._modules: list[tuple[str, nn.Module]] = []
+        self._hooks: list[tuple[str, dict[int, Any]]] = []
+
+    def _walk(self, module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+        if not isinstance(vars(module).get("forward"), BlockForward):
+            self._children.append(child_slots(module))
+            for name, child in module.named_children():
+                yield f"{path}{name}", child
+                yield from self._walk(child, f"{path}{name}.")
+
+    def count_hooks(self) -> int:
+        return sum([len(hooks) for _, hooks in self._hooks])
+
+    def refresh(self) -> None:
+        if self._seen != [list(children.values()) for children in self._children]:
+            self._children = []
+            modules = self._modules = list(self._walk(self._root, ""))
+            self._hooks = [(path, vars(x)[name]) for path, x in modules for name in CALL_HOOKS]
+            self._seen = [list(children.values()) for children in self._children]
+        for _, module in self._modules:
+            if isinstance(forward := vars(module).get("forward"), CompiledForward):
+                forward.follow_its_class()
+
+    def hooked(self) -> str | None:
+        return next((path for path, hooks in self._hooks if hooks and not all(map(_admit, hooks.values()))), None)
+
+
+def as_pre_hook(check: Callable[[], None]) -> Callable[..., None]:
+    """A hook that only checks the model. A step calls it before it starts."""
+    untraced = torch.compiler.disable(check)
+
+    def hook(_module: nn.Module, _args: Any) -> None:
+        if not (torch.compiler.is_compiling() and is_tracing_step()):
+            untraced()
+
+    hook.check = check  # type: ignore[attr-defined]
+    return hook
+
+
+def _admit(hook: Any) -> bool:
+    """Whether a step can do without this hook, or Dynamo can trace it."""
+    if getattr(hook, "__module__", None) == __name__:
+        hook.check()
+        return True
+    library, name = (getattr(hook, "__module__", None) or "").partition(".")[0], getattr(hook, "__name__", "")
+    if library in ("transformers", "peft") and name.startswith("make_inputs_require_grad"):
+        trace_instead(hook, _require_grad)
+        return True
+    return library == "transformers" and name == "output_capturing_hook"
+
+
+def _require_grad(_module: nn.Module, _inputs: Any, output: Tensor) -> None:
+    """Only a reentrant checkpoint needs this, and a step recomputes by itself."""
+    if not is_tracing_step():
+        output.requires_grad_(True)

@@ -1,0 +1,107 @@
+"""A transformers model is one graph from token ids to loss, with the masks that it would build eagerly."""
+
+import copy
+
+import pytest
+import torch
+
+import distfuse
+from tests.replaying import allow_replays
+from tests.support import DEVICE, distance, gradients_of, llama, tokens, train_step
+
+
+@pytest.fixture(scope="module")
+def pair():
+    return distfuse.jit(llama(layers=2), strict=True), llama(layers=2)
+
+
+def declined(model):
+    return [note for note in distfuse.explain(model).outside if "one by one" in note]
+
+
+def positions(*lengths):
+    return torch.cat([torch.arange(length, device=DEVICE) for length in lengths]).expand(2, -1)
+
+
+ONES = torch.ones(2, 20, dtype=torch.long, device=DEVICE)
+ARGUMENTS = {
+    "nothing": ({}, False),
+    "a mask of ones": ({"attention_mask": ONES}, False),
+    "padding": ({"attention_mask": ONES.cumsum(1).le(17).long()}, True),
+    "positions": ({"position_ids": positions(20)}, False),
+    "packed rows": ({"position_ids": positions(12, 8)}, True),
+}
+
+
+def test_a_mask_is_built_where_eager_builds_one_however_the_batches_alternate(pair, monkeypatch):
+    models, seen = copy.deepcopy(pair), []
+    block = models[0].base_model.model.model.layers[0].forward
+    call = block.call_in_step
+    monkeypatch.setattr(
+        block, "call_in_step", lambda *given: seen.append(given[1]["attention_mask"] is not None) or call(*given)
+    )
+    for name in [*ARGUMENTS, *reversed(list(ARGUMENTS)[:-1])]:
+        batch, masked = tokens() | ARGUMENTS[name][0], ARGUMENTS[name][1]
+        assert distance(*(train_step(model, batch)[1] for model in models)) < 1e-4, name
+        assert seen.pop() == masked, name
+    assert not declined(models[0])
+
+
+def test_hidden_states_come_out_of_the_step_with_their_gradients(pair, monkeypatch):
+    replays, models = allow_replays(monkeypatch), copy.deepcopy(pair)
+    for seed in range(6):
+        replays.clear()
+        outputs = [model(**tokens(seed=seed), output_hidden_states=True) for model in models]
+        for model, output in zip(models, outputs):
+            model.zero_grad()
+            (output.loss + output.hidden_states[1].square().mean()).backward()
+        torch.testing.assert_close(*(output.hidden_states for output in outputs), rtol=1e-4, atol=1e-4)
+        assert distance(*map(gradients_of, models)) < 1e-4
+    assert len(replays) == 2
+
+
+def test_adapters_that_go_off_and_on_replay_in_both_states(pair, monkeypatch):
+    replays, models = allow_replays(monkeypatch), copy.deepcopy(pair)
+
+    def margin(model, seed):
+        with torch.no_grad():
+            with model.disable_adapter():
+                reference = model(**tokens(seed=seed)).loss
+            return model(**tokens(seed=seed)).loss - reference
+
+    for seed in range(5):
+        replays.clear()
+        torch.testing.assert_close(*(margin(model, seed) for model in models), rtol=1e-3, atol=1e-5)
+    assert len(set(replays)) == 2
+
+
+def test_preference_tuning_with_evaluation_and_checkpointing_takes_few_graphs():
+    model = llama(layers=2)
+    model.gradient_checkpointing_enable()
+    distfuse.jit(model, strict=True)
+    for step, training in enumerate([True, True, False, True, False]):
+        batch = tokens(rows=2 + step, length=12 + step, padded=True)
+        with torch.no_grad(), model.train(training).disable_adapter():
+            reference = model(**batch).loss
+        with torch.set_grad_enabled(training):
+            loss = model(**batch).loss - reference
+        if training:
+            loss.backward()
+    assert distfuse.explain(model).compilations == 9 and not declined(model)
+
+
+def test_two_lengths_in_one_backward_pass_with_checkpointing():
+    models = [llama(layers=2, lora=False) for _ in range(2)]
+    for model in (distfuse.jit(models[0], strict=True), models[1]):
+        model.gradient_checkpointing_enable()
+        sum(model(**tokens(length=length)).loss for length in (9, 13)).backward()
+    assert distance(*map(gradients_of, models)) < 1e-4
+
+
+def test_the_vocabulary_may_grow_after_a_step():
+    models = distfuse.jit(llama(layers=2, lora=False), strict=True), llama(layers=2, lora=False)
+    for model in models:
+        train_step(model, tokens())
+        torch.manual_seed(0)
+        model.resize_token_embeddings(140, mean_resizing=False)
+    assert distance(*(train_step(model, tokens())[1] for model in models)) < 1e-4
