@@ -14,7 +14,8 @@ OLDEST_FILES := tests/capture/patterns tests/capture/test_semantics.py \
 	tests/compile/test_generated.py tests/compile/test_full_size.py tests/hf/test_accelerate_config.py \
 	$(addprefix tests/kernels/test_,binary.py driver.py interpreter.py launch.py machine_code.py prelude.py)
 # `make test-long` runs these files whole.
-OLDEST_TESTS ?= -k "not (static or reentrant or reference or declining or near_miss or full_size)" $(OLDEST_FILES)
+OLDEST_TESTS ?= $(OLDEST_FILES) -k "not (static or reentrant or reference or declining or near_miss or full_size \
+	or program_agrees or machine_code or reading_gives)"
 
 # With `PYTHON=python`, `make test-gpu` and `make bench` use that interpreter as it is, and install nothing.
 ifeq ($(origin PYTHON),command line)

@@ -32,6 +32,7 @@ def test_it_trains_compiled_and_reports_compiling_apart(tmp_path, monkeypatch, c
     assert result["share_of_peak"] == pytest.approx(result["tflops"] / 2)
 
 
+@pytest.mark.long
 def test_it_runs_a_folders_own_code_on_two_ranks(run_script, tmp_path):
     sizes = {key: size for key, size in models.KNOWN["tiny"].items() if key != "model_type"}
     config = transformers.Qwen2Config(**sizes, auto_map={"AutoModelForCausalLM": "own.OwnModel"})

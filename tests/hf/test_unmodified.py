@@ -80,6 +80,7 @@ def test_alone(train, stock_alone):
 
 
 @needs_mpirun
+@pytest.mark.long
 def test_under_mpirun(train, stock_pair):
     assert_compiled_and_equal(*train(*MPIRUN, *RUN, "--config", ROOT / "launch/accelerate/cpu.yaml"), stock_pair)
 

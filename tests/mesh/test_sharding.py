@@ -262,6 +262,7 @@ def test_all_blocks_share_one_graph_of_plain_tensors():
 
 
 @pytest.mark.parametrize(("sizes", "checkpoint"), [(WIDEST, False), (dict(dp=-1, tp=2), True), (dict(fsdp=-1), False)])
+@pytest.mark.long(but=["sizes0-*", "sizes1-*"])
 def test_jit_compiles_a_sharded_model_whole_and_one_rank_may_recompile(sizes, checkpoint, world):
     mesh, alone, model = mesh_of(sizes), lora_model(), lora_model()
     if checkpoint:
