@@ -30,7 +30,6 @@ from distfuse.internals.torch_api import (
     is_in_backward,
     keeps_graph,
     saved_tensors_are_hooked,
-    unflatten,
 )
 
 WARMUP_RUNS = 2
@@ -230,18 +229,16 @@ class _Backward:
     def __init__(self, capture: _Capture, given: dict[int, Tensor]) -> None:
         self.tangents = {n: torch.empty_like(capture._outputs[n]) for n in given}
         self._graphs: dict[int, CudaGraph] = {}
-        # For each bucket and dtype: the positions of its gradients, and those as they are and as vectors.
-        self._parts: list[list[tuple[list[int], list[Tensor], list[Tensor]]]] = []
+        self._parts: list[list[dict[int, Tensor]]] = []  # Each bucket's gradients by position, in groups of one type.
         leaves, buckets = capture._leaves, capture.buckets
         waiting, starts = list(map(set, buckets)), [0]
 
         def collect() -> None:
-            by_dtype: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
+            alike: dict[object, dict[int, Tensor]] = defaultdict(dict)
             for n in buckets[len(self._parts)]:
                 if (gradient := leaves[n].grad) is not None:
-                    leaves[n].grad = by_dtype[gradient.dtype][n] = gradient.contiguous()
-            lent = [{n: borrowed(x) for n, x in part.items()} for part in by_dtype.values()]
-            self._parts.append([([*x], [*x.values()], [each.view(-1) for each in x.values()]) for x in lent])
+                    alike[gradient.dtype, gradient.shape][n] = borrowed(gradient)
+            self._parts.append(list(alike.values()))
 
         def arrived(position: int) -> None:
             first = len(self._parts)
@@ -276,8 +273,8 @@ class _Backward:
         if graph := self._graphs.get(number):
             graph.replay()
         found: dict[int, Tensor] = {}
-        for positions, gradients, vectors in self._parts[number]:
-            found.update(zip(positions, unflatten(torch.cat(vectors), gradients)))
+        for alike in self._parts[number]:
+            found.update(zip(alike, torch.stack([*alike.values()]).unbind()))
         return [*map(found.get, bucket)]
 
 

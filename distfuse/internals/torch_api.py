@@ -24,8 +24,6 @@ alias = operator.attrgetter("data")
 # `version_of` a tensor that was not made in inference mode.
 counted_version = operator.attrgetter("_version")
 zero_all = torch._foreach_zero_
-# (vector, tensors): views of the vector, one after the other, in the shapes of the tensors.
-unflatten = torch._C._nn.unflatten_dense_tensors
 # In backward: whether the graph is being retained.
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 # Whether this code runs under `torch.func.grad`, `vmap` or the like.
