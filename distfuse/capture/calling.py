@@ -14,11 +14,13 @@ from torch import Tensor
 
 from distfuse.capture.convention import Computed, Convention, Geometry, Viewed
 from distfuse.compile.extents import Polynomial, evaluate
+from distfuse.compile.library import LIBRARY
 from distfuse.compile.partition import without_tangents
 from distfuse.compile.passes.simplify import simplify
 from distfuse.compile.pipeline import Program, plan
 from distfuse.compile.runtime.cuda_graph import can_capture, note_run
 from distfuse.compile.runtime.executable import Executable
+from distfuse.compile.runtime.memory import release_cached_blocks
 from distfuse.compile.runtime.tuning import tuned
 from distfuse.internals.torch_api import (
     alias,
@@ -47,6 +49,8 @@ class _Direction:
     def launch(self, inputs: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
         with without_autocast(), on_device(self.executable.device):
             if not self.settled:
+                if self.tangents:  # Or the workspace that cuBLAS takes for this thread would pin a larger block.
+                    release_cached_blocks()
                 self.executable, self.settled = tuned(self.executable, inputs, sizes), True
             note_run(self.executable, sizes)
             return self.executable.run(inputs, sizes)
@@ -70,7 +74,9 @@ class CompiledGraph:
         roles = [value.attrs["role"] for value in program.forward.schedule.graph.inputs]
         self._first_parameter = next((n for n, role in enumerate(roles) if role != "data"), None)
         values = program.forward.schedule.graph.values
-        self._reads_masks = any(value.op == "attention" and value.attrs["slots"][-1] for value in values)
+        self._reads_masks = any(
+            x.op in LIBRARY and LIBRARY[x.op].remembers_operands and x.attrs["slots"][-1] for x in values
+        )
         self.sizes, self._tensors = picker(convention.sizes), picker(convention.tensors)
         self._needing_gradients = picker(convention.needing_gradients)
         self._saved_inputs = picker(program.saved_inputs)

@@ -40,7 +40,7 @@ class ModuleGuard:
         self._contents = [collection.copy() for collection in self._collections]
         self.has_same_tensors = tensors_guard(list(self.tensors.values()))
 
-    def holds(self) -> bool:
+    def holds(self, tensors_are_checked: bool = False) -> bool:
         self._doubtful.update(self._written())
         for n in list(self._doubtful):
             now, (keys, values) = self._dicts[n], self._entries[n]
@@ -51,7 +51,7 @@ class ModuleGuard:
             elif not all(map(_same, now.values(), values)):  # An equal list is not watched, so this stays in doubt.
                 return False
         same_classes = self._classes == list(map(type, self._modules))
-        return same_classes and self._collections == self._contents and self.has_same_tensors()
+        return same_classes and self._collections == self._contents and (tensors_are_checked or self.has_same_tensors())
 
     def _walk(self, module: nn.Module) -> tuple[int, ...]:
         seen: set[int] = set()

@@ -111,7 +111,7 @@ class Region:
         backend, converted = self._backend, None
         backend.why, backend.at_the_start, compiled = "", own, backend.graphs_received
         if self._captures[code] == MOST_GRAPHS:
-            reason = f"it already has {MOST_GRAPHS} graphs: see why in distfuse.explain, and keep that the same"
+            reason = f"it already has {MOST_GRAPHS} graphs: distfuse.explain says what differs between them"
             self._give_up(reason, f"{code.co_filename}:{code.co_firstlineno}")
         else:
             self._captures[code] += 1

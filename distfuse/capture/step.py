@@ -8,6 +8,7 @@ Only graphs without side effects run in a step, so it can be declined at any poi
 
 from __future__ import annotations
 
+import gc
 import threading
 import types
 from collections.abc import Callable, Sequence
@@ -129,7 +130,7 @@ class _Step:
     """What Dynamo calls. Copies of a model share it, and each has its own `Bindings`."""
 
     def __init__(self, graph: StepGraph, parts: dict[int, Captured], own: CompileLog, whole: Backend) -> None:
-        self.graph, self.parts = graph, parts
+        self.graph, self.parts, self.was_bound = graph, parts, False
         self._unlogged: tuple[CompileLog, CompileLog, str, str] | None = own, whole.log, whole.region, whole.why
         arguments = graph.body.graph.find_nodes(op="placeholder")[1:]
         self.tokens = picker([piece.token for piece in graph.pieces if isinstance(piece, Invoke)])
@@ -322,8 +323,10 @@ class _Bound:
         self.accumulators = []
         self.replayer.drop()
 
-    def holds(self) -> bool:
-        return self.guard.holds() and all(_passing_guard(*leader) is leader[-1] for leader in self._leaders)
+    def holds(self, tensors_are_checked: bool = False) -> bool:
+        return self.guard.holds(tensors_are_checked) and all(
+            _passing_guard(*leader) is leader[-1] for leader in self._leaders
+        )
 
     def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
         self.misses, self.runs, self.streak = 0, self.runs + 1, self.streak + 1
@@ -381,12 +384,12 @@ class Bindings:
         if trusted and key == shelf.key and trusted.guard.has_same_tensors() and not saved_tensors_are_hooked():
             rewind, results = _random_state(args), trusted(args)
             with self._lock:
-                if self._find(shelf, key, [trusted]):
+                if trusted.holds(tensors_are_checked=True):
                     return results
             del results
             rewind()
         with self._lock:
-            bound = self._find(shelf, key, shelf.bound)
+            bound = self._find(shelf, key)
             shelf.unbound_runs += bound is None
             binds = bound is None and shelf.unbound_runs > shelf.patience
         if bound:
@@ -394,6 +397,9 @@ class Bindings:
         calls: dict[int, Any] | None = {} if binds else None
         results = _run_through_guards(step, args, calls)
         if calls:
+            if not step.was_bound:  # Or Python would stop some later step for half a second, to free what tracing left.
+                step.was_bound = True
+                gc.collect()
             new = _Bound(step, args, calls) if all(calls.values()) else None
             with self._lock:
                 shelf.unbound_runs = 0
@@ -409,12 +415,12 @@ class Bindings:
             shelf = self._shelves[torch.is_grad_enabled()]
             shelf.remove(shelf.bound)
 
-    def _find(self, shelf: _Shelf, key: Any, candidates: list[_Bound]) -> _Bound | None:
+    def _find(self, shelf: _Shelf, key: Any) -> _Bound | None:
         if key != shelf.key:
             shelf.remove(shelf.bound)
             shelf.key, shelf.unbound_runs = key, 0
             return None
-        found = next(filter(_Bound.holds, candidates), None)
+        found = next(filter(_Bound.holds, shelf.bound), None)
         for other in (other for other in shelf.bound if other is not found):
             other.misses, other.streak = other.misses + 1, 0
             other.accumulators = []

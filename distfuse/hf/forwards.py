@@ -25,6 +25,7 @@ from distfuse.internals.torch_api import apply_function, is_transformed
 
 _OWN_FORWARD = "_distfuse_own_forward"
 _CACHE = "<the key-value cache>"
+_PASSED_ON = (Tensor, type(None), bool, int, float, str, tuple, list, dict)
 
 
 class CompiledForward:
@@ -96,7 +97,12 @@ class BlockForward(CompiledForward):
         self.cache, self.one_of_several, self.checkpoints_itself = cache, one_of_several, checkpoints_itself(eager)
 
     def run(self, args: Any, kwargs: Any) -> Any:
-        if self.one_of_several and args and _lacks_a_gradient(args[0]):
+        if (
+            self.one_of_several
+            and args
+            and type(args[0]) is Tensor
+            and args[0].requires_grad != torch.is_grad_enabled()
+        ):
             args = (_as_in_later_blocks(args[0], self.module), *args[1:])
         return self.compiled(self.module, *args, **kwargs)
 
@@ -110,9 +116,11 @@ class BlockForward(CompiledForward):
             function = getattr(self.module, CHECKPOINT)
             if function.func is not checkpoint or len(function.keywords) > ("use_reentrant" in function.keywords):
                 refuse("its activation checkpointing offloads, or has options of its own")
-        caches = [x for x in (*args, *kwargs.values()) if is_cache(x)]
+        caches = [x for x in (*args, *kwargs.values()) if not isinstance(x, _PASSED_ON)]
         if not caches:
             return invoke(self.token, args, kwargs, recompute, False)[0]
+        if not all([is_cache(x) for x in caches]):
+            refuse("its blocks share an object that is neither a tensor nor a key-value cache")
         number = self.cache.place_for_step(self.module, caches[0])
         if number is None or recompute or len(caches) > 1:
             refuse("its key-value cache is filled already, or of a special kind")
@@ -163,15 +171,11 @@ def restore_forward(module: nn.Module) -> None:
             vars(module)["forward"] = vars(module).pop(_OWN_FORWARD)
 
 
-def _lacks_a_gradient(hidden: Any) -> bool:
-    return (
-        type(hidden) is Tensor and not hidden.requires_grad and hidden.is_floating_point() and torch.is_grad_enabled()
-    )
-
-
 def _as_in_later_blocks(hidden: Tensor, block: nn.Module) -> Tensor:
     """Ask for a gradient that nobody reads: one more product in backward is cheaper than a graph for one block."""
-    if is_transformed() or not _trains(block):
+    if hidden.requires_grad:  # Without gradients, from the hook of `enable_input_require_grads`.
+        return hidden.detach()
+    if is_transformed() or not hidden.is_floating_point() or not _trains(block):
         return hidden
     return apply_function(_Unread, hidden, torch.empty(0, requires_grad=True))
 
