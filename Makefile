@@ -11,6 +11,7 @@ OLDEST_BIN := $(CURDIR)/$(OLDEST_VENV)/bin
 OLDEST := torch==2.11.0 triton==3.6.0 transformers==5.17.0 peft==0.22.0 accelerate==1.15.0
 OLDEST_FILES := tests/capture/patterns tests/capture/test_semantics.py \
 	tests/capture/test_logits.py tests/capture/test_modules.py::test_no_layer_runs_eagerly_and_all_blocks_share_one_graph \
+	tests/hf/test_steps.py::test_a_mask_is_built_where_eager_builds_one_however_the_batches_alternate \
 	tests/compile/test_generated.py tests/compile/test_full_size.py tests/hf/test_accelerate_config.py \
 	$(addprefix tests/kernels/test_,binary.py driver.py interpreter.py launch.py machine_code.py prelude.py)
 # `make test-long` runs these files whole.

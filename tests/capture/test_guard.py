@@ -99,6 +99,7 @@ def outcome(model, *args, **kwargs):
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.long(but=["a global", "a list", "a class", "a parameter's data", "a hook in a block", "the forward*"])
 def test_what_changes_between_steps_is_seen(change, models, monkeypatch):
     before = outcome(models[1])
     for model in models:

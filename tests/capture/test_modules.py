@@ -35,6 +35,7 @@ def assert_same_step(models, batch):
 
 
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
+@pytest.mark.long(but=["None", "non-reentrant"])
 def test_no_layer_runs_eagerly_and_all_blocks_share_one_graph(checkpointing, kernels):
     models = pair()
     for model in models if checkpointing else ():
@@ -61,6 +62,7 @@ def test_no_layer_runs_eagerly_and_all_blocks_share_one_graph(checkpointing, ker
     ],
     ids=str,
 )
+@pytest.mark.long(but=["torch.bfloat16-torch.bfloat16-True"])
 def test_half_precision_gradients_are_about_as_close_to_float32_as_eagers(dtype, autocast, lora, kernels):
     models, batch = pair(dtype=dtype, lora=lora, layers=2), tokens(2, 40, padded=True)
     truth = train_step(copy.deepcopy(models[0]).float(), batch)[1]
@@ -79,6 +81,7 @@ def test_new_sizes_compile_nothing_once_each_has_changed():
 
 
 @pytest.mark.parametrize("masked_at_first", [False, True])
+@pytest.mark.long(but=["False"])
 def test_a_mask_that_comes_after_the_sizes_have_changed_adds_one_graph_to_each_region(masked_at_first):
     models = pair(layers=2)
     for batch in [tokens(2, 12, padded=masked_at_first), tokens(3, 17)]:
