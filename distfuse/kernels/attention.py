@@ -289,6 +289,7 @@ def key_gradients(
     mask_batches: tl.int32,
     mask_heads: tl.int32,
     scale: tl.float32,
+    parts: tl.int32,
     GROUP: tl.constexpr,
     SHARING: tl.constexpr,
     D: tl.constexpr,
@@ -300,9 +301,12 @@ def key_gradients(
 ) -> None:
     """Works on transposed scores, summing over a group's heads, of which `SHARING` in a row have the same mask.
 
+    Those are dealt out to `parts` programs, a divisor of `SHARING`, and each stores its sums as a head of its own.
     Either of `dk` and `dv` may be None, for heads too wide to hold both in registers.
     """
-    batch, group, strip = _place(batches, heads // GROUP)
+    results = heads // GROUP * parts
+    batch, result, strip = _place(batches, results)
+    group, part = result // parts, result % parts
     start = strip * ROWS
     q += batch * q_batch * STRIDE_UNIT
     grad += batch * grad_batch * STRIDE_UNIT
@@ -318,7 +322,8 @@ def key_gradients(
         matrix = _mask_matrix(batch, group * GROUP + member, mask_batches, mask_heads)
         listed = entries + (matrix * tl.cdiv(keys, ROWS) + strip) * (1 + tl.cdiv(queries, COLUMNS))
         count = tl.load(listed)
-        for step in range(_positive(count * SHARING)):
+        for turn in range(_positive(count * (SHARING // parts))):
+            step = turn * parts + part
             # From the last tile back: under a causal mask all strips then read the same queries at the same time.
             entry = tl.load(listed + count - step // SHARING)
             head = group * GROUP + member + step % SHARING
@@ -339,6 +344,6 @@ def key_gradients(
                     d_weights = P.dot(value, tl.trans(upstream), tl.zeros((ROWS, COLUMNS), tl.float32))
                 d_key = P.dot(P.narrow(weights * (d_weights - mean[None, :]), query.dtype), query, d_key)
     if dk is not None:
-        _store_rows(dk, d_key * scale, batch, group, start, keys, heads // GROUP, D)
+        _store_rows(dk, d_key * scale, batch, result, start, keys, results, D)
     if dv is not None:
-        _store_rows(dv, d_value, batch, group, start, keys, heads // GROUP, DV)
+        _store_rows(dv, d_value, batch, result, start, keys, results, DV)

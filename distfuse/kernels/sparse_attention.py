@@ -13,9 +13,12 @@ from torch import Tensor
 
 from distfuse.kernels.attention import PADDING, STRIDE_UNIT, attend, key_gradients, query_gradient
 from distfuse.kernels.launch import launch
+from distfuse.kernels.mask_tiles import TileList
 from distfuse.kernels.masks import Mask
 
 LARGEST_HEAD = 256
+# A program of `key_gradients` that meets fewer queries, over all heads, ends before parts could be added up.
+FEWEST_QUERIES_TO_SPLIT = 4096
 
 
 @dataclass(frozen=True)
@@ -61,15 +64,32 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of q, k and v."""
+    """The gradients of q, k and v. Those of a head of k or v may come in parts, as adjacent heads to be added up."""
     batch, heads, queries, size = q.shape
     tilings = _tilings(q, v)
-    dq, dk, dv = _allocate(q, size), _allocate(k, size), _allocate(v, v.shape[3])
+    parts = _parts(q, k, mask, tilings.key)
+    dq, dk, dv = _allocate(q, size), _allocate(k, size, parts), _allocate(v, v.shape[3], parts)
     statistics = lse.new_empty((batch, heads, -(-queries // PADDING.value) * PADDING.value, 2))
     _launch(query_gradient, tilings.query, (q, k, v, grad, out), (lse, statistics, dq), mask, scale)
     for results in [(dk, dv)] if max(size, v.shape[3]) <= 128 else [(dk, None), (None, dv)]:
-        _launch(key_gradients, tilings.key, (q, k, v, grad), (statistics, *results), mask, scale)
+        _launch(key_gradients, tilings.key, (q, k, v, grad), (statistics, *results), mask, scale, parts)
     return dq, dk, dv
+
+
+def _sharing(q: Tensor, k: Tensor, tiles: TileList) -> int:
+    """How many heads of queries in a row have the same keys and the same mask."""
+    return q.shape[1] // k.shape[1] if tiles.entries.shape[1] == 1 else 1
+
+
+def _parts(q: Tensor, k: Tensor, mask: Mask, tiling: Tiling) -> int:
+    """Few heads of keys make too few programs to fill the GPU, unless several share each one's heads of queries."""
+    batch, groups, keys, _ = k.shape
+    tiles = mask.tiles(tiling.rows, tiling.columns, transposed=True)
+    sharing, programs = _sharing(q, k, tiles), batch * groups * -(-keys // tiling.rows)
+    if sharing * q.shape[2] < FEWEST_QUERIES_TO_SPLIT:
+        return 1
+    enough = (n for n in range(1, sharing) if sharing % n == 0 and n * programs >= _processors(q.device))
+    return next(enough, sharing)
 
 
 def _launch(
@@ -79,6 +99,7 @@ def _launch(
     dense: tuple[Tensor | None, ...],
     mask: Mask,
     scale: float,
+    parts: int = 1,
 ) -> None:
     batch, heads, queries, size = strided[0].shape
     _, groups, keys, size_v = strided[2].shape
@@ -89,13 +110,13 @@ def _launch(
     if mask.additive:
         bias = mask.bias(mask.tensor.dtype).transposed if transposed else mask.bias(mask.tensor.dtype).padded
     unit = STRIDE_UNIT.value
-    constants: dict[str, Any] = {"SHARING": heads // groups if mask_heads == 1 else 1} if transposed else {}
+    constants: dict[str, Any] = {"SHARING": _sharing(strided[0], strided[1], tiles)} if transposed else {}
     launch(
         kernel,
-        batch * (groups if transposed else heads) * strips,
+        batch * (groups * parts if transposed else heads) * strips,
         *(*strided, *dense, tiles.entries, tiles.bits, bias),
         *[stride // unit for tensor in strided for stride in tensor.stride()[:3]],
-        *(batch, heads, queries, keys, mask_batches, mask_heads, scale),
+        *(batch, heads, queries, keys, mask_batches, mask_heads, scale, *[parts] * transposed),
         warps=tiling.warps,
         stages=tiling.stages,
         GROUP=heads // groups,
@@ -109,8 +130,8 @@ def _launch(
     )
 
 
-def _allocate(like: Tensor, size: int) -> Tensor:
-    batch, heads, length, _ = like.shape
+def _allocate(like: Tensor, size: int, parts: int = 1) -> Tensor:
+    batch, heads, length = len(like), like.shape[1] * parts, like.shape[2]
     return like.new_empty_strided((batch, heads, length, size), (length * heads * size, size, heads * size, 1))
 
 
@@ -121,6 +142,12 @@ def _tilings(q: Tensor, v: Tensor) -> Tilings:
 
 def _width(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
+
+
+@functools.cache
+def _processors(device: torch.device) -> int:
+    """A CPU does as an H100 would."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
 
 
 @functools.cache

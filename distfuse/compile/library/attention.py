@@ -146,6 +146,7 @@ def attention_backward(
     elif backend == "sparse":
         assert forms is not None
         dq, dk, dv = sparse_attention.backward(grad, q, k, v, out, lse, forms, scale)
+        dk, dv = _sum_groups(dk, groups), _sum_groups(dv, groups)
     elif backend == "efficient":
         grad, out = _token_major(grad, v.shape[3]), _token_major(out, v.shape[3])
         masking = _dense_mask(q, forms, causal)

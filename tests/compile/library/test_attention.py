@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from distfuse.compile.library import attention as module
 from distfuse.compile.library.attention import Problem, attention, attention_backward, choose_backend
+from distfuse.kernels import sparse_attention
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -124,6 +125,17 @@ def test_masks_broadcast_and_combine_with_the_causal_flag(where, kind):
             (torch.rand(1, 4, 66, 36) if kind == "per head" else torch.rand(1, 1, 1, 36)).to(where[0]).gt(0.3)[..., 1:]
         )
     check(where, inputs, mask, causal=True)
+
+
+@pytest.mark.parametrize("where", SPARSE)
+@pytest.mark.parametrize(("processors", "parts", "size"), [(8, 1, 16), (9, 2, 16), (132, 4, 136)])
+def test_few_heads_of_keys_share_their_queries_among_programs(where, processors, parts, size, monkeypatch):
+    monkeypatch.setattr(sparse_attention, "FEWEST_QUERIES_TO_SPLIT", 0)
+    monkeypatch.setattr(sparse_attention, "_processors", lambda _: processors)
+    summed, sum_groups = [], module._sum_groups
+    monkeypatch.setattr(module, "_sum_groups", lambda x, groups: summed.append(x.shape[1]) or sum_groups(x, groups))
+    check(where, make_inputs(*where[:2], heads=8, groups=2, size=size), padded_causal())
+    assert summed == [2 * parts] * 2
 
 
 @pytest.mark.parametrize("where", SPARSE)
