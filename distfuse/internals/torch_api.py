@@ -23,7 +23,6 @@ storage_uses = torch._C._storage_Use_Count
 alias = operator.attrgetter("data")
 # `version_of` a tensor that was not made in inference mode.
 counted_version = operator.attrgetter("_version")
-zero_all = torch._foreach_zero_
 # In backward: whether the graph is being retained.
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 # Whether this code runs under `torch.func.grad`, `vmap` or the like.

@@ -10,7 +10,7 @@ from typing import Any
 
 from distfuse.compile import ops
 from distfuse.compile.codegen.kernels import NARROW_LIMIT, Kernel, index_bounds
-from distfuse.compile.extents import Extent, Polynomial, hint, render
+from distfuse.compile.extents import Extent, Polynomial, Shape, ceil_divide, hint, product, render
 from distfuse.compile.ir import Value
 from distfuse.compile.layout import Layout, own_strides, through, views_of
 from distfuse.compile.library import LIBRARY
@@ -38,7 +38,7 @@ def generate_launcher(
     sums = [
         m.value for launch in launches for fusion in launch for m in fusion.members if fusion.tiling.adds_in_memory(m)
     ]
-    head += [*writer.allocations(sums), f"zero_all([{', '.join(map(writer.name, sums))}])"] if sums else []
+    head += writer.zeroed(sums) if sums else []
 
     blocks: list[list[str]] = []
     last_use: dict[Value, int] = {}
@@ -115,14 +115,24 @@ class _Writer:
         buffers = dict.fromkeys(self.schedule.homes[value][0] for value in written)
         fresh = [buffer for buffer in buffers if buffer not in self.allocated]
         self.allocated.update(fresh)
-        lines = []
-        for buffer in fresh:
-            # Buffers of ever new sizes would fragment the allocator's memory.
-            varies = isinstance(self.schedule.resolve(buffer.numel), Polynomial) and hint(buffer.numel) >= 2**18
-            geometry = f"{self.sizes(buffer.shape)}, {self.sizes(own_strides(buffer))}"
-            allocate = f"empty_rounded({self.numbers[buffer]}, " if varies else "empty("
-            lines.append(f"{self.name(buffer)} = {allocate}{geometry}, {buffer.dtype})")
-        return lines
+        return [f"{self.name(x)} = {self.empty(x, x.shape, own_strides(x))}" for x in fresh]
+
+    def empty(self, buffer: Value, shape: Shape, strides: Shape) -> str:
+        # Buffers of ever new sizes would fragment the allocator's memory.
+        varies = isinstance(self.schedule.resolve(product(shape)), Polynomial) and hint(product(shape)) >= 2**18
+        allocate = f"empty_rounded({self.numbers[buffer]}, " if varies else "empty("
+        return f"{allocate}{self.sizes(shape)}, {self.sizes(strides)}, {buffer.dtype})"
+
+    def zeroed(self, sums: Sequence[Value]) -> list[str]:
+        """They share one buffer, which a plain fill clears in a fraction of the time of a launch over a list."""
+        self.allocated.update(sums)
+        lines: list[str] = []
+        start: Extent = 0
+        for x in sums:
+            geometry = f"{self.sizes(x.shape)}, {self.sizes(own_strides(x))}, {self.size(start)}"
+            lines.append(f"{self.name(x)} = view(zeros, {geometry})")
+            start += ceil_divide(self.schedule.resolve(x.numel), 32) * 32  # Each starts on a line of the cache.
+        return [f"zeros = {self.empty(sums[0], (start,), (1,))}.zero_()", *lines, "del zeros"]
 
     def launch(self, launch: Launch, number: int, kernel: Kernel | None) -> list[str]:
         written = [value for fusion in launch for value in fusion.written]

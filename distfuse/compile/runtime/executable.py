@@ -25,7 +25,7 @@ from distfuse.compile.verifying.kernels import verifier
 from distfuse.compile.verifying.library import verified
 from distfuse.compile.verifying.rewrites import verify_rewrites
 from distfuse.internals.distributed_api import marked
-from distfuse.internals.torch_api import empty_on_current_gpu, raw_stream, reinterpret, tree_leaves, zero_all
+from distfuse.internals.torch_api import empty_on_current_gpu, raw_stream, reinterpret, tree_leaves
 from distfuse.kernels import driver
 from distfuse.kernels.binary import Binary, function_from_source
 from distfuse.kernels.interpreter import interpret
@@ -88,7 +88,6 @@ class Executable:
             "mm": torch.mm,
             "bmm": torch.bmm,
             "view": reinterpret,
-            "zero_all": zero_all,
             "empty": empty,
             "empty_rounded": SizeClassAllocator(empty),
             "leaves": lambda result: (result,) if isinstance(result, Tensor) else tree_leaves(result),
