@@ -20,6 +20,19 @@ def gated(x, down, up, next_down):
     return F.silu(x + F.linear(F.linear(x, down), up)) @ next_down.t()
 
 
+CALLS = []
+
+
+@torch.library.custom_op("tuning_tests::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    """Stands for a collective: no other rank would join a second call."""
+    CALLS.append(None)
+    return x.clone()
+
+
+counted.register_fake(torch.empty_like)
+
+
 def arguments():
     shapes = (8, 300), (300, 8), (8, 300)
     return leaf(700, 300, dtype=torch.bfloat16), *(leaf(*shape, dtype=torch.bfloat16, scale=0.05) for shape in shapes)
@@ -33,16 +46,18 @@ def fresh(kernels, monkeypatch, tmp_path):
     cache._memory.clear()
 
 
-def clock_that_favours(winner, monkeypatch):
+def clock_that_favours(winner, monkeypatch, runs=False):
     """The candidate of this number seems fastest. Gives the plans that were timed, and those that were chosen."""
     timed, chosen = [], []
 
     def tuned(executable, inputs, sizes):
         start = len(timed)
 
-        def timer(candidate, *_):
+        def timer(candidate, launches, *given):
             timed.append(candidate.plan)
-            return [1 if len(timed) - start - 1 == winner else 2] * len(candidate.plan.kernels)
+            for launch in tuning._alone(candidate, launches, *given) if runs else ():
+                launch()
+            return [1 if len(timed) - start - 1 == winner else 2] * len(launches)
 
         chosen.append(tuning.tuned(executable, inputs, sizes, timer))
         return chosen[-1]
@@ -58,7 +73,7 @@ def sources(plan):
 @pytest.mark.parametrize("winner", [1, 2])
 @pytest.mark.long(but=["2"])
 def test_the_fastest_setting_is_used_remembered_and_right(winner, monkeypatch):
-    timed, chosen = clock_that_favours(winner, monkeypatch)
+    timed, chosen = clock_that_favours(winner, monkeypatch, runs=True)
     assert_as_eager(gated, arguments)
     assert sources(chosen[0].plan) == sources(timed[winner]) != sources(timed[0])
     cache._memory.clear()
@@ -81,6 +96,33 @@ def test_candidates_that_compile_early_are_the_ones_that_are_timed(monkeypatch):
     monkeypatch.setenv("DISTFUSE_TUNING_SECONDS", "601")  # Another key in the cache.
     assert calling.tuned(executable, [], []) is executable
     assert list(map(sources, timed)) == expected and not late
+
+
+def test_tuning_draws_nothing_and_repeats_no_effect(monkeypatch):
+    def seeded_run():
+        def noisy(x, *weights):
+            return gated(counted(F.dropout(x, 0.5)), *weights)
+
+        given = [x.detach() for x in arguments_once]
+        torch.manual_seed(5)
+        return distfuse.jit(noisy, strict=True)(*given), torch.rand(3, device=DEVICE)
+
+    arguments_once = arguments()
+    timed, _ = clock_that_favours(0, monkeypatch, runs=True)
+    CALLS.clear()
+    with_tuning = seeded_run()
+    assert len(timed) > 1 and len(CALLS) == 1
+    monkeypatch.setenv("DISTFUSE_TUNING_SECONDS", "0")
+    assert all(map(torch.equal, with_tuning, seeded_run()))
+
+
+def test_a_kernel_that_indexes_by_data_is_not_run_on_made_up_indices(monkeypatch):
+    def function(x, down, up, next_down, places):
+        return F.silu(x[places.sort().values - 1] + F.linear(F.linear(x, down), up)) @ next_down.t()
+
+    timed, chosen = clock_that_favours(1, monkeypatch, runs=True)
+    distfuse.jit(function, strict=True)(*arguments(), torch.arange(1, 701, device=DEVICE))
+    assert chosen and not timed
 
 
 def test_nothing_is_timed_without_a_budget(monkeypatch):

@@ -131,10 +131,11 @@ def test_a_smaller_step_works_after_memory_ran_out_in_a_capture(models, shortage
 def test_a_step_goes_on_when_memory_runs_out_in_tuning_and_no_choice_is_kept(shortage, kernels, monkeypatch):
     timed = []
 
-    def timer(candidate, inputs, sizes):
+    def timer(candidate, *given):
         timed.append(candidate)
         shortage.launches_left = 0
-        candidate.run(list(inputs), sizes)
+        for launch in tuning._alone(candidate, *given):
+            launch()
 
     def function(x, down, up):
         return (x + x @ down @ up).tanh() @ down
