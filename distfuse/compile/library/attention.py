@@ -71,7 +71,9 @@ def choose_backend(problem: Problem) -> Backend:
         cudnn_fits = widest <= 128 or (square and widest == 256 and problem.capability == (9, 0))
         if problem.cudnn and cudnn_fits and not problem.varying and not problem.single:
             return "cudnn"
-        flash_fits = square and widest <= (256 if problem.capability in ((8, 0), (9, 0)) else 192)
+        # As in torch: on GPUs with little shared memory, flash has no backward for heads between 192 and 224.
+        cramped = (8, 6) <= problem.capability <= (8, 9) or problem.capability[0] == 12
+        flash_fits = square and widest <= 256 and not (cramped and 192 < widest <= 224)
         if problem.flash and flash_fits and not problem.skewed:
             return "flash"
     return "efficient" if problem.efficient and (ampere or problem.dtype != torch.bfloat16) else "math"
