@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import distfuse
 from distfuse.compile.codegen import kernels as kernel_source
 from distfuse.compile.codegen import launcher
+from distfuse.compile.schedule import tiling
 from tests.support import DEVICE, assert_as_eager, data, indices, leaf
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -134,6 +135,16 @@ def test_wide_indices_give_the_same(name, kernels, monkeypatch):
     function, make = PROGRAMS[name]
     explanation = assert_as_eager(lambda *args: function(*args), *(lambda n=n: make(n) for n in (6, 9)))
     assert any("tl.program_id(0).to(tl.int64)" in fusion.source for fusion in explanation.graphs[0].fusions)
+
+
+def test_a_norm_before_an_adapter_is_right_where_a_program_takes_several_tiles(kernels, monkeypatch):
+    monkeypatch.setattr(tiling, "_span", lambda _space, block, loop, *_, **__: 2 * block[loop])
+    shapes = (256,), (128, 256), (8, 256), (128, 8)
+    explanation = assert_as_eager(
+        lambda x, scale, *weights: adapted(rms_norm(x, scale), *weights) + 1,
+        lambda: (leaf(128, 256, dtype=BF16), *(leaf(*shape, dtype=BF16, scale=0.2) for shape in shapes)),
+    )
+    assert any("col_inside" in fusion.source for fusion in explanation.fusions)
 
 
 def test_a_maximum_finds_its_position_again_in_half_precision(kernels):

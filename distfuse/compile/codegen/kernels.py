@@ -14,7 +14,7 @@ from distfuse.compile.codegen.expressions import Emitter, Parameter, Signature, 
 from distfuse.compile.extents import Extent, dot, product
 from distfuse.compile.ir import Value
 from distfuse.compile.ops import Kind, kind_of
-from distfuse.compile.schedule.spaces import AXES, Mapped
+from distfuse.compile.schedule.spaces import AXES, Mapped, stores_its_factor
 from distfuse.compile.schedule.steps import Fusion, Launch, Schedule
 
 # 32-bit indices are used below this, which leaves room for the masked lanes of the last tile.
@@ -101,7 +101,9 @@ def _body(emitter: Emitter) -> list[str]:
         extent, block = fusion.space.extents[axis], tiling.block[axis]
         emitter.write(f"{name}_group = {places[axis]}")
         stride = (tiling.span or block) if axis == tiling.loop else block
-        if not isinstance(extent, int) or extent % stride or not extent:
+        # Without a mask, Triton computes such a tile twice, once through reads of shared memory whose banks conflict.
+        pinned = stride > block and stores_its_factor(fusion.members)
+        if not isinstance(extent, int) or extent % stride or not extent or pinned:
             emitter.masks[name] = f"{name}_inside"
         if axis != tiling.loop:
             _enter_axis(emitter, axis, f"{name}_group * {block}")

@@ -132,6 +132,13 @@ def _follow(mapped: Mapped, pending: list[tuple[Value, Index]]) -> None:
             pending += [(arg, index) for arg in value.args]
 
 
+def stores_its_factor(members: Sequence[Mapped]) -> bool:
+    """Whether a tile is both stored and multiplied along its rows, and comes from no product: a norm's result, say."""
+    own = {member.value for member in members}
+    factors = {views_of(m.operand)[0] for m in members if m.value.op == "partial_matmul"}
+    return not own.isdisjoint(factors) and not any(member.products or member.contracts == 0 for member in members)
+
+
 def addresses(members: Sequence[Mapped]) -> list[Extent]:
     """The offsets at which these values read and write, where they are known ahead."""
     reads = [(value, index) for mapped in members for value, index in mapped.reads if index is not None]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from distfuse.compile.extents import Extent, ceil_divide, hint, maximum, terms_of
-from distfuse.compile.schedule.spaces import Mapped, Space, addresses
+from distfuse.compile.schedule.spaces import Mapped, Space, addresses, stores_its_factor
 from distfuse.compile.target import Target
 
 LONGEST_HELD_ROW = 8192
@@ -120,7 +120,10 @@ def _for_products(space: Space, members: Sequence[Mapped], target: Target) -> Ti
     if not contracted:
         if products == 1:
             return Tiling((_fit(space.rows, 32, least=16), block[1]))
-        return Tiling(block, 0, _span(space, block, 0, 8 * target.processors, least=1), stages=3)
+        # Four programs fit on a multiprocessor, unless they hold many tiles.
+        tiles = {read for member in members for read in member.reads if read[1] is not None}
+        waves = 4 if len(tiles) == 1 and isinstance(space.rows, int) else 8
+        return Tiling(block, 0, _span(space, block, 0, waves * target.processors, least=1), stages=3)
     # Sums along the loop stay in registers. Those across it go to memory at every step.
     loop = 0 if 0 in contracted else 1
     both_ways = len(contracted) == 2
@@ -128,7 +131,7 @@ def _for_products(space: Space, members: Sequence[Mapped], target: Target) -> Ti
         block = (block[0], _fit(space.cols, 128, least=16))
     # Two programs fit on a multiprocessor even if they need many registers. A length that varies cannot be cut into
     # whole waves of them, so it gets many short ones.
-    waves = 4 if (products and both_ways) or contracted == {0} else 2
+    waves = 4 if (products and both_ways) or contracted == {0} else 3 if stores_its_factor(members) else 2
     waves = waves if isinstance(space.rows * space.cols, int) else 8 if products else 4
     span = _span(space, block, loop, waves * target.processors, least=1 if hint(space.rows * space.cols) < 2**22 else 2)
     return Tiling(block, loop, span, stages=3, atomic=both_ways and not target.deterministic)
