@@ -78,7 +78,7 @@ def load(binary: Binary, device_index: int) -> Callable[..., None]:
             buffer, call = local.state
         except AttributeError:
             buffer, call = prepare_thread()
-        # Any stream but the default one may be recording a graph, which has no gaps to close.
+        # Any stream but the default one may be capturing a graph, which has no gaps to close.
         early = binary.starts_early and not stream
         configuration = programs, 1, 1, threads, 1, 1, binary.shared, stream, attributes, early
         try:

@@ -122,7 +122,7 @@ def test_a_block_of_experts_never_waits_for_the_gpu(zoo, dtype):
     model = distfuse.jit(zoo.build("mixtral", dtype=dtype, settings={"hidden_size": 128, "intermediate_size": 128}))
     block = model.get_base_model().model.layers[0]
     hidden, angles = (torch.randn(2, 12, size, dtype=dtype, device="cuda") for size in (128, 8))
-    for mode in [0] * 5 + [2]:  # Compiling and recording may wait.
+    for mode in [0] * 5 + [2]:  # Compiling and capturing may wait.
         torch.cuda.set_sync_debug_mode(mode)
         try:
             block(hidden, position_embeddings=(angles, angles)).sum().backward()
