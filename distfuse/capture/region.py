@@ -45,6 +45,7 @@ class Region:
     """
 
     one_graph = False
+    most_graphs: int | None = None
 
     def __init__(
         self,
@@ -110,8 +111,8 @@ class Region:
             return None
         backend, converted = self._backend, None
         backend.why, backend.at_the_start, compiled = "", own, backend.graphs_received
-        if self._captures[code] == MOST_GRAPHS:
-            reason = f"it already has {MOST_GRAPHS} graphs: distfuse.explain says what differs between them"
+        if self._captures[code] == (most := self.most_graphs or MOST_GRAPHS):
+            reason = f"it already has {most} graphs: distfuse.explain says what differs between them"
             self._give_up(reason, f"{code.co_filename}:{code.co_firstlineno}")
         else:
             self._captures[code] += 1

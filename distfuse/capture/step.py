@@ -26,11 +26,11 @@ from distfuse.capture.log import Compilation, CompileLog
 from distfuse.capture.patterns.loss import STAY_APART
 from distfuse.capture.region import Region, intercepted
 from distfuse.capture.replay import Replayer
-from distfuse.capture.step_graph import Declined, Invoke, Part, StepGraph, split
+from distfuse.capture.step_graph import WRITES, Declined, Invoke, Part, StepGraph, split
 from distfuse.compile.errors import CompileError
 from distfuse.compile.runtime.cuda_graph import is_on_default_stream
 from distfuse.internals import dynamo_api
-from distfuse.internals.torch_api import saved_tensors_are_hooked, stand_in, tree_leaves, tree_map
+from distfuse.internals.torch_api import stand_in, tree_leaves, tree_map
 
 MOST_MISSES = 2  # A bound step whose guard fails may hold again: adapters are switched off and on.
 LONGEST_PATIENCE = 64
@@ -64,6 +64,7 @@ class StepRegion(Region):
     """A forward that Dynamo must take whole. `excused` are the side effects that no block can notice."""
 
     one_graph = True
+    most_graphs = 12  # The slower tier is little worse than compiling on and on.
 
     def __init__(self, function: Callable[..., Any], name: str, log: CompileLog, excused: Excuse) -> None:
         super().__init__(function, name, log, _StepBackend(log, name, excused=excused), evaluates=True)
@@ -122,7 +123,7 @@ def _compile_part(backend: Backend, part: Part, given: dict[str, Any]) -> Captur
     except CompileError as error:
         raise Declined(f"the code around its blocks cannot be compiled: {error.__cause__ or error}") from None
     if captured.graph().convention.mutated:
-        raise Declined("the code around its blocks writes in place to a weight, an argument or a block's tensor")
+        raise Declined(WRITES)
     return captured
 
 
@@ -245,6 +246,10 @@ def _run_through_guards(step: _Step, args: Sequence[Any], calls: dict[int, Any] 
         results = _call_block(args[piece.token].owner(), piece, given, observer)
         if type(results[0]) is not Tensor or (results[0].shape, results[0].dtype) != (hidden.shape, hidden.dtype):
             raise Declined(f"{observer.region} does not return one tensor like its first argument")
+        if piece.is_read and torch.is_grad_enabled() and not results[0].requires_grad:
+            raise Declined("gradients are on, but its blocks give none")
+        if any(x.dtype != hidden.dtype for x in results[1:]):
+            raise Declined("its key-value cache has another dtype than its hidden states: pass use_cache=False")
         if calls is not None:
             calls[number] = _describe_call(observer, given, results)
         return results
@@ -381,7 +386,7 @@ class Bindings:
         key = step, sizes, [token.owner for token in step.tokens(args)]
         trusted = next((x for x in shelf.bound if x.streak >= RUNS_BEFORE_TRUST), None)
         # With its weights as they were, a step can do no harm. So the GPU works while the host checks the rest.
-        if trusted and key == shelf.key and trusted.guard.has_same_tensors() and not saved_tensors_are_hooked():
+        if trusted and key == shelf.key and trusted.guard.has_same_tensors():
             rewind, results = _random_state(args), trusted(args)
             with self._lock:
                 if trusted.holds(tensors_are_checked=True):

@@ -17,10 +17,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from distfuse.capture.patterns.matching import example, name_of
+from distfuse.capture.patterns.matching import CASTS, example, name_of
 from distfuse.internals import dynamo_api
+from distfuse.internals.torch_api import version_of
 
+WRITES = "the code around its blocks writes in place to a weight, an argument or a block's tensor"
 _LOSSES = ("cross_entropy", "nll_loss")
+_REPEATABLE = (*CASTS, "add", "mul", "div", "tanh", "getitem", "view", "reshape", "contiguous")
 
 
 class Declined(BaseException):
@@ -61,11 +64,12 @@ class Part:
 
 @dataclass(frozen=True)
 class Invoke:
-    """A call of the block whose token is the argument at `token`."""
+    """A call of the block whose token is the argument at `token`. If it `is_read`, not only blocks get its result."""
 
     token: int
     recompute: bool
     cached: bool
+    is_read: bool
 
 
 @dataclass(frozen=True)
@@ -87,9 +91,13 @@ def split(captured: fx.GraphModule) -> StepGraph:
     arguments = list(graph.find_nodes(op="placeholder"))
     if not graph.find_nodes(op="call_function", target=invoke):
         raise Declined("it calls none of its blocks")
-    _refuse_modes_around_blocks(graph)
     lazy, late = _lazy_nodes(graph)
     returned: Any = graph.output_node().args[0]
+    opaque = {node for node in graph.nodes if node.target in (invoke, head)}
+    _refuse_switched_modes(graph, opaque | (late & lazy))
+    inner = _ancestors(source for node in opaque for source in node.all_input_nodes) & set(returned)
+    if torch.is_grad_enabled() and any(x.op != "placeholder" and _is_float(x) for x in inner):
+        raise Declined("it returns hidden states, whose gradients a CUDA graph would hide")
     finish, results = _extract(module, [x for x in graph.nodes if x in late], returned, arguments)
     for node in finish.graph.find_nodes(op="call_function", target=head):
         node.target, node.args = _lazy_head, (*node.args, any(name_of(x) in _LOSSES for x in graph.nodes))
@@ -97,6 +105,7 @@ def split(captured: fx.GraphModule) -> StepGraph:
 
     results = results[len(arguments) :]
     needed = _ancestors(results)
+    _refuse_what_cannot_wait(late, needed)
     code = [x for x in graph.nodes if x.op.startswith("call_") and (x in needed or x not in lazy | late)]
     body, pieces, first_use = fx.Graph(), list[Part | Invoke](), dict[int, int]()
     run = body.placeholder("run")
@@ -118,7 +127,11 @@ def split(captured: fx.GraphModule) -> StepGraph:
         for node in () if compiled else nodes:
             if node.target is invoke:
                 token, args, kwargs, recompute, cached = node.args
-                known[node] = call(Invoke(arguments.index(token), recompute, cached), args, kwargs)  # type: ignore[arg-type]
+                readers = (user for x in node.users if x.args[1] == 0 for user in x.users)
+                read = any(user.target is not invoke for user in readers)
+                known[node] = call(Invoke(arguments.index(token), recompute, cached, read), args, kwargs)  # type: ignore[arg-type]
+            elif _writes(node):
+                raise Declined(WRITES)
             else:
                 known[node] = body.node_copy(node, known.__getitem__)
     body.output([known[node] for node in results])
@@ -155,13 +168,13 @@ def _only_invokes(graph: fx.Graph) -> bool:
     return [x.target for x in graph.nodes if x.op.startswith("call_") and x.target is not operator.getitem] == [invoke]
 
 
-def _refuse_modes_around_blocks(graph: fx.Graph) -> None:
+def _refuse_switched_modes(graph: fx.Graph, outside_parts: set[fx.Node]) -> None:
     """Each part is traced alone, so a mode that it switches would end with it."""
     grad, autocasts = torch.is_grad_enabled(), 0
     for node in graph.nodes:
         name = str(getattr(node.target, "__name__", node.target))
-        if node.target in (invoke, head) and (autocasts or grad != torch.is_grad_enabled()):
-            raise Declined("it switches gradients or autocast on or off around its blocks")
+        if node in outside_parts and (autocasts or grad != torch.is_grad_enabled()):
+            raise Declined("it switches gradients or autocast on or off around its blocks or its logits")
         if name == "_set_grad_enabled":
             grad = bool(node.args[0])
         elif name in ("_enter_autocast", "_exit_autocast"):
@@ -185,6 +198,19 @@ def _lazy_nodes(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
     # A cache starts from empty tensors.
     fresh = [x for x in graph.nodes if _is_made_of_nothing(x) and x.users]
     return lazy, late | {x for x in fresh if all(user in late or user.op == "output" for user in x.users)}
+
+
+def _refuse_what_cannot_wait(late: set[fx.Node], needed: set[fx.Node]) -> None:
+    """The `late` nodes run after all others, and a second time if the loss `needed` them too."""
+    for node in late:
+        if node in needed and node.target is not head and name_of(node) not in _REPEATABLE:
+            raise Declined(f"both its loss and its outputs need `{name_of(node) or node.target}` of the logits")
+        if any(isinstance(example(x), Tensor) and version_of(example(x)) for x in node.all_input_nodes):
+            raise Declined("it writes in place to a tensor that its logits are made from")
+
+
+def _is_float(node: fx.Node) -> bool:
+    return isinstance(example(node), Tensor) and example(node).is_floating_point()
 
 
 def _is_made_of_nothing(node: fx.Node) -> bool:

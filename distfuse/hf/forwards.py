@@ -23,7 +23,7 @@ from distfuse.hf.patches import temporarily
 from distfuse.internals.comptime_api import refuse
 from distfuse.internals.torch_api import apply_function, is_transformed
 
-_OWN_FORWARD = "_distfuse_own_forward"
+_OWN_FORWARD, _WRAPPED_FORWARDS = "_distfuse_own_forward", "_distfuse_wrapped_forwards"
 _CACHE = "<the key-value cache>"
 _PASSED_ON = (Tensor, type(None), bool, int, float, str, tuple, list, dict)
 
@@ -56,6 +56,25 @@ class CompiledForward:
 
     def run(self, args: Any, kwargs: Any) -> Any:
         return self.compiled(self.module, *args, **kwargs)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """accelerate wraps this, and binds the result to the module. On a copy of that, it must run the copy."""
+        forwards = vars(self.module).setdefault(_WRAPPED_FORWARDS, [])
+        forwards += [self] * (self not in forwards)
+        number = forwards.index(self)
+
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return getattr(module, _WRAPPED_FORWARDS)[number](*args, **kwargs)
+
+        own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        vars(forward)["__signature__"] = inspect.Signature([own, *self.__signature__.parameters.values()])
+        return forward
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__self__", "__name__", "__qualname__", "__code__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ from distfuse.hf.blocks import collecting_nothing, is_collector
 from distfuse.hf.forwards import BlockForward, CompiledForward
 from distfuse.internals.comptime_api import trace_instead
 from distfuse.internals.distributed_api import child_slots
-from distfuse.internals.torch_api import CALL_HOOKS
+from distfuse.internals.torch_api import CALL_HOOKS, saved_tensors_are_hooked
 
 _PLAIN = (Tensor, nn.Parameter, type(None), bool, int, float, str)
 
@@ -42,11 +42,12 @@ class StepForward(CompiledForward):
         module, things = self.module, (*args, *kwargs.values())
         if foreign := [type(x).__name__ for x in things if type(x) not in _PLAIN]:
             return self._block_by_block(f"it is given a {foreign[0]}", args, kwargs)
+        if saved_tensors_are_hooked():  # A checkpoint around it must see the same tensors saved twice.
+            return self._block_by_block("it is called under a checkpoint, or with activations offloaded", args, kwargs)
         self._below.refresh()
         if hooked := self._below.hooked():
             return self._block_by_block(f"{hooked} has a hook", args, kwargs)
         kind = module.training, torch.is_grad_enabled(), *kwargs, *[x if type(x) is bool else x is None for x in things]
-        kind += (self._below.count_hooks(),)  # transformers adds its own in a first call, which cannot be traced.
         left, last = self._declined.get(kind, (0, 0))
         if left:
             self._declined[kind] = left - 1, last
@@ -59,8 +60,9 @@ class StepForward(CompiledForward):
         except Declined as declined:
             reason, lasting = str(declined), declined.lasting
         result = self._block_by_block(reason, args, kwargs)
-        # A block may come to be one graph again, as when its hook is removed. Code that cannot be traced stays so.
-        self._declined[kind] = (math.inf if lasting else last), 2 * last + 1
+        # A block may come to be one graph again, as when its hook is removed. Code that cannot be traced gets only a
+        # second try, for a model that sets itself up in its first call.
+        self._declined[kind] = (math.inf if lasting and last else last), 2 * last + 1
         return result
 
     def _block_by_block(self, reason: str, args: Any, kwargs: Any) -> Any:
@@ -88,9 +90,6 @@ class _Below:
             for name, child in module.named_children():
                 yield f"{path}{name}", child
                 yield from self._walk(child, f"{path}{name}.")
-
-    def count_hooks(self) -> int:
-        return sum([len(hooks) for _, hooks in self._hooks])
 
     def refresh(self) -> None:
         if self._seen != [list(children.values()) for children in self._children]:

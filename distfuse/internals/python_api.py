@@ -10,7 +10,7 @@ import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from torch._C._dynamo.guards import dict_version
 from torch._dynamo.eval_frame import skip_code
@@ -22,11 +22,11 @@ class _ByWatcher:
     """From Python 3.12 on, the C API's `PyDict_Watch` reports each write as it happens."""
 
     # For each living instance: its dictionaries' positions by their ids, and those that were written to.
-    _living: tuple[tuple[dict[int, int], set[int]], ...] = ()
+    _living: ClassVar[dict[int, tuple[dict[int, int], set[int]]]] = {}
 
     def __init__(self, dicts: Dicts) -> None:
         self._dicts, self._written = dicts, set[int]()
-        _ByWatcher._living += (({id(each): n for n, each in enumerate(dicts)}, self._written),)
+        self._living[id(self)] = {id(each): n for n, each in enumerate(dicts)}, self._written
         for each in dicts:
             ctypes.pythonapi.PyDict_Watch(_watcher()[0], ctypes.py_object(each))
 
@@ -35,15 +35,15 @@ class _ByWatcher:
 
     def __del__(self) -> None:
         """A dictionary may be freed while an exception is raised, when no Python may run: none dies watched."""
-        _ByWatcher._living = others = tuple(x for x in _ByWatcher._living if x[1] is not self._written)
+        del self._living[id(self)]
         if not sys.is_finalizing() and len(watcher := _watcher()) == 2:
             for each in self._dicts:
-                if not any(id(each) in positions for positions, _ in others):
+                if not any(id(each) in positions for positions, _ in list(self._living.values())):
                     ctypes.pythonapi.PyDict_Unwatch(watcher[0], ctypes.py_object(each))
 
 
 def _note_write(_event: int, address: int, _key: int, _value: int) -> int:
-    for positions, written in _ByWatcher._living:
+    for positions, written in list(_ByWatcher._living.values()):
         if address in positions:
             written.add(positions[address])
     return 0

@@ -25,7 +25,7 @@ class Stack(nn.Module):
     def __init__(self, loop, block=Block):
         super().__init__()
         self.blocks, self.loop = nn.ModuleList(block() for _ in range(3)), loop
-        self.first, self.register = nn.Linear(8, 8), None
+        self.first, self.memory = nn.Linear(8, 8), nn.Buffer(torch.zeros(4, 8))
 
     def forward(self, x):
         return self.loop(self, self.first(x))
@@ -90,6 +90,12 @@ def indexing(model, x):
     return x
 
 
+def remembering(model, x):
+    x = model.blocks[0](x)
+    model.memory[:] = x
+    return model.blocks[1](x)
+
+
 class Counting(Block):
     def forward(self, x):
         self.calls.append(None)
@@ -135,6 +141,7 @@ def trained_beside_eager(eager):
         return result, [p.grad for p in model.parameters()], list(model.buffers()), calls
 
     for _ in range(5):
+        x = x + 1
         torch.testing.assert_close(outcome(compiled), outcome(eager), rtol=1e-3, atol=1e-4)
     return compiled
 
@@ -153,6 +160,7 @@ def test_a_loop_and_the_code_around_it_replay_as_one_graph(loop, monkeypatch):
         (stopping_early, Block, "Data-dependent"),
         (checkpointed_in_pairs, Block, "no plain checkpoint"),
         (writing_in_place, Block, "writes in place"),
+        (remembering, Block, "writes in place"),
         (partly_without_gradients, Block, "switches gradients"),
         (partly_under_autocast, Block, "autocast"),
         (plain, Counting, "Counting changes"),
@@ -190,12 +198,63 @@ def test_a_hook_between_blocks_runs_at_each_call_and_the_step_is_back_once_it_is
     assert replays
 
 
-def test_a_checkpointed_block_saves_only_its_input():
-    def saved_bytes(loop):
-        model, saved = distfuse.jit(Stack(loop).to(DEVICE), strict=True), {}
-        model(x := data(64, 8))
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.setdefault(t.data_ptr(), t), lambda t: t):
-            model(x)
-        return sum(t.nbytes for t in saved.values() if not isinstance(t, nn.Parameter)) / x.nbytes
+def test_a_checkpointed_block_saves_only_its_inputs():
+    def results_and_saved(loop):
+        model = distfuse.jit(Stack(loop).to(DEVICE), strict=True)
+        model(data(64, 8))
+        return distfuse.explain(model).graphs[0].stages["forward"].rpartition("return")[2].split(",")
 
-    assert saved_bytes(checkpointed) == 1 + 3 < saved_bytes(plain)
+    assert len(results_and_saved(checkpointed)) == 1 < len(results_and_saved(plain))
+
+
+def test_a_checkpoint_around_the_whole_model_recomputes_what_it_ran():
+    eager, x = Stack(indexing, GivingATuple).to(DEVICE), data(4, 8)
+    models = distfuse.jit(copy.deepcopy(eager), strict=True), eager
+    for model in models:
+        checkpoint(model, x, use_reentrant=False).sum().backward()
+    torch.testing.assert_close(*(model.first.weight.grad for model in models))
+
+
+def test_the_features_of_frozen_blocks_need_no_gradient():
+    model = Stack(lambda model, x: (x := plain(model, x).relu(), x * model.gain))
+    model.requires_grad_(False).gain = nn.Parameter(torch.ones(8))
+    features, scaled = distfuse.jit(model.to(DEVICE), strict=True)(data(4, 8))
+    assert scaled.requires_grad and not features.requires_grad
+
+
+def weighted_without_gradients(logits, _hidden):
+    with torch.no_grad():
+        weights = logits.exp()
+    return (weights * logits).mean()
+
+
+def shifted_before_a_write(logits, hidden):
+    shift = hidden.clone()
+    result = logits + shift
+    shift.add_(1)
+    return result * shift
+
+
+class WithHead(Stack):
+    def __init__(self, score):
+        super().__init__(lambda model, x: score(model.head(x := plain(model, x)), x))
+        self.head = nn.Linear(8, 8)
+
+    def get_output_embeddings(self):
+        return self.head
+
+
+@pytest.mark.parametrize("score", [weighted_without_gradients, shifted_before_a_write])
+def test_code_on_the_logits_keeps_its_mode_and_its_order(score):
+    assert reasons(trained_beside_eager(WithHead(score).to(DEVICE)))
+
+
+def test_logits_that_are_returned_are_those_that_were_scored():
+    labels = torch.zeros(4, dtype=torch.long, device=DEVICE)
+
+    def score(logits, _hidden):
+        logits = nn.functional.dropout(logits, 0.5)
+        return nn.functional.cross_entropy(logits, labels), logits
+
+    loss, logits = distfuse.jit(WithHead(score).to(DEVICE), strict=True)(data(4, 8))
+    torch.testing.assert_close(loss, nn.functional.cross_entropy(logits, labels))

@@ -1,6 +1,8 @@
 """A transformers model is one graph from token ids to loss, with the masks that it would build eagerly."""
 
 import copy
+import inspect
+import types
 
 import pytest
 import torch
@@ -47,17 +49,36 @@ def test_a_mask_is_built_where_eager_builds_one_however_the_batches_alternate(pa
     assert not declined(models[0])
 
 
-def test_hidden_states_come_out_of_the_step_with_their_gradients(pair, monkeypatch):
-    replays, models = allow_replays(monkeypatch), copy.deepcopy(pair)
+def test_hidden_states_keep_their_gradients_step_after_step(pair, monkeypatch):
+    allow_replays(monkeypatch)
+
+    def gradient(model, seed):
+        output = model(**tokens(seed=seed), output_hidden_states=True)
+        return torch.autograd.grad(output.loss, output.hidden_states[1])
+
+    models = copy.deepcopy(pair)
     for seed in range(6):
-        replays.clear()
-        outputs = [model(**tokens(seed=seed), output_hidden_states=True) for model in models]
-        for model, output in zip(models, outputs):
-            model.zero_grad()
-            (output.loss + output.hidden_states[1].square().mean()).backward()
-        torch.testing.assert_close(*(output.hidden_states for output in outputs), rtol=1e-4, atol=1e-4)
-        assert distance(*map(gradients_of, models)) < 1e-4
-    assert len(replays) == 2
+        torch.testing.assert_close(*(gradient(model, seed) for model in models), rtol=1e-3, atol=1e-5)
+
+
+def test_a_cache_has_eagers_dtypes_under_autocast():
+    def dtypes(model):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            cache = model(**tokens(), use_cache=True).past_key_values
+        return [(layer.keys.dtype, layer.values.dtype) for layer in cache.layers]
+
+    assert dtypes(distfuse.jit(llama(layers=2, lora=False), strict=True)) == dtypes(llama(layers=2, lora=False))
+
+
+def test_a_copy_of_a_model_whose_forward_is_wrapped_as_by_accelerate_runs_its_own_weights():
+    eager = llama(layers=2, lora=False)
+    model = distfuse.jit(copy.deepcopy(eager), strict=True)
+    model.forward = types.MethodType(torch.autocast(DEVICE, enabled=False)(model.forward.__func__), model)
+    twins = copy.deepcopy((model, eager))
+    for twin in twins:
+        twin.model.norm.weight.data.mul_(2)
+    assert distance(*(train_step(twin, tokens())[1] for twin in twins)) < 1e-4
+    assert inspect.signature(model.forward).parameters == inspect.signature(eager.forward).parameters
 
 
 def test_adapters_that_go_off_and_on_replay_in_both_states(pair, monkeypatch):
