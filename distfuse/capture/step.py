@@ -28,7 +28,7 @@ from distfuse.capture.region import Region, intercepted
 from distfuse.capture.replay import Replayer
 from distfuse.capture.step_graph import WRITES, Declined, Invoke, Part, StepGraph, split
 from distfuse.compile.errors import CompileError
-from distfuse.compile.runtime.cuda_graph import is_on_default_stream
+from distfuse.compile.runtime.cuda_graph import is_on_default_stream, waits_for_labels
 from distfuse.internals import dynamo_api
 from distfuse.internals.torch_api import stand_in, tree_leaves, tree_map
 
@@ -48,7 +48,7 @@ class Block(Protocol):
 
 class _Local(threading.local):
     bindings: Bindings | None = None
-    tracing = False
+    tracing: StepRegion | None = None
 
 
 _local = _Local()
@@ -57,7 +57,15 @@ _local = _Local()
 @torch.compiler.assume_constant_result
 def is_tracing_step() -> bool:
     """For code that Dynamo is tracing. It needs no guard, since a step's graphs serve nothing else."""
-    return _local.tracing
+    return _local.tracing is not None
+
+
+@torch.compiler.assume_constant_result
+def change_that_blocks_would_miss() -> str:
+    """While a step is traced. Dynamo makes the code's changes to Python objects only once its graph has run."""
+    assert _local.tracing is not None
+    changed = dynamo_api.changed_objects(_local.tracing.excused)
+    return f"it changes {changed[0]} before a block, which might read that" if changed else ""
 
 
 class StepRegion(Region):
@@ -67,7 +75,8 @@ class StepRegion(Region):
     most_graphs = 12  # The slower tier is little worse than compiling on and on.
 
     def __init__(self, function: Callable[..., Any], name: str, log: CompileLog, excused: Excuse) -> None:
-        super().__init__(function, name, log, _StepBackend(log, name, excused=excused), evaluates=True)
+        super().__init__(function, name, log, _StepBackend(log, name), evaluates=True)
+        self.excused = excused
 
     def run(self, bindings: Bindings, /, *args: Any, **kwargs: Any) -> Any:
         before, _local.bindings = _local.bindings, bindings
@@ -77,11 +86,11 @@ class StepRegion(Region):
             _local.bindings = before
 
     def _convert(self, code: types.CodeType, convert: Callable[[], Any]) -> Any:
-        _local.tracing = True
+        _local.tracing = self
         try:
             return super()._convert(code, convert)
         finally:
-            _local.tracing = False
+            _local.tracing = None
 
     def _give_up(self, reason: str, source: str = "", cause: Exception | None = None) -> None:
         raise Declined(reason + f" ({source})" * bool(source))
@@ -90,8 +99,8 @@ class StepRegion(Region):
 class _StepBackend(Backend):
     def __call__(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Callable[..., Sequence[Any]]:
         self.graphs_received += 1
-        if changed := dynamo_api.changed_objects(self.excused):  # Dynamo would change them only after the blocks ran.
-            raise Declined(f"it changes {changed[0]}, which its blocks might read")
+        if dynamo_api.hooks_tensors():
+            raise Declined("it puts a hook on a tensor")
         graph = split(module)
         given = dict(zip((node.name for node in module.graph.find_nodes(op="placeholder")), arguments))
         log = CompileLog(strict=True)
@@ -318,11 +327,12 @@ class _Bound:
                 groups[step.graph.first_use.get(n, 0)].append(position)
         sizes = [position for position, n in enumerate(step.used) if not isinstance(args[n], Tensor)]
         runs = [(calls[n].graph, calls[n].sizes) if n in blocks else calls[n] for n in sorted(calls)]
-        function = _without_guards(step, len(args), {n: calls[n] for n in blocks}, list(held))
-        self._used, self.replayer = (
-            picker(step.used),
-            Replayer(function, lambda _: runs, runs[0][0].device, sizes, groups, warm=True),
-        )
+        front, self._back, self._step = step.graph.body, None, step
+        if len(runs) - 1 not in blocks and waits_for_labels(runs[-1][0].forward.plan, runs[-1][1]):
+            (front, self._back), runs = step.graph.cut_before_last_piece(), runs[:-1]
+        function = _without_guards(step, front, len(args), {n: calls[n] for n in blocks}, list(held))
+        self.replayer = Replayer(function, lambda _: runs, runs[0][0].device, sizes, groups, warm=True)
+        self._used = picker(step.used)
 
     def drop(self) -> None:
         self.accumulators = []
@@ -335,10 +345,15 @@ class _Bound:
 
     def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
         self.misses, self.runs, self.streak = 0, self.runs + 1, self.streak + 1
-        return self.replayer(*self._used(args), *self._weights)
+        results = self.replayer(*self._used(args), *self._weights)
+        if self._back is None:
+            return results
+        return self._back.forward(lambda number, *given: self._step.call_part(number, given), *args, *results)
 
 
-def _without_guards(step: _Step, count: int, calls: dict[int, _Call], weights: list[int]) -> Callable[..., Any]:
+def _without_guards(
+    step: _Step, body: fx.GraphModule, count: int, calls: dict[int, _Call], weights: list[int]
+) -> Callable[..., Any]:
     positions = {identity: n for n, identity in enumerate(weights, len(step.used))}
     sources = {n: [positions.get(id(x)) for x in call.own] for n, call in calls.items()}
 
@@ -350,7 +365,7 @@ def _without_guards(step: _Step, count: int, calls: dict[int, _Call], weights: l
             outputs = call.graph(*map(values.__getitem__, call.picks))
             return [outputs[n] for n in call.taken]
 
-        return step.graph.body.forward(run, *map(dict(zip(step.used, flat)).get, range(count)))
+        return body.forward(run, *map(dict(zip(step.used, flat)).get, range(count)))
 
     return function
 

@@ -84,6 +84,15 @@ class StepGraph:
     pieces: Sequence[Part | Invoke]
     first_use: dict[int, int]
 
+    def cut_before_last_piece(self) -> tuple[fx.GraphModule, fx.GraphModule]:
+        """The body in two. The second half takes the body's own arguments, and then the results of the first."""
+        graph = self.body.graph
+        given, code = graph.find_nodes(op="placeholder"), [x for x in graph.nodes if x.op.startswith("call_")]
+        cut = code.index(graph.find_nodes(op="call_function", target=operator.call)[-1])
+        results: Any = graph.output_node().args[0]
+        back, crossing = _extract(self.body, code[cut:], results, list(given))
+        return _extract(self.body, code[:cut], crossing[len(given) :], list(given))[0], back
+
 
 def split(captured: fx.GraphModule) -> StepGraph:
     module = _with_checkpoints_inlined(captured)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from distfuse.capture.heads import LazyHead
-from distfuse.capture.step import is_tracing_step
+from distfuse.capture.step import change_that_blocks_would_miss, is_tracing_step
 from distfuse.capture.step_graph import Declined, head, invoke
 from distfuse.hf.blocks import CHECKPOINT, checkpoints_itself, collects_from_inside, is_checkpointing
 from distfuse.hf.kv_cache import WithoutCache, blank_place, is_cache, left_in
@@ -128,6 +128,8 @@ class BlockForward(CompiledForward):
     def in_step(self, args: Any, kwargs: Any) -> Any:
         if not args or not isinstance(args[0], Tensor):
             refuse("a block's first argument is no tensor")
+        if change := change_that_blocks_would_miss():
+            refuse(change)
         if collects_from_inside():
             refuse("attentions or router logits are collected from inside the blocks")
         recompute = self.checkpoints_itself and is_checkpointing(self.module)

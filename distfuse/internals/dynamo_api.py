@@ -176,7 +176,7 @@ def dynamo_skips(function: Any) -> bool:
 
 
 def changed_objects(excused: Callable[[Any, Any], bool], restoring_counts: bool = True) -> list[str]:
-    """Inside a backend: the Python objects that running the captured code changes, beside its own `**kwargs`.
+    """While Dynamo traces: the Python objects that the code has changed so far, beside its own `**kwargs`.
 
     `excused` is asked about each object, with the names of the attributes that are set on it.
     """
@@ -201,7 +201,12 @@ def changed_objects(excused: Callable[[Any, Any], bool], restoring_counts: bool 
 
     things = [x for x in effects.id_to_variable.values() if effects.is_modified(x) and not is_harmless(x)]
     names = [x.source.name if x.source else "an object" for x in things if "Existing" in type(x.mutation_type).__name__]
-    return names + ["a tensor's hooks"] * bool(effects.tensor_hooks or effects.save_for_backward)
+    return names + ["a tensor's hooks"] * hooks_tensors()
+
+
+def hooks_tensors() -> bool:
+    effects = InstructionTranslator.current_tx().output.side_effects
+    return bool(effects.tensor_hooks or effects.save_for_backward)
 
 
 def _value_of(frame: Any, variable: Any) -> Any:

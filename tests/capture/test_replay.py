@@ -267,10 +267,10 @@ def test_a_small_plan_does_not_copy_a_large_argument_to_replay(rows, replayed, r
     "change",
     [
         lambda patch: patch.setenv("DISTFUSE_CUDA_GRAPHS", "0"),
-        lambda patch: patch.setattr(cuda_graph, "WORTH_A_SYNC", 0),
+        lambda patch: patch.setattr(cuda_graph, "MOST_FLOPS_PER_STEP", 0),
         lambda patch: patch.setattr(cuda_graph, "MOST_BYTES_PER_STEP", 0),
     ],
-    ids=["turned off", "a large head", "large steps"],
+    ids=["turned off", "large products", "large tensors"],
 )
 def test_a_step_is_launched_where_a_cuda_graph_is_unwanted(change, compiled, replays, monkeypatch):
     change(monkeypatch)
@@ -278,6 +278,16 @@ def test_a_step_is_launched_where_a_cuda_graph_is_unwanted(change, compiled, rep
     for seed in range(6):
         assert_same_step(models, seed)
     assert not replays
+
+
+def test_a_head_that_skips_ignored_tokens_is_launched_after_the_replay(compiled, replays, monkeypatch):
+    monkeypatch.setattr(cuda_graph, "WORTH_A_SYNC", 0)
+    models, captured = (llama(), copy.deepcopy(compiled)), set()
+    monkeypatch.setattr(cuda_graph, "WRAPPERS", [lambda runs, launch: (captured.update(x for x, _ in runs), launch())])
+    warm(models[1], replays)
+    assert_same_step(models)
+    assert len(replays) == 2 and not any("linear_cross_entropy" in x.plan.launcher for x in captured)
+    torch.testing.assert_close(*(model(**tokens()).logits + 0 for model in models), rtol=1e-4, atol=1e-4)
 
 
 def test_a_thread_launches_a_plan_before_it_captures_it(captures, monkeypatch):

@@ -90,6 +90,12 @@ def indexing(model, x):
     return x
 
 
+def noting_afterwards(model, x):
+    x = plain(model, x)
+    model.last = x.detach()
+    return x
+
+
 def remembering(model, x):
     x = model.blocks[0](x)
     model.memory[:] = x
@@ -146,7 +152,7 @@ def trained_beside_eager(eager):
     return compiled
 
 
-@pytest.mark.parametrize("loop", [plain, with_skips, with_a_block_twice, checkpointed])
+@pytest.mark.parametrize("loop", [plain, with_skips, with_a_block_twice, checkpointed, noting_afterwards])
 def test_a_loop_and_the_code_around_it_replay_as_one_graph(loop, monkeypatch):
     replays = allow_replays(monkeypatch)
     compiled = trained_beside_eager(Stack(loop).to(DEVICE))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import math
 import operator
 import os
 import threading
@@ -26,12 +25,13 @@ from distfuse.internals.torch_api import on_device, raw_stream, without_autocast
 
 REPLAYED_EXECUTORS = ("triton",)
 FEWEST_STEPS = 6
-MOST_BYTES_PER_STEP = 20 * 2**20  # A CUDA graph keeps all that it allocates, and large steps hide their launches.
+# Either takes an H100 about as long as a slow host takes for a launch. A CUDA graph keeps all that it allocates.
+MOST_BYTES_PER_STEP, MOST_FLOPS_PER_STEP = 20 * 2**20, 16 * 10**9
 # Beside views and pointwise ops, the calls that neither wait for the GPU nor talk to other ranks.
 CAPTURABLE_CALLS = frozenset(
     [
         *("randint", "rand", "randn", "rand_like", "sort", "topk", "cumsum", "searchsorted", "histc"),
-        *("embedding_dense_backward", "polar", "_to_copy"),
+        *("embedding_dense_backward", "convolution", "convolution_backward", "polar", "_to_copy"),
     ]
 )
 
@@ -59,33 +59,38 @@ def _is_capturable(target: object) -> bool:
 
 
 def is_worth_capturing(runs: Sequence[Run], copied_bytes: int) -> bool:
-    """Whether launching these takes the host longer than their kernels take the GPU."""
-    plans = [executable.plan for executable, _ in runs]
-    steps = sum(len(plan.schedule.steps) for plan in plans)
-    allocated = sum(_allocated_bytes(executable.plan, sizes) for executable, sizes in runs)
-    enough = steps >= FEWEST_STEPS or any(map(_heads, plans))  # A head with its loss is one step, but several launches.
-    return enough and max(allocated, copied_bytes) <= MOST_BYTES_PER_STEP * steps
+    """Whether launching these may take the host longer than their kernels take the GPU."""
+    plans = [(executable.plan, sizes) for executable, sizes in runs]
+    steps = sum(len(plan.schedule.steps) for plan, _ in plans)
+    allocated, flops = map(sum, zip(*(_work(*each) for each in plans)))
+    # A head with its loss is one step, but several launches.
+    enough = steps >= FEWEST_STEPS or any(_heads(plan) for plan, _ in plans)
+    small = max(allocated, copied_bytes) <= MOST_BYTES_PER_STEP * steps and flops <= MOST_FLOPS_PER_STEP * steps
+    return enough and small and not any(waits_for_labels(*each) for each in plans)
+
+
+def waits_for_labels(plan: Plan, sizes: Sequence[int]) -> bool:
+    """A large head skips ignored tokens, which a CUDA graph cannot."""
+    shapes = ((hidden.shape[0], *weight.shape) for hidden, weight, *_ in _heads(plan))
+    return any(_count(plan, sizes, shape) >= WORTH_A_SYNC for shape in shapes)
 
 
 def _heads(plan: Plan) -> list[Sequence[Value]]:
     return [value.args for value in plan.schedule.graph.values if value.op == "linear_cross_entropy"]
 
 
-def _allocated_bytes(plan: Plan, sizes: Sequence[int]) -> float:
-    """Infinite with a head that skips ignored tokens, which a CUDA graph cannot."""
-    schedule = plan.schedule
-    bound = dict(zip(schedule.graph.symbols, sizes))
+def _count(plan: Plan, sizes: Sequence[int], shape: Sequence[Extent]) -> int:
+    return evaluate(plan.schedule.resolve(product(shape)), dict(zip(plan.schedule.graph.symbols, sizes)))
 
-    def count(shape: Sequence[Extent]) -> int:
-        return evaluate(schedule.resolve(product(shape)), bound)
 
-    if any(count((hidden.shape[0], *weight.shape)) >= WORTH_A_SYNC for hidden, weight, *_ in _heads(plan)):
-        return math.inf
-    written = [
-        value for step in schedule.steps if isinstance(step, tuple) for fusion in step for value in fusion.written
-    ]
-    called = [value for value in schedule.graph.values if value.op in ("matmul", "item")]
-    return sum(count(value.shape) * value.dtype.itemsize for value in written + called)
+def _work(plan: Plan, sizes: Sequence[int]) -> tuple[int, int]:
+    """The bytes that it allocates, and the FLOPs of its matrix products."""
+    steps, values = plan.schedule.steps, plan.schedule.graph.values
+    written = [value for step in steps if isinstance(step, tuple) for fusion in step for value in fusion.written]
+    written += [value for value in values if value.op in ("matmul", "item")]
+    products = [(*value.shape, value.args[0].shape[-1]) for value in values if value.op == "matmul"]
+    allocated = sum(_count(plan, sizes, value.shape) * value.dtype.itemsize for value in written)
+    return allocated, sum(2 * _count(plan, sizes, shape) for shape in products)
 
 
 def has_memory_to_spare(device: torch.device) -> bool:
