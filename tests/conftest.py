@@ -33,6 +33,14 @@ def kernels(monkeypatch):
     monkeypatch.setenv("DISTFUSE_EXECUTOR", "triton" if torch.cuda.is_available() else "interpreter")
 
 
+@pytest.fixture
+def no_collector():
+    """What is in a reference cycle stays alive."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 def pytest_addoption(parser):
     parser.addoption("--only-mpi", action="store_true", help="run the tests marked mpi, and only those")
     parser.addoption("--long", action="store_true", help="run the tests marked long too")

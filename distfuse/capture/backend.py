@@ -176,8 +176,8 @@ class Backend:
         return Captured(function, compiled[0], is_plain=plain)
 
     def guard_failed(self, reason: str) -> None:
-        # Dynamo reports on every graph that it has, and the newest tells most.
-        self.why = self.why or reason.splitlines()[0].partition(": ")[2].partition("  #")[0].strip()
+        # Dynamo reports on every graph that it has, and the newest, which comes last, tells most.
+        self.why = reason.splitlines()[0].partition(": ")[2].partition("  #")[0].strip()
 
     def _give_up(self, reason: str) -> None:
         self.log.give_up(self.region, reason)

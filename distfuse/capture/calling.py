@@ -183,20 +183,17 @@ class CompiledGraph:
             base = view_base(args[position])
             with torch.set_grad_enabled(tracked and not (base.is_leaf and base.requires_grad)):
                 args[position].copy_(computed[result])
+        return [self._finished(result, args, computed, sizes) for result in convention.results[convention.returned]]
 
-        def finished(result: Any) -> Any:
-            if isinstance(result, Viewed):
-                base = (
-                    args[result.alias.base]
-                    if result.alias.of_argument
-                    else finished(convention.results[result.alias.base])
-                )
-                return self._view(base, result, sizes)
-            if isinstance(result, Computed):
-                return computed[result]
-            return evaluate(result, self._bound(sizes)) if isinstance(result, Polynomial) else result
-
-        return [finished(result) for result in convention.results[convention.returned]]
+    def _finished(self, result: Any, args: Sequence[Any], computed: dict[Computed, Tensor], sizes: list[int]) -> Any:
+        if isinstance(result, Viewed):
+            if result.alias.of_argument:
+                return self._view(args[result.alias.base], result, sizes)
+            base = self._finished(self.convention.results[result.alias.base], args, computed, sizes)
+            return self._view(base, result, sizes)
+        if isinstance(result, Computed):
+            return computed[result]
+        return evaluate(result, self._bound(sizes)) if isinstance(result, Polynomial) else result
 
     def _view(self, base: Tensor, viewed: Viewed, sizes: Sequence[int]) -> Tensor:
         if viewed.alias.replay:

@@ -153,22 +153,22 @@ class BlockForward(CompiledForward):
 
     def call_in_step(self, args: Any, kwargs: Any, recompute: bool, cached: bool) -> Sequence[Any]:
         place = blank_place(self.cache.number(self.module)) if cached else None
-
-        def real(x: Any) -> Any:
-            """FX has its own kinds of lists and dictionaries, which would cost the block a graph."""
-            if isinstance(x, dict):
-                return {name: real(part) for name, part in x.items()}
-            if isinstance(x, list) or type(x) is tuple:
-                return (tuple if type(x) is tuple else list)(map(real, x))
-            return place if type(x) is str and x == _CACHE else x
-
         with temporarily(
             self.module, **{"gradient_checkpointing": False} if self.checkpoints_itself and recompute else {}
         ):
-            result = self.run(real(args), real(kwargs))
+            result = self.run(*_real((args, kwargs), place))
         if cached and not left_in(place):
             raise Declined(f"{type(self.module).__name__} leaves nothing in its key-value cache")
         return (result, *left_in(place)) if cached else (result,)
+
+
+def _real(x: Any, cache: Any) -> Any:
+    """FX has its own kinds of lists and dictionaries, which would cost the block a graph."""
+    if isinstance(x, dict):
+        return {name: _real(part, cache) for name, part in x.items()}
+    if isinstance(x, list) or type(x) is tuple:
+        return (tuple if type(x) is tuple else list)(_real(part, cache) for part in x)
+    return cache if type(x) is str and x == _CACHE else x
 
 
 def _call_own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,19 +14,23 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch import fx
-from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_frame
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, _set_lru_cache, set_eval_frame
 from torch._dynamo import convert_frame, exc, guards, trace_rules
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.source import TensorPropertySource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, ConstDictVariable
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import LoggingLoggerVariable
 from torch.fx.experimental import _config as shapes_config
+
+from distfuse.internals.loops_api import Forecast
 
 __all__ = ["set_eval_frame"]
 
 MOST_CAPTURED_OPS = 50_000
+_OPS_BETWEEN_FORECASTS = 500
 DYNAMO_SETTINGS = {
     # We count each region's graphs ourselves.
     "recompile_limit": 2**30,
@@ -38,6 +42,8 @@ DYNAMO_SETTINGS = {
     # Blocks are small enough for DDP to overlap its buckets with, as they are.
     "optimize_ddp": False,
     "suppress_errors": False,
+    # It would collect while its own objects are alive, and so move them to the oldest generation.
+    "run_gc_after_compile": False,
 }
 
 
@@ -62,19 +68,25 @@ class _Callback:
         hooks = Hooks(guard_fail_fn=lambda failure: events.guard_failed(failure.reason))
         converter = convert_frame.convert_frame(backend, hooks)
         inner = convert_frame.convert_frame_assert(backend, one_graph=one_graph)
-        converter._inner_convert = _Converter(inner, events)  # type: ignore[assignment]
+        self._converter = converter._inner_convert = _Converter(inner, events)  # type: ignore[assignment]
         # Dynamo follows this attribute to the backend, which keys the graphs that it keeps for a code object.
         self._torchdynamo_orig_backend = convert_frame.catch_errors_wrapper(converter, hooks)
 
     def __call__(self, *frame: Any) -> Any:
         # Sizes that are equal by chance must not become one symbol.
         with torch._dynamo.config.patch(DYNAMO_SETTINGS), shapes_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-            return self._torchdynamo_orig_backend(*frame)
+            try:
+                return self._torchdynamo_orig_backend(*frame)
+            finally:
+                # Dynamo's objects hold the call's arguments in cycles: a key-value cache, say, and its autograd graph.
+                if self._converter.left_garbage:
+                    self._converter.left_garbage = False
+                    gc.collect(1)
 
 
 class _Converter:
     def __init__(self, convert: Any, events: FrameEvents) -> None:
-        self._convert, self._events = convert, events
+        self._convert, self._events, self.left_garbage = convert, events, False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._convert, name)
@@ -84,7 +96,7 @@ class _Converter:
         return converted or convert_frame.ConvertFrameReturn(apply_to_code=False)
 
     def _capture(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        varying = self._events.varying(frame.f_code, frame.f_locals)
+        varying, self.left_garbage = self._events.varying(frame.f_code, frame.f_locals), True
         try:
             with (
                 _without_asides(),
@@ -92,6 +104,7 @@ class _Converter:
                 _with_any_sizes(varying),
                 _within_the_limit(),
                 _logging_once(),
+                _reading_floats_at_the_top(),
             ):
                 return self._convert(frame, *args, **kwargs)
         except exc.BackendCompilerFailed as error:
@@ -108,7 +121,7 @@ class _Converter:
 def _without_asides() -> Iterator[None]:
     """Python's search for garbage, and Dynamo's timing of its guards for a log, take a tenth of a capture."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000), 2**30)  # Nothing gets old meanwhile.
     try:
         with mock.patch.object(guards, "profile_guard_manager", lambda *_: 0.0, create=True):
             yield
@@ -134,6 +147,21 @@ def _logging_once() -> Any:
     return mock.patch.object(LoggingLoggerVariable, "call_method", log_now)
 
 
+def _reading_floats_at_the_top() -> Any:
+    """Dynamo reads a varying float in the first subgraph that uses it, such as a checkpoint, and reuses it outside."""
+    wrap = VariableBuilder.wrap_symfloat
+
+    def wrap_at_the_top(builder: Any, value: float) -> Any:
+        output = builder.tx.output
+        output.tracers.append(output.root_tracer)
+        try:
+            return wrap(builder, value)
+        finally:
+            output.tracers.pop()
+
+    return mock.patch.object(VariableBuilder, "wrap_symfloat", wrap_at_the_top)
+
+
 def _with_any_sizes(names: list[str]) -> Any:
     patterns = [torch.compiler.config.dynamic_sources, *(f"{re.escape(name)}$" for name in names)]
     return torch.compiler.config.patch(dynamic_sources=",".join(patterns))  # type: ignore[attr-defined]
@@ -145,11 +173,14 @@ class _TooLarge(BaseException):
 
 @contextlib.contextmanager
 def _within_the_limit() -> Iterator[None]:
-    """Ends a capture as soon as its graph is too large, however long the function would go on."""
-    create_node = SubgraphTracer.create_node
+    """Ends a capture as soon as its graph is too large, or a loop is on its way to make it so."""
+    create_node, forecast = SubgraphTracer.create_node, Forecast()
 
     def counted(tracer: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(tracer.graph.nodes) >= MOST_CAPTURED_OPS:
+        ops = len(tracer.graph.nodes)
+        if ops and ops % _OPS_BETWEEN_FORECASTS == 0:
+            ops = forecast.ops_at_the_end(tracer.output_graph.current_tx, ops)
+        if ops >= MOST_CAPTURED_OPS:
             raise _TooLarge
         return create_node(tracer, *args, **kwargs)
 
@@ -168,6 +199,9 @@ def frame_callback(backend: Callable[..., Any], events: FrameEvents, one_graph: 
     """What to give `set_eval_frame` to have frames captured for `backend`."""
     torch._dynamo.optimize("eager")(lambda: None)  # Applies Dynamo's one-time patches.
     torch._dynamo.mutation_guard.install_generation_tagging_init()
+    # A call gets the oldest graph that fits. Activation checkpointing must get the same one again in backward, even if
+    # a more general one has been captured since.
+    _set_lru_cache(False)
     return _Callback(backend, events, one_graph)
 
 

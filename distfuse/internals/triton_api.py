@@ -60,9 +60,9 @@ def lower(
     """
     target = GPUTarget("cuda", arch, 32)
     backend = make_backend(target)
-    # Without `debug`, Triton drops `device_assert`.
+    # Without `debug`, Triton drops `device_assert`. Its default for fusing multiplies and adds depends on the release.
     options = backend.parse_options(
-        {"num_warps": warps, "num_stages": stages, "sanitize_overflow": False, "debug": True}
+        {"num_warps": warps, "num_stages": stages, "sanitize_overflow": False, "debug": True, "enable_fp_fusion": True}
     )
     signature = {name: types.get(name, "constexpr") for name in function.arg_names}
     hints = {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}

@@ -1,6 +1,8 @@
 """What a caller can observe of a compiled function is what eager PyTorch would show."""
 
 import warnings
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import distfuse
 from distfuse.capture import region
+from distfuse.capture.calling import CompiledGraph
 from tests.support import DEVICE, assert_as_eager, data, leaf
 
 
@@ -261,3 +264,33 @@ def test_misuse_is_named(monkeypatch):
     monkeypatch.setenv("DISTFUSE_EXECUTOR", "fast")
     with pytest.raises(ValueError, match="set it to one of"):
         distfuse.jit(torch.sin)(data(2))
+
+
+def test_a_checkpoint_recomputes_with_the_graph_that_its_forward_ran():
+    def function(x, w):
+        return (x @ w).sin() if len(x) < 12 else x @ w
+
+    def gradient(function):
+        inputs = [torch.linspace(0, 1, 4 * n, device=w.device).view(n, 4) for n in (9, 10, 13, 9)]
+        return torch.autograd.grad(sum(checkpoint(function, x, w, use_reentrant=False).sum() for x in inputs), w)
+
+    w, compiled = leaf(4, 4), distfuse.jit(function, strict=True)
+    with mock.patch.object(CompiledGraph, "run_forward", autospec=True, side_effect=CompiledGraph.run_forward) as run:
+        torch.testing.assert_close(gradient(compiled), gradient(function))
+    graphs = [call.args[0] for call in run.call_args_list]
+    assert graphs[:4] == graphs[:3:-1]
+
+
+def test_a_varying_float_may_be_used_first_inside_a_checkpoint_and_then_outside():
+    def function(x, scale):
+        inner = checkpoint(lambda y: (y * scale).sin(), x, use_reentrant=False)
+        return checkpoint(lambda y: y.cos() + scale, inner * scale, use_reentrant=False)
+
+    assert_as_eager(function, *(lambda scale=scale: (leaf(3), scale) for scale in (0.5, 0.7, 0.9)))
+
+
+def test_a_call_that_returns_a_view_leaves_its_tensors_in_no_cycle(no_collector):
+    compiled = distfuse.jit(lambda x: (x.sin(), x[1:]), strict=True)
+    for _ in range(2):
+        result = weakref.ref(compiled(leaf(3))[0])
+        assert result() is None

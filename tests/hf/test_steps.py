@@ -3,6 +3,7 @@
 import copy
 import inspect
 import types
+import weakref
 
 import pytest
 import torch
@@ -111,18 +112,31 @@ def test_preference_tuning_with_evaluation_and_checkpointing_takes_few_graphs():
     assert distfuse.explain(model).compilations == 9 and not declined(model)
 
 
-def test_two_lengths_in_one_backward_pass_with_checkpointing():
+def fully_trained(tier):
     models = [llama(layers=2, lora=False) for _ in range(2)]
-    for model in (distfuse.jit(models[0], strict=True), models[1]):
+    if tier == "blocks":
+        models[0].model.layers[0].register_forward_hook(lambda *_: None)
+    return distfuse.jit(models[0], strict=True), models[1]
+
+
+@pytest.mark.parametrize("tier", ["step", "blocks"])
+def test_two_lengths_in_one_backward_pass_with_checkpointing(tier):
+    models = fully_trained(tier)
+    for model in models:
         model.gradient_checkpointing_enable()
         sum(model(**tokens(length=length)).loss for length in (9, 13)).backward()
     assert distance(*map(gradients_of, models)) < 1e-4
 
 
-def test_the_vocabulary_may_grow_after_a_step():
-    models = distfuse.jit(llama(layers=2, lora=False), strict=True), llama(layers=2, lora=False)
+@pytest.mark.parametrize("tier", ["step", "blocks"])
+def test_a_step_frees_its_cache_and_autograd_graph_so_the_vocabulary_may_grow(tier, no_collector):
+    models, batch = fully_trained(tier), tokens() | {"use_cache": True}
     for model in models:
-        train_step(model, tokens())
+        output = model(**batch)
+        output.loss.backward()
+        keys = weakref.ref(output.past_key_values.layers[0].keys)
+        del output
+        assert keys() is None
         torch.manual_seed(0)
         model.resize_token_embeddings(140, mean_resizing=False)
-    assert distance(*(train_step(model, tokens())[1] for model in models)) < 1e-4
+    assert distance(*(train_step(model, batch)[1] for model in models)) < 1e-4

@@ -45,6 +45,42 @@ def test_a_capture_ends_at_the_limit_and_is_not_tried_again(monkeypatch):
     assert distfuse.explain(compiled).compilations == 0
 
 
+def nested(x, length):
+    for _ in range(length // 100):
+        x = chain(x, 100)
+    return x
+
+
+def zipped(x, length):
+    for _, scale in zip(range(length), [2] * length):
+        x = x * scale
+    return x
+
+
+@pytest.mark.parametrize("function", [chain, nested, zipped])
+def test_a_loop_that_will_pass_the_limit_is_refused_long_before(function, monkeypatch):
+    monkeypatch.setattr(dynamo_api, "MOST_CAPTURED_OPS", 1000)
+    monkeypatch.setattr(dynamo_api, "_OPS_BETWEEN_FORECASTS", 50)
+    sizes, create = [], torch.fx.Graph.create_node
+    monkeypatch.setattr(torch.fx.Graph, "create_node", lambda *a, **k: sizes.append(len(a[0].nodes)) or create(*a, **k))
+    with pytest.raises(distfuse.CompileError, match="more ops than the limit"):
+        distfuse.jit(function, strict=True)(data(3), 2000)
+    assert 0 < max(sizes) <= 300
+
+
+def test_a_loop_that_ends_within_the_limit_is_compiled(monkeypatch):
+    def breaking(x):
+        for turn in range(10**6):
+            if turn == 20:
+                break
+            x = x.sin()
+        return chain(x, 25)
+
+    monkeypatch.setattr(dynamo_api, "MOST_CAPTURED_OPS", 50)
+    monkeypatch.setattr(dynamo_api, "_OPS_BETWEEN_FORECASTS", 4)
+    assert_as_eager(breaking, lambda: (data(3),))
+
+
 def test_too_many_ops_from_torch_compile_are_refused_before_they_are_traced(monkeypatch):
     monkeypatch.setattr(dynamo_api, "MOST_CAPTURED_OPS", 20)
     monkeypatch.setattr("distfuse.capture.backend.TORCH_COMPILE_LOG", CompileLog())
