@@ -17,6 +17,13 @@ OLDEST_FILES := tests/capture/patterns tests/capture/test_semantics.py \
 # `make test-long` runs these files whole.
 OLDEST_TESTS ?= $(OLDEST_FILES) -k "not (static or reentrant or reference or declining or near_miss or full_size \
 	or program_agrees or machine_code or reading_gives)"
+# The newest that pyproject.toml admits. `make test` leaves them out, as they take another 5 GB.
+NEWEST_VENV := .venv-newest
+NEWEST_BIN := $(CURDIR)/$(NEWEST_VENV)/bin
+NEWEST := torch==2.16.0 triton==3.9.0
+NEWEST_PYTHON ?= $(PYTHON)
+NEWEST_TESTS ?= $(addprefix tests/capture/test_,step.py guard.py replay.py semantics.py) tests/hf/test_steps.py \
+	tests/compile/test_generated.py tests/kernels
 
 # With `PYTHON=python`, `make test-gpu` and `make bench` use that interpreter as it is, and install nothing.
 ifeq ($(origin PYTHON),command line)
@@ -57,7 +64,7 @@ RANKS ?= 2
 THREADS = $(shell echo $$(( $$(nproc) > $(RANKS) ? $$(nproc) / $(RANKS) : 1 )))
 DEMO_FLAGS ?=
 
-.PHONY: demo bench test test-long setup lint types test-one-rank test-ranks test-oldest test-gpu test-gpu-one-rank test-gpu-ranks
+.PHONY: demo bench test test-long setup lint types test-one-rank test-ranks test-oldest test-newest test-gpu test-gpu-one-rank test-gpu-ranks
 
 demo: $(READY)
 	rm -rf out/demo
@@ -100,6 +107,9 @@ test-ranks: $(READY)
 test-oldest: $(OLDEST_VENV)/.ready
 	PATH="$(OLDEST_BIN):$$PATH" OMP_NUM_THREADS=1 "$(OLDEST_BIN)/pytest" $(OLDEST_TESTS)
 
+test-newest: $(NEWEST_VENV)/.ready
+	PATH="$(NEWEST_BIN):$$PATH" OMP_NUM_THREADS=1 "$(NEWEST_BIN)/pytest" $(NEWEST_TESTS)
+
 test-gpu: $(GPU_READY)
 	$(MAKE) -j2 --keep-going --output-sync test-gpu-one-rank test-gpu-ranks
 
@@ -122,4 +132,11 @@ $(OLDEST_VENV)/.ready: pyproject.toml | $(READY)
 	"$(OLDEST_BIN)/python" -m pip install --quiet uv
 	"$(OLDEST_BIN)/uv" pip install --quiet --python "$(OLDEST_BIN)/python" $(OLDEST) --editable ".[train]" \
 		pytest pytest-xdist hypothesis expecttest
+	touch $@
+
+$(NEWEST_VENV)/.ready: pyproject.toml
+	test -x "$(NEWEST_BIN)/python" || $(NEWEST_PYTHON) -m venv $(NEWEST_VENV)
+	"$(NEWEST_BIN)/python" -m pip install --quiet uv
+	"$(NEWEST_BIN)/uv" pip install --quiet --python "$(NEWEST_BIN)/python" $(NEWEST) --editable . \
+		transformers peft accelerate pytest pytest-xdist hypothesis expecttest
 	touch $@

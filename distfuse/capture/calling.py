@@ -170,10 +170,10 @@ class CompiledGraph:
     def _bound(self, sizes: Sequence[int]) -> dict[str, int]:
         return dict(zip(self.program.forward.schedule.graph.symbols, sizes))
 
-    def _concrete(self, geometry: Geometry, sizes: Sequence[int]) -> tuple[list[int], list[int], int]:
+    def _concrete(self, geometry: Geometry, sizes: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...], int]:
         bound = self._bound(sizes)
         shape, strides = ([evaluate(x, bound) for x in extents] for extents in (geometry.shape, geometry.strides))
-        return shape, strides, evaluate(geometry.offset, bound)
+        return tuple(shape), tuple(strides), evaluate(geometry.offset, bound)
 
     def _finish(self, args: Sequence[Any], computed: dict[Computed, Tensor]) -> list[Any]:
         """Write to the arguments, and then take the views."""

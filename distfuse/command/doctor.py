@@ -187,7 +187,7 @@ def _probe() -> Finding:
 CHECKS: dict[str, tuple[Callable[[], Finding], str]] = {
     "packages": (_packages, "install torch 2.11 or later, and the triton that it asks for."),
     "gpu": (_gpu, "use an Ampere or later GPU, and a build of torch for the CUDA version that nvidia-smi shows."),
-    "triton": (_triton, "reinstall the triton that your torch asks for (3.6 or 3.7), and unset TRITON_* variables."),
+    "triton": (_triton, "reinstall the triton that your torch asks for (3.6 to 3.9), and unset TRITON_* variables."),
     "cache": (_cache, "point DISTFUSE_CACHE_DIR at a folder that only you can write to."),
     "mpi": (_mpi, "pip install mpi4py, and put the mpirun of the MPI that it loads first on the PATH."),
     "ranks": (

@@ -1,4 +1,4 @@
-"""Dynamo's frame hook, as it is in torch 2.11 and 2.13. It imports slowly."""
+"""Dynamo's frame hook, as it is in torch 2.11 to 2.16. It imports slowly."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch import fx
-from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, _set_lru_cache, set_eval_frame
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_frame
 from torch._dynamo import convert_frame, exc, guards, trace_rules
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.output_graph import SubgraphTracer
@@ -201,7 +201,7 @@ def frame_callback(backend: Callable[..., Any], events: FrameEvents, one_graph: 
     torch._dynamo.mutation_guard.install_generation_tagging_init()
     # A call gets the oldest graph that fits. Activation checkpointing must get the same one again in backward, even if
     # a more general one has been captured since.
-    _set_lru_cache(False)
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
     return _Callback(backend, events, one_graph)
 
 

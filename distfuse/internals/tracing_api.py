@@ -1,4 +1,4 @@
-"""AOTAutograd's tracer, as it is in torch 2.11 and 2.13. It imports slowly."""
+"""AOTAutograd's tracer, as it is in torch 2.11 to 2.16. It imports slowly."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Triton's compiler pipeline and interpreter, as they are in 3.6 and 3.7."""
+"""Triton's compiler pipeline and interpreter, as they are in 3.6 to 3.9."""
 
 import contextlib
 import functools

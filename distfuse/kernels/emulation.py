@@ -119,6 +119,7 @@ def corrections() -> list[Patch]:
         (BUILDER, "cast_impl", lambda source, dtype: _handle(_numbers(source), dtype.scalar)),
         (BUILDER, "get_bf16", lambda value: _handle(np.array([value], np.float32), tl.bfloat16)),
         (BUILDER, "binary_op", _binary),
+        (BUILDER, "unary_op", lambda x, op: _handle(op(_numbers(x)), x.dtype.scalar)),
         (BUILDER, "create_dot", _dot),
         (BUILDER, "create_extern_elementwise", _libdevice),
         (tl, "device_assert", _device_assert),
