@@ -18,12 +18,13 @@ from distfuse.capture.heads import LazyHead
 from distfuse.capture.step import change_that_blocks_would_miss, is_tracing_step
 from distfuse.capture.step_graph import Declined, head, invoke
 from distfuse.hf.blocks import CHECKPOINT, checkpoints_itself, collects_from_inside, is_checkpointing
+from distfuse.hf.device_map import on_its_device
 from distfuse.hf.kv_cache import WithoutCache, blank_place, is_cache, left_in
 from distfuse.hf.patches import temporarily
 from distfuse.internals.comptime_api import refuse
 from distfuse.internals.torch_api import apply_function, is_transformed
 
-_OWN_FORWARD, _WRAPPED_FORWARDS = "_distfuse_own_forward", "_distfuse_wrapped_forwards"
+OWN_FORWARD, _WRAPPED_FORWARDS = "_distfuse_own_forward", "_distfuse_wrapped_forwards"
 _CACHE = "<the key-value cache>"
 _PASSED_ON = (Tensor, type(None), bool, int, float, str, tuple, list, dict)
 
@@ -32,6 +33,7 @@ class CompiledForward:
     """A copy of the module shares its graphs; a pickled one loads uncompiled."""
 
     remake: Callable[..., CompiledForward]  # For a module in this role, and its eager forward.
+    enter: Callable[..., Any] | None = None  # For a model: it gets this object and the arguments, in place of `run`.
 
     def __init__(self, module: nn.Module, eager: Callable[..., Any], *parts: Any) -> None:
         self.module, self.eager, self.compiled, self._parts = module, eager, parts[0], parts
@@ -41,9 +43,11 @@ class CompiledForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return self.in_step(args, kwargs) if is_tracing_step() else self.eager(self.module, *args, **kwargs)
+            if is_tracing_step():
+                return self.in_step(args, kwargs)
+            return on_its_device(self.module, self.run_eagerly, args, kwargs)
         self.follow_its_class()
-        return self.run(args, kwargs)
+        return on_its_device(self.module, functools.partial(self.enter, self) if self.enter else self.run, args, kwargs)
 
     def follow_its_class(self) -> None:
         """The forward of the module's class may have been replaced."""
@@ -51,8 +55,10 @@ class CompiledForward:
             vars(self).update(vars(self.remake(self.module, type(self.module).forward)))
             vars(self.token)["owner"] = weakref.ref(self)
 
-    def in_step(self, args: Any, kwargs: Any) -> Any:
+    def run_eagerly(self, args: Any, kwargs: Any) -> Any:
         return self.eager(self.module, *args, **kwargs)
+
+    in_step = run_eagerly
 
     def run(self, args: Any, kwargs: Any) -> Any:
         return self.compiled(self.module, *args, **kwargs)
@@ -82,11 +88,11 @@ class CompiledForward:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(vars(self.module).get(_OWN_FORWARD) or self.__wrapped__)
+        return inspect.signature(vars(self.module).get(OWN_FORWARD) or self.__wrapped__)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledForward:
         twin = type(self)(copy.deepcopy(self.module, memo), self.eager, *self._parts)
-        twin.remake = self.remake
+        twin.remake, twin.enter = self.remake, self.enter
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -173,14 +179,14 @@ def _real(x: Any, cache: Any) -> Any:
 
 def _call_own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """For a module whose `forward` was replaced on the instance, as accelerate's hooks do."""
-    return getattr(module, _OWN_FORWARD)(*args, **kwargs)
+    return getattr(module, OWN_FORWARD)(*args, **kwargs)
 
 
 def take_forward(module: nn.Module) -> Callable[..., Any]:
     """What runs the module's forward once that has been replaced, given the module."""
     if "forward" not in vars(module):
         return type(module).forward
-    vars(module)[_OWN_FORWARD] = module.forward
+    vars(module)[OWN_FORWARD] = module.forward
     return _call_own_forward
 
 
@@ -188,8 +194,8 @@ def restore_forward(module: nn.Module) -> None:
     forward = vars(module).get("forward")
     if isinstance(forward, CompiledForward) or getattr(forward, "func", None) is _call_own_forward:  # Or unpickled.
         del vars(module)["forward"]
-        if _OWN_FORWARD in vars(module):
-            vars(module)["forward"] = vars(module).pop(_OWN_FORWARD)
+        if OWN_FORWARD in vars(module):
+            vars(module)["forward"] = vars(module).pop(OWN_FORWARD)
 
 
 def _as_in_later_blocks(hidden: Tensor, block: nn.Module) -> Tensor:

@@ -26,6 +26,9 @@ PATCHES = {
     "transformers.masking_utils:_ignore_causal_mask_sdpa": "So would this.",
     "transformers.masking_utils:_ignore_bidirectional_mask_sdpa": "And this.",
     f"{PRETRAINED}.enable_input_require_grads": "Dynamo cannot trace its hook, which a step does without.",
+    "transformers.configuration_utils:PreTrainedConfig": "On the instance, during a call: sdpa stands in for flash.",
+    "accelerate.hooks:AlignDevicesHook": "On the instance. It runs around a compiled forward, and not inside it.",
+    "torch.nn:Module._replicate_for_data_parallel": "On the instance. Replicas would share one compiled forward.",
     # After `init`, where a local rank is not its GPU's index. Then `prepare_model` also gives DDP that index.
     "accelerate.state:PartialState.wait_for_everyone": "Its barrier would ask for a GPU that is not there.",
     "accelerate.state:set_numa_affinity": "So would its choice of cores.",

@@ -16,43 +16,96 @@ from distfuse.capture.heads import LazyHead, OpaqueHead
 from distfuse.capture.log import LOG, CompileLog
 from distfuse.capture.region import Region
 from distfuse.hf.blocks import Collecting, InsideCheckpoint, checkpoints_itself
+from distfuse.hf.device_map import drop_hooks, is_lifted, lift_hook, move_arguments_at, spans_devices
 from distfuse.hf.early_loss import patch_training_step
-from distfuse.hf.forwards import BlockForward, CompiledForward, HeadForward, restore_forward, take_forward
+from distfuse.hf.flash import FlashAsSdpa, asks_for_flash, sdpa_would_differ
+from distfuse.hf.forwards import OWN_FORWARD, BlockForward, CompiledForward, HeadForward, restore_forward, take_forward
 from distfuse.hf.kv_cache import WithoutCache, number_of, only_fills
+from distfuse.hf.obstacles import DATA_PARALLEL, FLASH, ZERO_3, is_partitioned, is_replicated, obstacle_in
 from distfuse.hf.steps import StepForward, step_region
 from distfuse.hf.structure import blocks_of, heads_of, step_roots
 from distfuse.hf.walks import forget_walks, remember_walks
+from distfuse.internals.torch_api import REPLICATE
 
 _LINEAR = nn.Linear.forward
 
 
 def compile_module(model: nn.Module, log: CompileLog) -> None:
-    for module in model.modules():
-        forget_walks(module)
-        restore_forward(module)
-    _drop_hub_kernels(model)
-    regions = _Regions(log, owns_weights=not any(map(_is_sharded, model.modules())))
-    if not any(map(blocks_of, model.modules())):
-        regions.install("model", model)
+    _uncompile(model)
+    regions = _Regions(log, not any(map(_is_sharded, model.modules())), FlashAsSdpa(log))
+    if reason := ZERO_3 if is_partitioned(model) else DATA_PARALLEL if is_replicated(model) else None:
+        log.give_up(type(model).__name__, reason)
     else:
-        # FSDP swaps its parameters at every step, from hooks on the blocks.
-        roots = step_roots(model) if regions.owns_weights else []
-        for path, module, role in _parts(model, "", heads_of(model), roots, log):
-            if role == "head" and "forward" in vars(module):
-                log.outside[f"{path} (it has a forward of its own)"] = None
-            else:
-                regions.install(role, module)
-        for root in roots:
-            regions.install("step", root)
-        if regions.owns_weights:
-            remember_walks(model)
+        _drop_hub_kernels(model)
+        _install_regions(model, regions)
+    regions.run_lifted_hooks(model)
     for path, module in model.named_modules():
         vars(module)[LOG] = log
-        if isinstance(forward := vars(module).get("forward"), CompiledForward):
-            log.forwards[module] = path or type(module).__name__, weakref.ref(forward)
+        if compiled := isinstance(forward := vars(module).get("forward"), CompiledForward):
+            log.forwards[module] = path or type(module).__name__, weakref.ref(forward)  # type: ignore[arg-type]
+        if compiled or module is model:
+            vars(module)[REPLICATE] = functools.partial(_replicate, module)
     make_adapters_traceable(model)
     if "transformers" in sys.modules:
         patch_training_step()
+
+
+def _install_regions(model: nn.Module, regions: _Regions) -> None:
+    log, has_blocks, roots = regions.log, any(map(blocks_of, model.modules())), step_roots(model)
+    # FSDP swaps its parameters at every step, from hooks on the blocks.
+    in_steps = regions.owns_weights and not obstacle_in(model) and not sdpa_would_differ(model)
+    parts = [*_parts(model, "", heads_of(model), roots * in_steps, log)] if has_blocks else [("", model, "model")]
+    if has_blocks and spans_devices(model):
+        log.outside[f"the code around the parts of {type(model).__name__}, as device_map spreads them"] = None
+    obstacles = {module: reason for _, module, _ in parts if (reason := obstacle_in(module))}
+    # A block that is not ours would be recomputed with flash-attn, after a forward with sdpa.
+    if asks_for_flash(model) and (obstacles or sdpa_would_differ(model)):
+        regions.flash.is_off = True
+        reason = next(iter(obstacles.values()), FLASH)
+        obstacles = {module: reason for _, module, _ in parts if asks_for_flash(module)} | obstacles
+    if has_blocks:
+        for root in roots:
+            if in_steps:
+                move_arguments_at(root)
+            regions.install("step" if in_steps else "root", root)
+    for path, module, role in parts:
+        if module in obstacles:
+            log.give_up(type(module).__name__, obstacles[module])
+        elif role == "head" and "forward" in vars(module):
+            log.outside[f"{path} (it has a forward of its own)"] = None
+        else:
+            move_arguments_at(module)
+            # A step's guard is cheaper if its blocks hold no objects of their own.
+            drop_hooks(module, keeping_its_own=not (in_steps and role.endswith("block")))
+            regions.install(role, module)
+    if has_blocks and regions.owns_weights:
+        remember_walks(model)
+
+
+def _uncompile(model: nn.Module) -> None:
+    for module in model.modules():
+        forget_walks(module)
+        lift_hook(module)  # It may have come after an earlier `jit`.
+        restore_forward(module)
+        if getattr(vars(module).get(REPLICATE), "func", None) is _replicate:
+            del vars(module)[REPLICATE]
+
+
+def _give_up_on(model: nn.Module, reason: str) -> None:
+    """For what happens to a model after `jit`."""
+    log = vars(model)[LOG]
+    log.give_up(type(model).__name__, reason)
+    for module in model.modules():
+        log.forwards.pop(module, None)
+    _uncompile(model)
+    _Regions(log, False, FlashAsSdpa(log)).run_lifted_hooks(model)
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """A replica gets the module's attributes, so its compiled forward would run on the first GPU's weights."""
+    if any(isinstance(vars(part).get("forward"), CompiledForward) for part in module.modules()):
+        _give_up_on(module, DATA_PARALLEL)
+    return getattr(type(module), REPLICATE)(module)
 
 
 @dataclass(eq=False)
@@ -61,14 +114,30 @@ class _Regions:
 
     log: CompileLog
     owns_weights: bool
+    flash: FlashAsSdpa
     known: dict[object, Region] = field(default_factory=dict)
 
     def install(self, role: str, module: nn.Module) -> None:
         forward = vars(module)["forward"] = self._forward(role, module, take_forward(module))
         forward.remake = functools.partial(self._forward, role)
+        forward.enter = self._enter if role in ("step", "root", "model") else None
+
+    def run_lifted_hooks(self, model: nn.Module) -> None:
+        for module in filter(is_lifted, model.modules()):
+            if not isinstance(vars(module).get("forward"), CompiledForward):
+                self.install("uncompiled", module)
+
+    def _enter(self, forward: CompiledForward, args: Any, kwargs: Any) -> Any:
+        if is_partitioned(forward.module):
+            own = vars(forward.module).get(OWN_FORWARD)
+            _give_up_on(forward.module, ZERO_3)
+            return own(*args, **kwargs) if own else forward.run_eagerly(args, kwargs)
+        return self.flash.call_model(forward.module, forward.run, args, kwargs)
 
     def _forward(self, role: str, module: nn.Module, eager: Callable[..., Any]) -> CompiledForward:
         log, name, stacked = self.log, type(module).__name__, role in ("block", "lone block")
+        if role in ("root", "uncompiled"):
+            return CompiledForward(module, eager, eager)
         if role == "step":
             return StepForward(module, eager, step_region(eager, name, log))
         if role == "head" and eager is _LINEAR:
@@ -83,6 +152,7 @@ class _Regions:
         if stacked or number_of(module) is not None or checkpoints_itself(eager):
             compiled = cache = WithoutCache(compiled, eager, module, log)
             compiled = Collecting(compiled, any(part._forward_hooks for part in module.modules()))
+            compiled = functools.partial(self.flash.call_block, compiled)
             compiled = InsideCheckpoint(compiled, eager) if checkpoints_itself(eager) else compiled
             if stacked:
                 return BlockForward(module, eager, compiled, cache, role == "block")

@@ -16,6 +16,7 @@ __all__ = ["OpOverload", "empty_on_current_gpu", "reinterpret", "tree_leaves", "
 # (shape, strides, dtype), without the dispatcher: a third of the time of torch.empty_strided.
 empty_on_current_gpu = _empty_strided_cuda
 # (tensor, shape, strides, offset from the tensor's own): the same memory, in a tensor that autograd sees as unrelated.
+# Like the one above, it takes only plain tuples.
 reinterpret = _reinterpret_tensor
 # How many tensors and Python objects hold the storage with this `storage_identity`.
 storage_uses = torch._C._storage_Use_Count
@@ -31,6 +32,8 @@ is_transformed = torch._C._are_functorch_transforms_active
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # Those that hold the hooks around every module's call.
 GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}") for name in CALL_HOOKS)
+# The method that DataParallel calls on each module, outermost first, to copy it.
+REPLICATE = "_replicate_for_data_parallel"
 # Context managers.
 without_autocast = torch._C._DisableAutocast
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
