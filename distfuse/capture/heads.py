@@ -13,7 +13,7 @@ from distfuse.capture.log import CompileLog
 from distfuse.capture.region import Region
 from distfuse.internals.distributed_api import managed_by_fsdp
 from distfuse.internals.torch_api import is_transformed
-from distfuse.mesh.logits import Product, Step, deferred, evaluate
+from distfuse.mesh.logits import Product, Step, deferred, evaluate, filled
 
 _MOST_SMOOTHINGS = 4  # Each is a constant in graphs of its own.
 _APART = "the head and its loss stay apart, and all the logits are held, as "
@@ -79,16 +79,16 @@ class LazyHead(_CompiledHead):
             or input.shape[-1] != weight.shape[1]
             or not (input.dtype == dtype or torch.is_autocast_enabled(device))
         ):
-            return F.linear(input, weight, bias)  # Raises torch's own error, if any.
+            return F.linear(filled(input), weight, bias)  # Raises torch's own error, if any.
         if _must_be_computed() or type(weight) is not nn.Parameter or input.dtype == torch.float64:
             logits = self.project(
-                [Product(input, weight, bias, input.dtype if input.dtype == torch.float64 else dtype)]
+                [Product(filled(input), weight, bias, input.dtype if input.dtype == torch.float64 else dtype)]
             )
             if logits.requires_grad and not _must_be_computed():
                 self.report(f"{_APART}the head is float64, or its weight is no plain parameter")
             return logits
         if input.shape[-2] == 1 and not torch.is_grad_enabled():  # Generating, so the logits will be read.
-            return self.project([Product(input, weight, bias, dtype)])
+            return self.project([Product(filled(input), weight, bias, dtype)])
         return deferred(self, Product(input, weight, bias, dtype), len(weight), managed_by_fsdp(module), scored)
 
 
@@ -106,7 +106,7 @@ class OpaqueHead(_CompiledHead):
         if type(logits) is not Tensor or logits.dim() < 2 or not logits.is_floating_point():
             return logits
         if _must_be_computed() or (logits.shape[-2] == 1 and not torch.is_grad_enabled()):
-            return logits
+            return filled(logits)
         if logits.requires_grad:
             self.report(f"{_APART}the head has an adapter, or is no plain linear layer")
         return deferred(self, Product(logits, None, None, logits.dtype), logits.shape[-1], False)

@@ -46,6 +46,7 @@ _READERS = frozenset(
 _WRITERS = frozenset(["apply_", "map_", "map2_"])
 _WATCHERS = frozenset(["register_hook", "retain_grad", "requires_grad_", "requires_grad="])
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FILL = "_distfuse_fill"
 
 Step = tuple[Any, ...]  # The name of a tensor's method that treats each logit alike, and its arguments.
 
@@ -107,6 +108,17 @@ def factor_of(steps: Sequence[Step], dtype: torch.dtype) -> float | None:
     return factor
 
 
+def postpone(hidden: Tensor, fill: Callable[[], None]) -> None:
+    """These hidden states have their values only once `fill` has run. It changes no version, and may run again."""
+    vars(hidden)[_FILL] = fill
+
+
+def filled(hidden: Tensor) -> Tensor:
+    if fill := vars(hidden).get(_FILL):
+        fill()
+    return hidden
+
+
 def deferred(head: Head, product: Product, classes: int, may_be_freed: bool, scored: bool = False) -> Tensor:
     """If they are `scored`, the step has computed its own loss already."""
     if torch.is_inference_mode_enabled():  # Their views are ordinary tensors, so they must be too.
@@ -154,6 +166,7 @@ class _Call:
         self._versions, self._parameters = self._versions_now(), self._parameters_now()
         # A write through `.data` or NumPy changes no version.
         pairs: list[Any] = [(x, y) for x, y in zip(self.product[:3], self.snapshot) if x is not None and _address(x)]
+        pairs = [(x, y) for x, y in pairs if _FILL not in vars(x)]
         if weight is None or (hidden.is_cuda and torch.cuda.is_current_stream_capturing()):
             pairs = []  # Nobody else has such a `hidden`, and a CUDA graph cannot wait for an answer.
         self._copies = [(x, kept) for x, kept in pairs if _address(x) != _address(kept)]
@@ -202,6 +215,7 @@ class _Term(NamedTuple):
         return _Term(self.call, (*self.rows, function))
 
     def of(self, product: Product) -> Product:
+        filled(self.call.product.hidden)
         hidden = product.hidden
         for function in self.rows:
             hidden = function(hidden)
