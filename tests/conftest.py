@@ -7,6 +7,7 @@ themselves with `--only-long`. `long(but=["llama", "*-bf16"])` leaves out the ca
 import contextlib
 import fnmatch
 import gc
+import importlib
 import os
 import tempfile
 
@@ -39,6 +40,12 @@ def no_collector():
     gc.disable()
     yield
     gc.enable()
+
+
+@pytest.fixture
+def bitsandbytes(pytestconfig):
+    """Only `make test-gpu` may run on an interpreter that lacks it. Elsewhere that is a failure."""
+    (pytest.importorskip if pytestconfig.getoption("--gpu") else importlib.import_module)("bitsandbytes")
 
 
 def pytest_addoption(parser):

@@ -196,8 +196,7 @@ def test_replicas_of_data_parallel_run_their_own_weights_and_say_that_they_are_n
         distfuse.jit(wrapper, strict=True)
 
 
-def test_8_bit_blocks_are_told_at_jit_and_the_head_is_still_fused(tmp_path):
-    pytest.importorskip("bitsandbytes")
+def test_8_bit_blocks_are_told_at_jit_and_the_head_is_still_fused(tmp_path, bitsandbytes):
     llama(layers=2, lora=False).save_pretrained(tmp_path)
     quantized = transformers.BitsAndBytesConfig(load_in_8bit=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(

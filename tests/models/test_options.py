@@ -145,7 +145,7 @@ def test_gradient_checkpointing_keeps_the_blocks_compiled(zoo, reentrant):
     zoo.assert_whole(compiled)
 
 
-def test_a_four_bit_base_trains_through_its_own_kernels(zoo, tmp_path):
+def test_a_four_bit_base_trains_through_its_own_kernels(zoo, tmp_path, bitsandbytes):
     zoo.build("llama", settings={"hidden_size": 64, "intermediate_size": 128}).unload().save_pretrained(tmp_path)
 
     def quantized():
