@@ -69,7 +69,7 @@ DEMO_FLAGS ?=
 demo: $(READY)
 	rm -rf out/demo
 	"$(BIN)/python" launch/pydoc_text.py out/pydoc.txt
-	OMP_NUM_THREADS=$(THREADS) mpirun -np $(RANKS) "$(BIN)/python" launch/finetune.py \
+	OMP_NUM_THREADS=$(THREADS) mpirun -np $(RANKS) "$(BIN)/distfuse" finetune \
 		HuggingFaceTB/SmolLM2-135M out/pydoc.txt --output out/demo \
 		--steps 20 --batch-size $$((2 * $(RANKS))) --length 64 --learning-rate 1e-3 --held-out 16 $(DEMO_FLAGS)
 

@@ -2,7 +2,7 @@
 # Starts a command on this host or several, with Open MPI or MPICH.
 #
 #   launch/mpirun.sh 2 distfuse run train.py
-#   HOSTS=first,second launch/mpirun.sh 8 python launch/finetune.py MODEL DATA --mesh dp=2,fsdp=8
+#   HOSTS=first,second launch/mpirun.sh 8 distfuse finetune MODEL DATA --mesh dp=2,fsdp=8
 #
 # The number is the ranks on each host. All hosts need this folder and this Python at the same paths, and ssh
 # without a password.

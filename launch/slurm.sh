@@ -11,9 +11,9 @@
 # Starts a command with one rank for each GPU. Submit it from the activated Python environment:
 #
 #   sbatch launch/slurm.sh distfuse run train.py
-#   sbatch --nodes=2 launch/slurm.sh python launch/finetune.py MODEL DATA --mesh dp=2,fsdp=8 --batch-size 16
+#   sbatch --nodes=2 launch/slurm.sh distfuse finetune MODEL DATA --mesh dp=2,fsdp=8 --batch-size 16
 #
-# A job that is preempted is queued again, and finetune.py then resumes from its last checkpoint.
+# A job that is preempted is queued again, and a fine-tune then resumes from its last checkpoint.
 set -euo pipefail
 
 if [[ $# -lt 1 || -z ${SLURM_JOB_ID:-} ]]; then

@@ -1,10 +1,8 @@
-import sys
-from pathlib import Path
+from datetime import datetime
 
 import pytest
 
-# The scripts import their neighbours by name, as they can when they are run.
-sys.path.insert(0, str(Path(__file__).parents[2] / "launch"))
+from distfuse.hf.finetune.options import Options
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
@@ -41,3 +39,23 @@ def model_folder(tmp_path_factory):
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def prepare(tmp_path, tokenizer):
+    """Takes data, or a file's name and content, as far as a job does before it loads the model."""
+    from distfuse.hf.finetune import preparing
+    from distfuse.hf.finetune.chats import Template
+
+    def run(name, content=None, **options):
+        if content is not None:
+            name = tmp_path / name
+            name.parent.mkdir(parents=True, exist_ok=True)
+            name.write_bytes(content if isinstance(content, bytes) else content.encode())
+        run.said = []
+        chosen, template = Options(**options), Template(tokenizer, datetime(2026, 3, 4))
+        (scratch := tmp_path / ".scratch").mkdir(exist_ok=True)
+        rows = preparing.prepare(str(name), chosen.split, chosen, template, scratch / "rows", run.said.append).rows
+        return [preparing.marked(row, tokenizer, None) for row in rows]
+
+    return run
