@@ -60,6 +60,8 @@ def test_columns_can_be_named_and_those_left_over_are_listed(prepare):
     assert prepare("a.jsonl", content, columns={"prompt": "question", "response": "answer"}) == [CHAT]
     assert prepare.said[1] == "Fields that are not used: text."
     assert prepare("a.jsonl", content, columns={"prompt": "question", "completion": "text"}) == ["Q⟦other</s>⟧"]
+    with pytest.raises(InputError, match='--columns names "answers", but its fields are'):
+        prepare("a.jsonl", content, columns={"prompt": "question", "response": "answers"})
 
 
 def test_answers_with_labels_get_a_warning(prepare):

@@ -165,6 +165,11 @@ def test_the_format_can_be_named(prepare):
     assert prepare("a.txt", "Q\tA\nb\tc", columns={"prompt": "q", "completion": "a"}) == ["b⟦c</s>⟧"]
 
 
+def test_a_text_that_may_be_a_table_with_other_columns_gets_a_warning(prepare):
+    prepare("a.txt", "Q\tA\nb\tc\nd\te")
+    assert "read as prose. If it is a table, pass --columns" in prepare.said[0]
+
+
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
@@ -211,7 +216,7 @@ def test_a_file_is_never_held_whole(tmp_path, suffix):
     contents = {".json": json.dumps([{"text": text} for text in texts]), ".csv": "\n".join(["text", *texts])}
     (tmp_path / "a").write_text(contents.get(suffix, "".join(texts)))
     tracemalloc.start()
-    values = formats.values(formats.TextFile(tmp_path / "a", "a", None), suffix, "auto", {})
+    values = formats.values(formats.TextFile(tmp_path / "a", "a", None), suffix, "auto", {}, print)
     size = sum(len(value["text"]) if isinstance(value, dict) else sum(map(len, value.parts)) for _, value in values)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -8,7 +8,7 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,7 @@ class TextFile:
             ) from None
 
 
-def values(file: TextFile, suffix: str, form: str, columns: Mapping[str, str]) -> Values:
+def values(file: TextFile, suffix: str, form: str, columns: Mapping[str, str], notify: Callable[[str], None]) -> Values:
     """`form` is "text", "json", "csv" or "auto", which goes by the suffix and then by how the file starts."""
     form = SUFFIXES.get(suffix, form) if form == "auto" else form
     filled = ((number, line) for number, line in enumerate(file.lines()) if line.strip())
@@ -76,6 +76,8 @@ def values(file: TextFile, suffix: str, form: str, columns: Mapping[str, str]) -
     elif form != "text" and (header := _header(head, columns, is_table=form == "csv" or bool(columns))):
         yield from _table_rows(file, *header)
     else:
+        if form == "auto" and len(head) > 2 and all("\t" in line.strip() for line in list(head.values())[-3:]):
+            notify(f"{file.name} has tabs in its lines, and is read as prose. If it is a table, pass --columns.")
         yield Place(file.name, 1), records.Text(_stripped(file.lines()))
 
 

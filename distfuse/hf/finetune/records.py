@@ -86,7 +86,10 @@ def recognise(value: Any, columns: Mapping[str, str]) -> tuple[Record | None, se
     if not found:
         if not fields or (any(named.keys() >= set(form) for form in forms) and not fields.keys() & DECIDING):
             return None, set()
-        raise BadRecord(_why_formless(named, fields, forms, list(value)))
+        keys = json.dumps(list(value), ensure_ascii=False)
+        if absent := [column for key, column in columns.items() if key in DECIDING and key not in named]:
+            raise BadRecord(f'--columns names "{absent[0]}", but its fields are {keys}')
+        raise BadRecord(_why_formless(named, fields, forms, keys))
     if len(rivals := [form for form in found if form in RIVALS]) > 1:
         chosen = ",".join(f"{name}={name}" for name in rivals[0])
         names = " and ".join(f'"{form[-1]}"' for form in rivals)
@@ -100,15 +103,15 @@ def forms_for(columns: Mapping[str, str]) -> list[tuple[str, ...]]:
     return [form for form in FORMS if len(columns.keys() & form) == most]
 
 
-def _why_formless(named: dict[str, Any], fields: dict[str, Any], forms: list[tuple[str, ...]], keys: list[str]) -> str:
+def _why_formless(named: dict[str, Any], fields: dict[str, Any], forms: list[tuple[str, ...]], keys: str) -> str:
     if fields.keys() >= PREFERENCE_FIELDS:
         return f'"chosen" and "rejected" are preferences, and this job is supervised; {USE_TRL}'
     if blank := [name for form in forms if named.keys() >= set(form) for name in form if name not in fields]:
         return f'"{blank[0]}" is empty; fill it in or remove the record'
     if fields.keys() & DECIDING == {"prompt"}:
         cure = f"name the answer's field, as in --columns response=answer, or, {USE_TRL}"
-        return f'it has no "completion" or "response", only {json.dumps(keys, ensure_ascii=False)}; {cure}'
-    return f"its fields are {json.dumps(keys, ensure_ascii=False)}; {NAME_COLUMNS}"
+        return f'it has no "completion" or "response", only {keys}; {cure}'
+    return f"its fields are {keys}; {NAME_COLUMNS}"
 
 
 def _take(form: tuple[str, ...], fields: dict[str, Any]) -> Record:

@@ -40,8 +40,7 @@ class Reader:
             yield from self._file(path, name)
         elif os.path.isdir(path) or (HUB_NAME.fullmatch(name) and path.suffix.lower() not in DATA_SUFFIXES):
             with _reading(name, "Give a file, a folder, or a dataset on the Hub with its --subset and --split."):
-                rows = datasets.load_dataset(name, self.options.subset, split=self.split)
-            yield from _rows(rows, name)
+                yield from _rows(datasets.load_dataset(name, self.options.subset, split=self.split), name)
         else:
             raise InputError(f"Cannot read {name}: there is no such file or folder. Check the path.")
 
@@ -109,7 +108,9 @@ class Reader:
                 raise InputError(f"{name} is a workbook. Save its table as CSV in UTF-8.")
             else:
                 file = formats.TextFile(path, name, self.options.encoding)
-                yield from formats.values(file, suffix, self.options.data_format, self.options.columns or {})
+                yield from formats.values(
+                    file, suffix, self.options.data_format, self.options.columns or {}, self.notify
+                )
 
 
 @contextlib.contextmanager
