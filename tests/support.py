@@ -10,6 +10,8 @@ import distfuse
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 VOCABULARY = 131
+# For tests of when and what is captured. With adapters on all seven linears, tracing a block takes twice as long.
+FEW_ADAPTERS = {"target_modules": ["q_proj", "v_proj"]}
 
 
 def leaf(*shape, dtype=torch.float32, scale=1.0):

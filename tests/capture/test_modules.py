@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import distfuse
-from tests.support import DEVICE, blocks_asking_dynamo, data, distance, llama, tokens, train_step
+from tests.support import DEVICE, FEW_ADAPTERS, blocks_asking_dynamo, data, distance, llama, tokens, train_step
 
 FUSABLE = {
     "aten::silu",
@@ -70,6 +70,7 @@ def test_half_precision_gradients_are_about_as_close_to_float32_as_eagers(dtype,
     assert compiled < 1.5 * eager
 
 
+@pytest.mark.long
 def test_new_sizes_compile_nothing_once_each_has_changed():
     models = pair(layers=2)
     for shape in [(2, 12), (3, 12), (3, 17)]:
@@ -83,7 +84,7 @@ def test_new_sizes_compile_nothing_once_each_has_changed():
 @pytest.mark.parametrize("masked_at_first", [False, True])
 @pytest.mark.long(but=["False"])
 def test_a_mask_that_comes_after_the_sizes_have_changed_adds_one_graph_to_each_region(masked_at_first):
-    models = pair(layers=2)
+    models = pair(layers=2, **FEW_ADAPTERS)
     for batch in [tokens(2, 12, padded=masked_at_first), tokens(3, 17)]:
         assert_same_step(models, batch)
     before = distfuse.explain(models[1]).compilations
@@ -110,7 +111,7 @@ def test_changes_between_steps_are_seen():
         lambda model: transpose(last(model).self_attn.o_proj.base_layer.weight),
         lambda model: setattr(last(model).input_layernorm, "variance_epsilon", 0.5),
     ]
-    trained = pair()
+    trained = pair(target_modules=["k_proj", "o_proj"])
     for change in changes:
         models = copy.deepcopy(trained)  # Copies share their graphs.
         for _ in range(2):
@@ -121,7 +122,7 @@ def test_changes_between_steps_are_seen():
 
 
 def test_a_hook_for_all_modules_that_comes_late_still_runs():
-    model, seen = distfuse.jit(llama(layers=2)), []
+    model, seen = distfuse.jit(llama(layers=2, **FEW_ADAPTERS)), []
     for _ in range(2):
         train_step(model, tokens())
     hook = torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(type(module).__name__))
@@ -133,7 +134,7 @@ def test_a_hook_for_all_modules_that_comes_late_still_runs():
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_all_blocks_but_one_skip_their_guards_until_something_of_theirs_changes(monkeypatch, use_cache):
     guarded = blocks_asking_dynamo(monkeypatch)
-    models = pair(layers=4)
+    models = pair(layers=4, target_modules=["up_proj"])
     layers = list(models[1].base_model.model.model.layers)
 
     def guarded_in_a_step():
@@ -165,10 +166,10 @@ def test_torch_func_runs_a_compiled_model_eagerly_and_says_so():
         trained = {name: x.detach() for name, x in model.named_parameters() if x.requires_grad}
         return torch.func.grad(lambda values: torch.func.functional_call(model, values, (), tokens()).loss)(trained)
 
-    compiled = distfuse.jit(llama(layers=2))
+    compiled = distfuse.jit(llama(layers=2, **FEW_ADAPTERS))
     with pytest.warns(distfuse.FallbackWarning, match=r"torch\.func"):
         got = gradients(compiled)
-    torch.testing.assert_close(got, gradients(llama(layers=2)), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(got, gradients(llama(layers=2, **FEW_ADAPTERS)), rtol=1e-4, atol=1e-4)
     train_step(compiled, tokens())
     assert "LlamaDecoderLayer" in {fusion.region for fusion in distfuse.explain(compiled).fusions}
 
@@ -203,7 +204,7 @@ def test_weights_that_share_an_input_lie_side_by_side_and_still_look_apart():
 
 
 def test_a_weight_that_another_tensor_shares_is_not_moved():
-    models = pair(layers=2)
+    models = pair(layers=2, target_modules=["up_proj"])
     for model in models:
         held = model.state_dict()
         train_step(model, tokens())

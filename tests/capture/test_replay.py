@@ -13,7 +13,7 @@ import distfuse
 from distfuse.capture import replay
 from distfuse.compile.runtime import cuda_graph
 from tests.replaying import allow_replays
-from tests.support import data, distance, gradients_of, leaf, llama, tokens, train_step
+from tests.support import FEW_ADAPTERS, data, distance, gradients_of, leaf, llama, tokens, train_step
 
 
 @pytest.fixture(autouse=True)
@@ -208,7 +208,7 @@ def test_backward_sees_the_mask_that_the_last_replay_made(replays, monkeypatch):
 
 
 def test_dropout_draws_anew_and_follows_the_seed_with_checkpointing_too(replays):
-    model = distfuse.jit(llama(layers=2, lora_dropout=0.3), strict=True)
+    model = distfuse.jit(llama(layers=2, lora_dropout=0.3, **FEW_ADAPTERS), strict=True)
 
     def step(seed=None):
         if seed is not None:
@@ -314,7 +314,7 @@ def test_capturing_waits_until_there_is_memory_to_spare(compiled, replays, monke
 def test_cuda_graphs_are_freed_even_while_a_loss_is_kept(end, replays, monkeypatch):
     pools, make = weakref.WeakSet(), replay.Pool
     monkeypatch.setattr(replay, "Pool", lambda device: (pool := make(device), pools.add(pool))[0])
-    model = warm(distfuse.jit(llama(layers=2), strict=True), replays)
+    model = warm(distfuse.jit(llama(layers=2, **FEW_ADAPTERS), strict=True), replays)
     loss = model(**tokens()).loss
     loss.backward()
     assert len(pools) == 1

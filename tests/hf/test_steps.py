@@ -10,12 +10,12 @@ import torch
 
 import distfuse
 from tests.replaying import allow_replays
-from tests.support import DEVICE, distance, gradients_of, llama, tokens, train_step
+from tests.support import DEVICE, FEW_ADAPTERS, distance, gradients_of, llama, tokens, train_step
 
 
 @pytest.fixture(scope="module")
 def pair():
-    return distfuse.jit(llama(layers=2), strict=True), llama(layers=2)
+    return distfuse.jit(llama(layers=2, **FEW_ADAPTERS), strict=True), llama(layers=2, **FEW_ADAPTERS)
 
 
 def declined(model):
@@ -98,7 +98,7 @@ def test_adapters_that_go_off_and_on_replay_in_both_states(pair, monkeypatch):
 
 
 def test_preference_tuning_with_evaluation_and_checkpointing_takes_few_graphs():
-    model = llama(layers=2)
+    model = llama(layers=2, **FEW_ADAPTERS)
     model.gradient_checkpointing_enable()
     distfuse.jit(model, strict=True)
     for step, training in enumerate([True, True, False, True, False]):

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import distfuse
-from tests.support import blocks_asking_dynamo
+from tests.support import FEW_ADAPTERS, blocks_asking_dynamo
 
 DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt2", "gpt_neox"]
 
@@ -41,7 +41,7 @@ def test_a_family_trains_on_torchs_attention(zoo, family):
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.long(but=["sdpa"])
 def test_left_padding_and_packing_keep_their_meaning_in_a_sliding_window(zoo, attention):
-    compiled, eager = zoo.pair(zoo.build("mistral", attention))
+    compiled, eager = zoo.pair(zoo.build("mistral", attention, **FEW_ADAPTERS))
     # The first real token's label is scored from a row that sees no key.
     zoo.agree(compiled, eager, zoo.batch(padding="left"))
     plain = zoo.batch(padding=None) | {"use_cache": False}
@@ -53,7 +53,7 @@ def test_left_padding_and_packing_keep_their_meaning_in_a_sliding_window(zoo, at
 def test_blocks_whose_masks_alternate_skip_their_guards(zoo, monkeypatch):
     guarded = blocks_asking_dynamo(monkeypatch)
     settings = {"num_hidden_layers": 5, "layer_types": (["sliding_attention", "full_attention"] * 3)[:5]}
-    compiled, eager = zoo.pair(zoo.build("gemma3_text", settings=settings))
+    compiled, eager = zoo.pair(zoo.build("gemma3_text", settings=settings, **FEW_ADAPTERS))
     for seed in range(3):
         guarded.clear()
         zoo.agree(compiled, eager, zoo.batch(seed=seed))
@@ -67,7 +67,7 @@ def test_the_cache_of_a_training_step_is_right_and_differentiable(zoo):
         rest = {name: tensor[:, 7:] for name, tensor in inputs.items()}
         return zoo.step(model, rest | {"past_key_values": first.past_key_values})
 
-    compiled, eager = zoo.pair(zoo.build("llama"))
+    compiled, eager = zoo.pair(zoo.build("llama", **FEW_ADAPTERS))
     torch.testing.assert_close(second_half(compiled), second_half(eager), rtol=1e-3, atol=1e-5)
     assert len(zoo.graphs(compiled, "Layer")) == 2
 
@@ -100,7 +100,7 @@ def test_a_block_that_wants_more_than_its_own_place_gets_the_real_cache():
 @pytest.mark.parametrize("family", ["gemma3_text", "t5"])
 @pytest.mark.long(but=["gemma3_text"])
 def test_evaluating_and_generating_between_steps_soon_compile_nothing(zoo, family):
-    compiled, eager = zoo.pair(zoo.build(family, settings={"num_layers": 1} if family == "t5" else None))
+    compiled, eager = zoo.pair(zoo.build(family, **{"settings": {"num_layers": 1}} if family == "t5" else FEW_ADAPTERS))
     counts = []
     for length in (8, 9, 13, 11):
         inputs = zoo.batch(length=length, seed=length, padding="left")

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import distfuse
+from tests.support import FEW_ADAPTERS
 
 TWO_LAYERS = {"num_hidden_layers": 2}
 OPTIONS = {
@@ -65,7 +66,7 @@ def test_dropout_follows_the_seed_and_has_the_gradient_of_its_own_mask(zoo):
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 @pytest.mark.long(but=["llama"])
 def test_adapters_can_be_switched_combined_and_disabled(zoo, family):
-    model = zoo.build(family)
+    model = zoo.build(family, **FEW_ADAPTERS if family == "llama" else {})
     other = copy.deepcopy(model.peft_config["default"])
     other.r = 2
     model.add_adapter("other", other)
@@ -111,7 +112,7 @@ def test_a_trained_model_can_be_copied_cast_saved_and_merged(zoo, family, tmp_pa
 
 
 def test_hooks_added_after_compiling_are_called_until_removed(zoo):
-    compiled, eager = zoo.pair(zoo.build("llama"))
+    compiled, eager = zoo.pair(zoo.build("llama", **FEW_ADAPTERS))
     inputs = zoo.batch()
     before = zoo.step(compiled, inputs)[0]
     layers = [model.get_base_model().model.layers for model in (compiled, eager)]
@@ -125,7 +126,7 @@ def test_hooks_added_after_compiling_are_called_until_removed(zoo):
 
 
 def test_hidden_states_and_attentions_are_returned_without_a_graph_for_each_block(zoo):
-    compiled, eager = zoo.pair(zoo.build("llama", "eager"))
+    compiled, eager = zoo.pair(zoo.build("llama", "eager", **FEW_ADAPTERS))
     for name in ("hidden_states", "attentions"):
         got, expected = (model(**zoo.batch(), **{f"output_{name}": True})[name] for model in (compiled, eager))
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
@@ -135,7 +136,7 @@ def test_hidden_states_and_attentions_are_returned_without_a_graph_for_each_bloc
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.long(but=["False"])
+@pytest.mark.long
 def test_gradient_checkpointing_keeps_the_blocks_compiled(zoo, reentrant):
     model = zoo.build("llama")
     model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})

@@ -13,7 +13,7 @@ from distfuse.capture import calling, replay
 from distfuse.compile.runtime import tuning
 from distfuse.compile.runtime.executable import Executable
 from tests.replaying import allow_replays
-from tests.support import DEVICE, assert_as_eager, distance, leaf, llama, tokens, train_step
+from tests.support import DEVICE, FEW_ADAPTERS, assert_as_eager, distance, leaf, llama, tokens, train_step
 
 
 class Shortage:
@@ -44,7 +44,7 @@ def shortage():
 
 @pytest.fixture(scope="module")
 def trained(shortage):
-    eager = llama(layers=2)
+    eager = llama(layers=2, **FEW_ADAPTERS)
     return eager, distfuse.jit(copy.deepcopy(eager), strict=True)
 
 
