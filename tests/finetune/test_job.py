@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from distfuse.hf.finetune.errors import InputError
+from distfuse.hf.finetune.errors import InputError, writing
 from tests import forking
 
 ROOT = Path(__file__).parents[2]
@@ -203,6 +203,16 @@ def test_a_failed_write_names_its_file_and_the_cure(job, tmp_path, size, file):
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert re.search(f"error: Cannot write .*{file} .*Free some space", done.stderr)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("writer", ["torch.save", "tokenizers", "json"])
+def test_every_writers_own_error_for_a_full_disk_is_named(tmp_path, tokenizer, writer):
+    writers = {
+        "torch.save": lambda path: torch.save(torch.ones(3), path),
+        "tokenizers": tokenizer.backend_tokenizer.save,
+    }
+    with pytest.raises(InputError, match="Free some space"), writing(tmp_path):
+        writers.get(writer, lambda path: Path(path).write_text("{}"))("/dev/full")
 
 
 def test_a_4_bit_model_trains_and_merges_into_whole_weights(job, unbroken, tmp_path):

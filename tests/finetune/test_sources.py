@@ -147,6 +147,16 @@ def test_a_name_goes_to_the_hub_with_its_subset_and_split(prepare, monkeypatch):
         prepare("someone/sums.jsonl")
 
 
+def test_a_subset_is_what_a_datasets_card_says(prepare, tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (folder := tmp_path / "sums").mkdir()
+    for name, pairs in {"easy": PAIRS[:2], "hard": PAIRS[2:]}.items():
+        datasets.Dataset.from_list(pairs).to_parquet(folder / f"{name}.parquet")
+    configs = [{"config_name": name, "data_files": f"{name}.parquet"} for name in ("easy", "hard")]
+    (folder / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    assert prepare(folder, subset="hard", split="train[:3]") == PAIR_ROWS[2:5]
+
+
 def test_a_pipe_opens(prepare, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_text, args=[LINES], daemon=True).start()
@@ -186,7 +196,7 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\
         ("a.txt", b"some\ntext\0", "line 2: a zero byte"),
         ("a.txt", LFS, "git lfs pull"),
         ("a.parquet", LFS, "git lfs pull"),
-        ("a.csv", b"question;answer\na;b", r'line 2: its fields are \["question", "answer"\].*--columns'),
+        ("a.csv", b"Title;\nquestion;answer\na;b", r'line 3: its fields are \["question", "answer"\].*--columns'),
         ("a.csv", b"Text,text\na,b", "twice"),
         ("a.csv", b'prompt,completion\na,"b\nc,d\ne,f\n', "line 2: a quote opens"),
     ],

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,8 +35,11 @@ def writing(folder: Path) -> Iterator[None]:
 
     try:
         yield
-    except (OSError, SafetensorError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "inline_container" not in str(error):  # torch.save's word for it.
+    except Exception as error:
+        # torch.save raises RuntimeError, in various words, and tokenizers a plain Exception.
+        modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+        from_writer = "torch.serialization" in modules or "(os error " in str(error)
+        if isinstance(error, InputError) or not (from_writer or isinstance(error, OSError | SafetensorError)):
             raise
         files = [path for path in folder.rglob("*") if path.is_file()]
         file = getattr(error, "filename", None) or max(files, key=lambda path: path.stat().st_mtime_ns, default=folder)

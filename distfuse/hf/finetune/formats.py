@@ -102,13 +102,14 @@ def _header(head: dict[int, str], columns: Mapping[str, str], is_table: bool) ->
     forms = [{columns.get(name, name) for name in form} for form in records.forms_for(columns)]
     forms.append(records.PREFERENCE_FIELDS)
 
-    def fit(index: int, separator: str) -> tuple[int, int, int]:
+    def fit(index: int, separator: str) -> tuple[int, bool, int, int]:
         names = _names(head[index].rstrip("\n").split(separator))
         known = max((len(form) for form in forms if form <= set(names)), default=0)
+        several = sum(map(bool, names)) > 1
         # Prose may well have the word "text" alone on a line, or between two commas.
-        if not is_table and known == 1 and not (separator == "\t" and sum(map(bool, names)) > 1):
+        if not is_table and known == 1 and not (separator == "\t" and several):
             known = 0
-        return known, -index, len(names)
+        return known, several and not known, -index, len(names)
 
     best = max(itertools.product(head, SEPARATORS), key=lambda candidate: fit(*candidate))
     return best if is_table or fit(*best)[0] else None

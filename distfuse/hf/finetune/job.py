@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import importlib.util
 import json
 import math
 import shutil
@@ -18,6 +17,7 @@ import datasets
 import torch
 import torch.distributed as dist
 import transformers
+import transformers.integrations
 
 from distfuse.capture.explanation import explain
 from distfuse.hf.finetune import checkpoints, models, preparing, rows, training
@@ -142,7 +142,7 @@ def finetune(options: Options, jit: Callable[..., Any]) -> None:
         datasets.disable_progress_bars()
     mesh, tp = _lay_out_ranks(options)
     for tracker in options.report_to or ():
-        if not importlib.util.find_spec(tracker):
+        if not getattr(transformers.integrations, f"is_{tracker}_available")():
             raise InputError(f"--report-to {tracker} needs that package. Install it with: pip install {tracker}")
     options.dtype = models.choose_dtype(options.dtype, world.device)
     if options.eval_data or options.eval_split:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+from datasets.io.parquet import ParquetDatasetReader
 
 from distfuse.hf.finetune import formats
 from distfuse.hf.finetune.errors import InputError, Place
@@ -100,7 +101,7 @@ class Reader:
             elif suffix == ".parquet":
                 with _reading(name, cure):
                     files = glob.escape(str(path.absolute()))
-                    yield from _rows(datasets.IterableDataset.from_parquet(files, cache_dir=self.scratch), name)
+                    yield from _rows(ParquetDatasetReader(files, cache_dir=self.scratch, streaming=True).read(), name)
             elif suffix == ".arrow":
                 with _reading(name, cure):
                     yield from _rows(datasets.Dataset.from_file(str(path)), name)
