@@ -85,3 +85,12 @@ def test_an_output_that_cannot_be_written_is_refused_before_training(tmp_path, n
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="Name a writable folder"):
         checkpoints.resume_point(tmp_path / name)
+
+
+def test_a_second_job_leaves_the_rows_of_a_running_one_alone(tmp_path):
+    with checkpoints.claimed(tmp_path / "new/output") as folder:
+        (folder / "training").touch()
+        with pytest.raises(InputError, match="Another job"), checkpoints.claimed(tmp_path / "new/output"):
+            pass
+        assert (folder / "training").exists()
+    assert not (tmp_path / "new").exists()

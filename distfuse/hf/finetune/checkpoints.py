@@ -1,18 +1,21 @@
 """Checkpoints that are whole or absent: Trainer writes into a staging folder, and one rename publishes the result."""
 
+import contextlib
+import fcntl
 import json
 import os
 import re
 import shutil
 import tempfile
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from distfuse.hf.finetune.errors import InputError
+from distfuse.hf.finetune.errors import InputError, writing
 from distfuse.hf.finetune.options import Options, flag
 
 VERSION = 2
@@ -130,6 +133,30 @@ def require_same_run(last: Checkpoint, settings: dict[str, Any], output: Path) -
                 ' The same file gives other rows than in the first release if it has "weight", "system" or tool calls.'
             )
     raise InputError(f"{output} holds a run with other settings: {'; '.join(changes)}. {cure}")
+
+
+@contextlib.contextmanager
+def claimed(output: Path) -> Iterator[Path]:
+    """Keeps other jobs out of `output`, and gives a folder in it for the rows, which all ranks can read."""
+    made = [folder for folder in (output, *output.absolute().parents) if not folder.exists()]
+    with contextlib.ExitStack() as stack:
+        with writing(staging(output)):
+            output.mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, descriptor := os.open(output, os.O_RDONLY))
+            with contextlib.suppress(OSError):  # Some shared file systems have no locks.
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise InputError(f"Another job is at work in {output}. Choose another --output.") from None
+            shutil.rmtree(staging(output), ignore_errors=True)
+            (staging(output) / "rows").mkdir(parents=True)
+        try:
+            yield staging(output) / "rows"
+        finally:
+            shutil.rmtree(staging(output), ignore_errors=True)
+            with contextlib.suppress(OSError):  # It holds the job's work.
+                for folder in made:
+                    folder.rmdir()
 
 
 def _flush(*paths: Path) -> None:

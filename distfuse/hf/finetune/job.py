@@ -4,11 +4,10 @@ import concurrent.futures
 import contextlib
 import json
 import math
-import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -92,31 +91,6 @@ def _lay_out_ranks(options: Options) -> tuple[Any, int]:
     return mesh, tp
 
 
-@contextlib.contextmanager
-def _scratch(options: Options) -> Iterator[Path]:
-    """A folder that the first rank writes the rows into. It lies in the output, which all ranks can read."""
-    staging = checkpoints.staging(options.output)
-    made = [folder for folder in (staging, *staging.absolute().parents) if not folder.exists()]
-
-    def make() -> Path:
-        if options.dry_run:
-            return Path(tempfile.mkdtemp())
-        shutil.rmtree(staging, ignore_errors=True)
-        with writing(staging):
-            (staging / "rows").mkdir(parents=True)
-        return staging / "rows"
-
-    folder = on_first_rank(make)
-    try:
-        yield folder
-    finally:
-        if init().rank == 0:
-            shutil.rmtree(folder if options.dry_run else staging, ignore_errors=True)
-            for parent in made:
-                with contextlib.suppress(OSError):  # Unless it is empty.
-                    parent.rmdir()
-
-
 def _prepare(options: Options, template: Template, scratch: Path) -> tuple[Rows, Rows, str]:
     """The training rows, the held-out rows, and the data's digest."""
     data = preparing.prepare(options.data, options.split, options, template, scratch / "training", say)
@@ -156,7 +130,9 @@ def finetune(options: Options, jit: Callable[..., Any]) -> None:
     tokenizer, config = models.load_tokenizer(options), models.load_config(options)
     started = saved.get("started") or datetime.now().isoformat(timespec="seconds")
 
-    with _scratch(options) as scratch:
+    with contextlib.ExitStack() as stack:
+        folder: Any = tempfile.TemporaryDirectory if options.dry_run else lambda: checkpoints.claimed(options.output)
+        scratch = on_first_rank(lambda: Path(stack.enter_context(folder())))
         template = Template(tokenizer, datetime.fromisoformat(started))
         kept, held_out, digest = on_first_rank(lambda: _prepare(options, template, scratch))
         positions = getattr(config, "max_position_embeddings", None)
