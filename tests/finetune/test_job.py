@@ -62,14 +62,13 @@ runpy.run_path({str(SCRIPT)!r}, run_name="__main__")
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun", path=PATH), reason="needs mpirun")
 
 
-def run(*command):
-    return subprocess.run(
-        [str(part) for part in command], env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=600
-    )
+def run(*command, **variables):
+    environment = os.environ | ENVIRONMENT | variables
+    return subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=600)
 
 
-def finish(*arguments):
-    done = run(*COMMAND, *arguments)
+def finish(*arguments, **variables):
+    done = run(*COMMAND, *arguments, **variables)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -247,6 +246,19 @@ def test_distfuse_trains_as_eager_does(job, unbroken, tmp_path):
     finish(*job, "--gradient-checkpointing", "--output", tmp_path)
     assert result(tmp_path)["fusions"] and not result(tmp_path)["fallbacks"]
     assert result(tmp_path)["loss_after"] == pytest.approx(result(unbroken)["loss_after"], abs=1e-3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_on_a_gpu_a_run_in_half_precision_trains_and_extends_as_eager_does(job, tmp_path, dtype):
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    arguments = [*job, "--batch-size", 8, "--dtype", dtype, "--schedule", "constant", "--eval-every", 3, "--merge"]
+    for name, way, steps in [("eager", "eager", 9), ("ours", "distfuse", 6), ("ours", "distfuse", 9)]:
+        flags = ["--output", tmp_path / name, "--compile", way, "--steps", steps]
+        assert "GiB on the GPU" in finish(*arguments, *flags, CUDA_VISIBLE_DEVICES=first)
+    ours, eager = result(tmp_path / "ours/merged"), result(tmp_path / "eager")
+    assert ours["fusions"] and not ours["fallbacks"] and ours["loss_after"] < ours["loss_before"] - 0.1
+    assert ours["loss_after"] == pytest.approx(eager["loss_after"], abs=0.02)
 
 
 @needs_mpirun

@@ -12,7 +12,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-import datasets
 import torch
 import torch.distributed as dist
 import transformers
@@ -113,7 +112,6 @@ def finetune(options: Options, jit: Callable[..., Any]) -> None:
     world = init()
     if world.rank or not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-        datasets.disable_progress_bars()
     mesh, tp = _lay_out_ranks(options)
     for tracker in options.report_to or ():
         if not getattr(transformers.integrations, f"is_{tracker}_available")():

@@ -5,14 +5,12 @@ import glob
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import datasets
-from datasets.io.parquet import ParquetDatasetReader
 
 from distfuse.hf.finetune import formats
 from distfuse.hf.finetune.errors import InputError, Place
@@ -40,7 +38,9 @@ class Reader:
         elif os.path.exists(path) and not os.path.isdir(path):
             yield from self._file(path, name)
         elif os.path.isdir(path) or (HUB_NAME.fullmatch(name) and path.suffix.lower() not in DATA_SUFFIXES):
-            with _reading(name, "Give a file, a folder, or a dataset on the Hub with its --subset and --split."):
+            with _reading(
+                name, "Give a file, a folder, or a dataset on the Hub with its --subset and --split."
+            ) as datasets:
                 yield from _rows(datasets.load_dataset(name, self.options.subset, split=self.split), name)
         else:
             raise InputError(f"Cannot read {name}: there is no such file or folder. Check the path.")
@@ -55,7 +55,7 @@ class Reader:
 
     def _folder(self, folder: Path, name: str) -> Values:
         if (folder / "dataset_dict.json").exists() or any(folder.glob("data-*.arrow")):
-            with _reading(name, "Save it again with save_to_disk."):
+            with _reading(name, "Save it again with save_to_disk.") as datasets:
                 saved = datasets.load_from_disk(str(folder))
             for rows in self._choose(saved, name) if isinstance(saved, dict) else [saved]:
                 yield from _rows(rows, name)
@@ -63,7 +63,7 @@ class Reader:
         folder = folder.resolve()
         if self.options.output.resolve().is_relative_to(folder):
             raise InputError(f"--output lies in {name}, and its files would be read as data. Put it elsewhere.")
-        with _reading(name, "Put the data files into it."):
+        with _reading(name, "Put the data files into it.") as datasets:
             base = glob.escape(str(folder))
             patterns = datasets.data_files.get_data_patterns(base)
             splits = datasets.data_files.DataFilesDict.from_patterns(patterns, base)
@@ -94,16 +94,18 @@ class Reader:
                 raise InputError(f"{name} is a Git LFS pointer, and not the data. Fetch that with `git lfs pull`.")
             cure = "If it is damaged or cut short, download or save it again."
             if suffix in COMPRESSED:
-                config = datasets.DownloadConfig(stack.enter_context(tempfile.TemporaryDirectory(dir=self.scratch)))
-                with _reading(name, cure):
+                cache = stack.enter_context(tempfile.TemporaryDirectory(dir=self.scratch))
+                with _reading(name, cure) as datasets:
+                    config = datasets.DownloadConfig(cache)
                     inner = Path(datasets.DownloadManager(download_config=config).extract(str(path.absolute())))
                 yield from self._folder(inner, name) if inner.is_dir() else self._file(inner, name, suffixes[:-1])
             elif suffix == ".parquet":
-                with _reading(name, cure):
+                with _reading(name, cure) as datasets:
                     files = glob.escape(str(path.absolute()))
-                    yield from _rows(ParquetDatasetReader(files, cache_dir=self.scratch, streaming=True).read(), name)
+                    reader = datasets.io.parquet.ParquetDatasetReader(files, cache_dir=self.scratch, streaming=True)
+                    yield from _rows(reader.read(), name)
             elif suffix == ".arrow":
-                with _reading(name, cure):
+                with _reading(name, cure) as datasets:
                     yield from _rows(datasets.Dataset.from_file(str(path)), name)
             elif suffix in WORKBOOKS and self.options.data_format == "auto":
                 raise InputError(f"{name} is a workbook. Save its table as CSV in UTF-8.")
@@ -115,9 +117,16 @@ class Reader:
 
 
 @contextlib.contextmanager
-def _reading(name: str, cure: str) -> Iterator[None]:
+def _reading(name: str, cure: str) -> Iterator[Any]:
+    """Gives the `datasets` library. An installation from before it was needed still reads what it read then."""
     try:
-        yield
+        import datasets.io.parquet
+    except ModuleNotFoundError:
+        raise InputError(f"Reading {name} needs the datasets library. Install it with: pip install datasets") from None
+    if not sys.stderr.isatty():
+        datasets.disable_progress_bars()
+    try:
+        yield datasets
     except InputError:
         raise
     except Exception as error:  # Each format, codec and transport behind `datasets` has errors of its own.
