@@ -9,13 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distfuse.capture.backend import Backend
 from distfuse.capture.log import CompileLog
 from distfuse.capture.region import Region
 from distfuse.internals.distributed_api import managed_by_fsdp
+from distfuse.internals.dynamo_api import let_rows_vary
 from distfuse.internals.torch_api import is_transformed
-from distfuse.mesh.logits import Product, Step, deferred, evaluate, filled
+from distfuse.mesh.calls import filled
+from distfuse.mesh.chunks import Product, RowFunction, Step, evaluate
+from distfuse.mesh.formulas import Program
+from distfuse.mesh.logits import deferred
 
 _MOST_SMOOTHINGS = 4  # Each is a constant in graphs of its own.
+_MOST_PROGRAMS = 64
 _APART = "the head and its loss stay apart, and all the logits are held, as "
 
 
@@ -25,13 +31,50 @@ def _cross_entropy(
     return F.cross_entropy(evaluate(products, steps), target, **options)
 
 
-class _CompiledHead:
+def compile_on_rows(function: RowFunction, name: str, log: CompileLog) -> RowFunction:
+    """One graph serves chunks of any size. Their logits are too large to gain from a CUDA graph."""
+    region = Region(function, name, log, Backend(log, name))
+
+    def on_rows(logits: list[Tensor], operands: list[Tensor], shared: list[Any]) -> Sequence[Tensor]:
+        for x in (*logits, *operands):
+            let_rows_vary(x)
+        return region(logits, operands, shared)
+
+    return on_rows
+
+
+class HeadCompiler:
+    """Compiles what is done to the rows of a head's logits. A copy of the model shares it; a pickle has none."""
+
+    def __init__(self, log: CompileLog) -> None:
+        self.log, self._programs = log, dict[Program, RowFunction]()
+
+    def compiled(self, program: Program) -> RowFunction | None:
+        if program not in self._programs:
+            if len(self._programs) == _MOST_PROGRAMS:
+                self.report(f"functions of the logits run through torch's ops, after {_MOST_PROGRAMS} different ones")
+                return None
+            self._programs[program] = compile_on_rows(program.function(), "a function of the logits", self.log)
+        return self._programs[program]
+
+    def report(self, message: str) -> None:
+        self.log.declined[message] = None
+
+    def __deepcopy__(self, _memo: dict[int, Any]) -> HeadCompiler:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class _CompiledHead(HeadCompiler):
     """The `Head` of logits that are all on this rank."""
 
-    adds = False
+    tp = None
 
     def __init__(self, project: Callable[[Sequence[Product]], Tensor], loss_name: str, log: CompileLog) -> None:
-        self.log, self._project, self._loss = log, project, Region(_cross_entropy, loss_name, log)
+        super().__init__(log)
+        self._project, self._loss = project, Region(_cross_entropy, loss_name, log)
         self._smoothings = set[float]()
 
     def project(self, products: Sequence[Product]) -> Tensor:
@@ -53,12 +96,6 @@ class _CompiledHead:
                 return (1 - smoothing) * smoothed(0.0) + smoothing * smoothed(1.0)
             self._smoothings.add(smoothing)
         return smoothed(smoothing)
-
-    def own_classes(self, logits: Tensor) -> Tensor:
-        return logits
-
-    def report(self, message: str) -> None:
-        self.log.declined[message] = None
 
 
 def _must_be_computed() -> bool:
@@ -97,10 +134,10 @@ class OpaqueHead(_CompiledHead):
 
     def __init__(self, compiled: Callable[..., Any], log: CompileLog) -> None:
         super().__init__(evaluate, "the loss", log)
-        self.compiled = compiled
+        self._forward = compiled
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return self.defer(self.compiled(module, *args, **kwargs))
+        return self.defer(self._forward(module, *args, **kwargs))
 
     def defer(self, logits: Any) -> Any:
         if type(logits) is not Tensor or logits.dim() < 2 or not logits.is_floating_point():

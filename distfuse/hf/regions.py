@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from distfuse.capture.backend import Backend
-from distfuse.capture.heads import LazyHead, OpaqueHead
+from distfuse.capture.heads import HeadCompiler, LazyHead, OpaqueHead
 from distfuse.capture.log import LOG, CompileLog
 from distfuse.capture.region import Region
 from distfuse.hf.blocks import Collecting, InsideCheckpoint, checkpoints_itself
@@ -26,6 +26,7 @@ from distfuse.hf.steps import StepForward, step_region
 from distfuse.hf.structure import blocks_of, heads_of, step_roots
 from distfuse.hf.walks import forget_walks, remember_walks
 from distfuse.internals.torch_api import REPLICATE
+from distfuse.mesh.layers import COMPILER
 
 _LINEAR = nn.Linear.forward
 
@@ -45,6 +46,8 @@ def compile_module(model: nn.Module, log: CompileLog) -> None:
             log.forwards[module] = path or type(module).__name__, weakref.ref(forward)  # type: ignore[arg-type]
         if compiled or module is model:
             vars(module)[REPLICATE] = functools.partial(_replicate, module)
+    for layer in (x for head in heads_of(model) for x in head.modules() if hasattr(x, "tp_share")):
+        vars(layer)[COMPILER] = HeadCompiler(log)
     make_adapters_traceable(model)
     if "transformers" in sys.modules:
         patch_training_step()

@@ -167,6 +167,11 @@ def _with_any_sizes(names: list[str]) -> Any:
     return torch.compiler.config.patch(dynamic_sources=",".join(patterns))  # type: ignore[attr-defined]
 
 
+def let_rows_vary(tensor: torch.Tensor) -> None:
+    """A graph that is captured with this tensor takes any size of its first dimension."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
 class _TooLarge(BaseException):
     """No `Exception`, which Dynamo would take for a graph break."""
 

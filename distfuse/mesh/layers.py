@@ -15,11 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from distfuse.internals.distributed_api import managed_by_fsdp
+from distfuse.mesh.chunks import Product
 from distfuse.mesh.collectives import Gather, Split, Sum, SumGradient, TensorParallelGroup
-from distfuse.mesh.logits import Product, deferred
+from distfuse.mesh.logits import deferred
 from distfuse.mesh.vocabulary import SplitHead
 
 Behaviour = Callable[..., Any]
+COMPILER = "_distfuse_compiler"  # The attribute that `jit` sets on the layers of a head.
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,8 @@ def defer_logits(module: Any, forward: Behaviour, x: Tensor) -> Tensor:
     """For the linear layers that produce logits: the head, and its adapters' second factors."""
     dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
     share, product = module.tp_share, Product(x, module.weight, module.bias, dtype)
-    return deferred(SplitHead(share.tp, share.extent), product, share.extent, managed_by_fsdp(module))
+    head = SplitHead(share.tp, share.extent, vars(module).get(COMPILER))
+    return deferred(head, product, share.extent, managed_by_fsdp(module))
 
 
 def behave(module: nn.Module, behaviour: Behaviour, traced: bool = True) -> None:

@@ -1,27 +1,28 @@
 """Logits that are computed only if someone reads them.
 
-A model's head and its loss are called apart, with the model's own code between them. The head returns `LazyLogits`,
-which note the casts, scalings and reshapes applied to them; a cross-entropy on them then runs with the head, in chunks.
-Any other use computes them, and from then on they are an ordinary tensor.
+A model's head and its loss are called apart, with other code between them. The head returns `LazyLogits`, which note
+whatever is done to each of their rows. A reduction of those rows then runs with the head, in chunks. Any other use
+computes them, and from then on they are an ordinary tensor.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from distfuse.compile.runtime.memory import send_to_host
 from distfuse.internals.distributed_api import is_fsdp_hook
 from distfuse.internals.torch_api import (
     autograd_tracks,
+    is_transformed,
     outside_inference_mode,
     schema_of,
     tree_leaves,
@@ -31,13 +32,40 @@ from distfuse.internals.torch_api import (
     without_subclass_functions,
     wrapper_tensor,
 )
+from distfuse.mesh.calls import Call, Head, filled, postpone, project, reduce_rows
+from distfuse.mesh.chunks import Product, Step, factor_of
+from distfuse.mesh.formulas import (
+    Applied,
+    Fixed,
+    Formula,
+    Logits,
+    Move,
+    Operand,
+    Term,
+    calls_in,
+    detached,
+    moved,
+    parts_of,
+    pick_rows,
+    reshape_rows,
+)
+from distfuse.mesh.reductions import REDUCTIONS, Rows
 from distfuse.mesh.replicas import GradientAverage
 
+__all__ = ["LazyLogits", "deferred", "filled", "postpone"]
+
 aten = torch.ops.aten
-_ELEMENTWISE = {aten.mul.Tensor: "mul", aten.div.Tensor: "div", aten.tanh.default: "tanh", aten._to_copy.default: "to"}
+_STEPS = {aten.mul.Tensor: "mul", aten.div.Tensor: "div", aten.tanh.default: "tanh", aten._to_copy.default: "to"}
 _COPIES, _TURNS = (aten.clone.default, aten.alias.default), (aten.transpose.int, aten.permute.default)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim)
 _PICKS = (aten.slice.Tensor, aten.select.int)
-_REARRANGEMENTS = (aten.view.default, aten._unsafe_view.default, *_PICKS, *_COPIES, *_TURNS)
+_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
+# Beside those that torch tags as pointwise.
+_POINTWISE = (aten._to_copy.default, aten.masked_fill.Scalar, aten.masked_fill.Tensor, aten.rsub.Scalar)
+# Their second argument is a dimension, and they stay within a row if that is the last.
+_ALONG_ROWS = (aten._softmax.default, aten._log_softmax.default, aten.cumsum.default, aten.slice.Tensor)
+_DEEPEST_FORMULA = 100
+_PARENT = object()
 # These reach for the data without going through the dispatcher.
 _READERS = frozenset(
     {"data_ptr", "tolist", "numpy", "untyped_storage"}
@@ -45,78 +73,13 @@ _READERS = frozenset(
 )
 _WRITERS = frozenset(["apply_", "map_", "map2_"])
 _WATCHERS = frozenset(["register_hook", "retain_grad", "requires_grad_", "requires_grad="])
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_FILL = "_distfuse_fill"
-
-Step = tuple[Any, ...]  # The name of a tensor's method that treats each logit alike, and its arguments.
 
 
-class Product(NamedTuple):
-    """`hidden @ weight.T + bias`, in `dtype`. Without a weight, `hidden` are the logits."""
-
-    hidden: Tensor
-    weight: Tensor | None
-    bias: Tensor | None
-    dtype: torch.dtype
+class _Local(threading.local):
+    in_python_call = False  # As opposed to autograd's own formulas, whose gradients had better not be lazy.
 
 
-class Head(Protocol):
-    """An output layer. Its logits are the sum of some products: one, unless it `adds` those of its adapters."""
-
-    @property
-    def adds(self) -> bool: ...
-
-    def project(self, products: Sequence[Product]) -> Tensor:
-        """All the logits."""
-
-    def score(
-        self, products: Sequence[Product], steps: Sequence[Step], target: Tensor, options: dict[str, Any]
-    ) -> Tensor | None:
-        """`F.cross_entropy` of the rows of logits after the steps, or None if that needs them all."""
-
-    def own_classes(self, logits: Tensor) -> Tensor:
-        """The columns that this rank's products make."""
-
-    def report(self, message: str) -> None:
-        """For `explain`."""
-
-
-def evaluate(products: Sequence[Product], steps: Sequence[Step] = ()) -> Tensor:
-    """What products and steps mean, in torch ops."""
-    logits = _multiplied(*products[0])
-    for product in products[1:]:
-        logits = logits + _multiplied(*product)
-    for method, *arguments in steps:
-        logits = getattr(logits, method)(*arguments)
-    return logits
-
-
-def _multiplied(hidden: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    if weight is None:
-        return hidden.clone(memory_format=torch.contiguous_format)
-    return F.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-
-
-def factor_of(steps: Sequence[Step], dtype: torch.dtype) -> float | None:
-    """What the steps multiply logits of this dtype by, or None if they do more than scale and widen."""
-    factor = 1.0
-    for method, *arguments in steps:
-        if method in ("mul", "div") and arguments[0]:
-            factor = factor * arguments[0] if method == "mul" else factor / arguments[0]
-        elif method != "to" or torch.promote_types(dtype, arguments[0]) != arguments[0]:
-            return None
-    return factor
-
-
-def postpone(hidden: Tensor, fill: Callable[[], None]) -> None:
-    """These hidden states have their values only once `fill` has run. It changes no version, and may run again."""
-    vars(hidden)[_FILL] = fill
-
-
-def filled(hidden: Tensor) -> Tensor:
-    if fill := vars(hidden).get(_FILL):
-        fill()
-    return hidden
+_local = _Local()
 
 
 def deferred(head: Head, product: Product, classes: int, may_be_freed: bool, scored: bool = False) -> Tensor:
@@ -124,179 +87,77 @@ def deferred(head: Head, product: Product, classes: int, may_be_freed: bool, sco
     if torch.is_inference_mode_enabled():  # Their views are ordinary tensors, so they must be too.
         with torch.inference_mode(False), torch.no_grad():
             return deferred(head, product, classes, may_be_freed, scored)
-    return _Defer.apply(*product[:3], _Call(head, product, may_be_freed, scored=scored), classes)
-
-
-@functools.cache
-def _optimizer_steps() -> list[int]:
-    """Holds a count of all optimizers' steps from now on. A fused one changes no version of what it writes to."""
-    steps = [0]
-
-    def count(*_details: Any) -> None:
-        if not torch.compiler.is_compiling():
-            steps[0] += 1
-
-    register_optimizer_step_post_hook(count)
-    return steps
-
-
-@dataclass(eq=False)
-class _Call:
-    """One call of a head, shared by all the lazy tensors made from it."""
-
-    head: Head
-    product: Product
-    may_be_freed: bool
-    fusable: bool = True
-    scored: bool = False
-    tracked: bool = field(default_factory=autograd_tracks)
-    refusal: str = ""  # Why a cross-entropy was not fused.
-    hooks: list[Callable[[Tensor], Any]] = field(default_factory=list)  # These only ask when backward begins.
-
-    def __post_init__(self) -> None:
-        hidden, weight, bias, dtype = self.product
-
-        def lasting(x: Tensor | None) -> Tensor | None:
-            """An optimizer may step, and FSDP may free the weight, before the logits are read."""
-            if x is None:
-                return None
-            return x.detach().to(dtype, copy=True) if x.requires_grad or self.may_be_freed else x.detach()
-
-        self.snapshot = Product(hidden.detach(), lasting(weight), lasting(bias), dtype)
-        self._versions, self._parameters = self._versions_now(), self._parameters_now()
-        # A write through `.data` or NumPy changes no version.
-        pairs: list[Any] = [(x, y) for x, y in zip(self.product[:3], self.snapshot) if x is not None and _address(x)]
-        pairs = [(x, y) for x, y in pairs if _FILL not in vars(x)]
-        if weight is None or (hidden.is_cuda and torch.cuda.is_current_stream_capturing()):
-            pairs = []  # Nobody else has such a `hidden`, and a CUDA graph cannot wait for an answer.
-        self._copies = [(x, kept) for x, kept in pairs if _address(x) != _address(kept)]
-        self._sums = [(kept, _checksum(kept)) for x, kept in pairs if _address(x) == _address(kept)]
-
-    def check_snapshot(self) -> Callable[[], bool]:
-        """Starts asking whether it still has its values. The answer waits for no work that is queued meanwhile."""
-        answers = [send_to_host((_checksum(x) == sums).all()) for x, sums in self._sums]
-        return lambda: self._versions == self._versions_now() and all(answer() for answer in answers)
-
-    def is_unchanged(self, by_value: bool) -> bool:
-        """Whether a loss may read the head itself, as it must for the gradient, in place of the snapshot."""
-        if self._versions != self._versions_now() or self._parameters != self._parameters_now():
-            return False
-        return not by_value or (
-            self.check_snapshot()() and all(torch.equal(x.detach().to(kept.dtype), kept) for x, kept in self._copies)
-        )
-
-    def _parameters_now(self) -> list[tuple[int, ...]]:
-        parameters = [x for x in self.product[1:3] if x is not None]
-        return [(version_of(x), _address(x), _optimizer_steps()[0] if x.requires_grad else 0) for x in parameters]
-
-    def _versions_now(self) -> list[int]:
-        return [version_of(x) for x in self.snapshot[:3] if x is not None]
-
-
-def _address(x: Tensor) -> int:
-    return x.data_ptr() if type(x) in (Tensor, torch.nn.Parameter) else 0  # `estimate` passes imagined tensors.
-
-
-def _checksum(x: Tensor) -> Tensor:
-    """The sum of each row's bits: one pass at the memory's speed, and exact in any order."""
-    size = x.element_size()
-    in_words = x.is_contiguous() and not (x.shape[-1] * size % 8 or x.storage_offset() * size % 8 or x.data_ptr() % 8)
-    bits = x.view(_INTEGERS[8 if in_words else size])
-    return bits.sum(-1, dtype=bits.dtype)
-
-
-class _Term(NamedTuple):
-    """A call's product, of the hidden states after `rows`."""
-
-    call: _Call
-    rows: tuple[Callable[[Tensor], Tensor], ...] = ()
-
-    def then(self, function: Callable[[Tensor], Tensor]) -> _Term:
-        return _Term(self.call, (*self.rows, function))
-
-    def of(self, product: Product) -> Product:
-        filled(self.call.product.hidden)
-        hidden = product.hidden
-        for function in self.rows:
-            hidden = function(hidden)
-        return Product(hidden, product.weight, product.bias, product.dtype)
+    return _Defer.apply(*product[:3], Call(head, product, classes, may_be_freed, scored=scored))
 
 
 @dataclass(eq=False)
 class _Note:
-    """How one lazy tensor comes about: as `steps` on the sum of `terms`, and also as `op` of its parent, if any.
+    """How one lazy tensor comes about: row by row as its `formula`, and whole as `op` of its `parents`, if any.
 
     If `turned`, it is [sequences, classes, length], as a cross-entropy takes it. Unless autograd `tracked` all of
     that, any history that it has is someone else's, such as a custom function's, which a fused loss would bypass.
     """
 
-    terms: tuple[_Term, ...]
-    steps: tuple[Step, ...] = ()
-    parent: _Note | None = None
-    op: Callable[[Any], Tensor] = Tensor.detach
-    detached: bool = False
+    formula: Formula
+    op: Callable[..., Tensor]
+    parents: tuple[_Note, ...] = ()
     turned: bool = False
     tracked: bool = True
     value: Tensor | None = None
 
     def __post_init__(self) -> None:
-        self.family: list[weakref.ref[_Note]] = self.parent.family if self.parent else []
+        families = list({id(parent.family): parent.family for parent in self.parents}.values())
+        self.family: list[weakref.ref[_Note]] = families[0] if families else []
+        for note in filter(None, [reference() for family in families[1:] for reference in family]):
+            note.family = self.family
+            self.family.append(weakref.ref(note))
         self.family.append(weakref.ref(self))
-        if self.parent and self.parent.value is not None:  # Before anything else can happen to that.
-            self.value = self.op(self.parent.value)
+        if self.parents and self.parents[0].value is not None:  # Before anything else can happen to that.
+            self.value = self.op(self.parents[0].value)
 
-    @property
-    def call(self) -> _Call:
-        return self.terms[0].call
+    @functools.cached_property
+    def calls(self) -> list[Call]:
+        return calls_in(self.formula)
 
     def report(self, reader: str) -> None:
         """Before `compute`. A loss may have been fused already, and what is said must hold then too."""
-        if self.call.product.weight is not None and (first := self.family[0]()) and first.value is None:
-            why = self.call.refusal or f"`{reader}` read them: only a cross-entropy before that is fused with the head"
-            self.call.head.report(f"all the logits were computed in a step with gradients, as {why}")
+        for call in self.calls:
+            if call.product.weight is not None:
+                why = call.refusal or f"`{reader}` read them, and that does not run in chunks with the head"
+                call.head.report(f"all the logits were computed in a step with gradients, as {why}")
 
     def compute(self) -> None:
         """The whole family at once: after this, one of them may be written to, and its copies must not see that."""
         with torch.inference_mode(False), torch.no_grad(), without_autocast():
-            for note in filter(None, [reference() for reference in self.family]):
-                if note.value is None:
-                    note.value = note.op(note.parent.value if note.parent else note._projected())
-
-    def _projected(self) -> Tensor:
-        checks = [term.call.check_snapshot() for term in self.terms]
-        logits = self.call.head.project([term.of(term.call.snapshot) for term in self.terms])
-        if not all(is_intact() for is_intact in checks):
-            raise RuntimeError(
-                "these logits were never computed, and the head or its input has since been changed in place: "
-                "keep logits.clone(), made before that change"
-            )
-        for term in self.terms:
-            term.call.fusable = False
-        return logits
+            for reference in list(self.family):
+                if (note := reference()) and note.value is None:
+                    note.value = note.op(*(parent.value for parent in note.parents))
+                    note.parents = ()  # What the program no longer holds is freed, as in eager.
 
 
 class _Defer(torch.autograd.Function):
     """Gives the lazy logits a history, for the uses that read them."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Any, call: _Call, classes: int) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Any, call: Call) -> Tensor:
         ctx.save_for_backward(None if weight is None else hidden, weight)
-        ctx.head = call.head
-        shadow = torch.empty((*hidden.shape[:-1], classes), dtype=call.product.dtype, device="meta")
-        return LazyLogits(shadow, hidden.device, _Note((_Term(call),), tracked=call.tracked))
+        ctx.tp = call.head.tp
+        shadow = torch.empty((*hidden.shape[:-1], call.classes), dtype=call.product.dtype, device="meta")
+        logits = Logits((Term(call),))
+        note = _Note(logits, functools.partial(project, logits), tracked=call.tracked)
+        return LazyLogits(shadow, hidden.device, note)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
         if weight is None:
-            return grad, None, None, None, None
-        grad = ctx.head.own_classes(grad)
+            return grad, None, None, None
+        grad = grad if ctx.tp is None else grad.narrow(-1, *ctx.tp.span(grad.shape[-1]))
         rows = grad.reshape(-1, len(weight))
         return (
             grad @ weight.to(grad.dtype) if ctx.needs_input_grad[0] else None,
             rows.T @ hidden.reshape(-1, weight.shape[1]).to(grad.dtype) if ctx.needs_input_grad[1] else None,
             rows.sum(0) if ctx.needs_input_grad[2] else None,
-            None,
             None,
         )
 
@@ -317,7 +178,7 @@ class LazyLogits(Tensor):
 
     def computed(self, reader: str) -> Tensor:
         if self.note.value is None:
-            if self.requires_grad or self.note.call.product.hidden.requires_grad:
+            if self.requires_grad or any(call.product.hidden.requires_grad for call in self.note.calls):
                 self.note.report(reader)
             self.note.compute()
         assert self.note.value is not None
@@ -345,6 +206,8 @@ class LazyLogits(Tensor):
         with without_subclass_functions():
             if function is F.cross_entropy and (loss := _fused_loss(*args, **kwargs)) is not None:
                 return loss
+            if name in REDUCTIONS and (result := _reduced(name, function, args, kwargs)) is not None:
+                return result
             if name in _READERS:
                 return getattr(args[0].computed(name).detach().requires_grad_(args[0].requires_grad), name)(
                     *args[1:], **kwargs
@@ -360,11 +223,12 @@ class LazyLogits(Tensor):
                 return function(*args, **kwargs)
             if name == "__deepcopy__":
                 return args[0].computed(name).clone()
-            if name == "register_hook" and _ignores_the_gradient(args[1]):
-                args[0].note.call.hooks.append(args[1])
-            elif name in _WATCHERS:
-                args[0].note.call.fusable = False
-            return function(*args, **kwargs)
+            for call in args[0].note.calls if name in _WATCHERS else ():
+                if name == "register_hook" and _ignores_the_gradient(args[1]):
+                    call.hooks.append(args[1])
+                else:
+                    call.fusable = False
+            return _from_python(function, *args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -373,10 +237,8 @@ class LazyLogits(Tensor):
             with outside_inference_mode():
                 result = op.decompose(*args, **kwargs)  # In this mode, ops such as `reshape` arrive whole.
                 return cls.__torch_dispatch__(op, _types, args, kwargs) if result is NotImplemented else result
-        if isinstance(args[0], LazyLogits):
-            lazy = _summed(*args) if op is aten.add.Tensor and not kwargs else _noted(args[0], op, args[1:], kwargs)
-            if lazy is not None:
-                return lazy
+        if (lazy := _noted(op, args, kwargs)) is not None:
+            return lazy
         values, options = _values((args, kwargs), op.__name__.partition(".")[0])
         result = op(*values, **options)
         for x in tree_leaves((args, kwargs)) if schema_of(op).is_mutable else ():
@@ -398,96 +260,243 @@ def _ignores_the_gradient(hook: Any) -> bool:
     return isinstance(getattr(hook, "__self__", None), GradientAverage) or is_fsdp_hook(hook)
 
 
-def _noted(logits: LazyLogits, op: Any, rest: Sequence[Any], kwargs: dict[str, Any]) -> LazyLogits | None:
+def _from_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    before, _local.in_python_call = _local.in_python_call, True
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _local.in_python_call = before
+
+
+def _noted(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The lazy result of an op, if the op treats every token's row of logits alike."""
-    parent = logits.note
-    known = op in _ELEMENTWISE or op in (_COPIES if parent.turned else _REARRANGEMENTS)
-    if op is not aten.detach.default and (
-        not known or parent.value is not None or any(isinstance(x, Tensor) for x in rest)
-    ):
+    lazy = [x for x in tree_leaves((args, kwargs)) if isinstance(x, LazyLogits)]
+    if op is aten.detach.default:
+        return _child(detached(lazy[0].note.formula), op(lazy[0].shadow), op, lazy)
+    if any(x.note.value is not None or x.note.formula.depth > _DEEPEST_FORMULA for x in lazy):
         return None
-    if kwargs.get("device", logits.device) != logits.device:
+    if op in _COPIES:
+        return _child(_formula(lazy[0]), op(lazy[0].shadow, **kwargs), functools.partial(op, **kwargs), lazy)
+    if op is aten.add.Tensor and not kwargs and (total := _summed(*args)) is not None:
+        return total
+    pointwise = op in _POINTWISE or torch.Tag.pointwise in op.tags
+    if pointwise and not schema_of(op).is_mutable and len(schema_of(op).returns) == 1:
+        return _applied(op, args, kwargs)
+    if len(lazy) > 1 or lazy[0] is not args[0] or lazy[0].note.turned:
         return None
-    if op is aten.select.int and rest[0] in (-1, logits.shadow.dim() - 1):
+    if op in _ALONG_ROWS and args[1:2] in ((-1,), (lazy[0].dim() - 1,)) and lazy[0].shape != _shape(op, args):
+        return _applied(op, (args[0], -1, *args[2:]), kwargs)
+    if op in _SPLITS:
+        return _split(op, *args)
+    return _picked(*args) if op is aten.index.Tensor else _rearranged(op, *args)
+
+
+def _shape(op: Any, args: Sequence[Any]) -> torch.Size | None:
+    """That of a slice, which may leave out nothing."""
+    return op(args[0].shadow, *args[1:]).shape if op is aten.slice.Tensor else None
+
+
+def _formula(x: LazyLogits) -> Formula:
+    return x.note.formula if x.requires_grad else detached(x.note.formula)
+
+
+def _child(
+    formula: Formula, shadow: Tensor, op: Callable[..., Tensor], parents: Sequence[LazyLogits], turns: bool = False
+) -> LazyLogits:
+    tracked = autograd_tracks() and all(x.is_tracked() or not x.requires_grad for x in parents)
+    note = _Note(formula, op, tuple(x.note for x in parents), turns or parents[0].note.turned, tracked)
+    return LazyLogits(shadow, parents[0].device, note)
+
+
+def _rearranged(op: Any, logits: LazyLogits, *rest: Any) -> LazyLogits | None:
+    if op not in (*_RESHAPES, *_PICKS, *_TURNS) or (op is aten.select.int and rest[0] in (-1, logits.dim() - 1)):
         return None
-    shadow = op(logits.shadow, *rest, **{key: x for key, x in kwargs.items() if key != "device"})
-    if op is aten._to_copy.default and shadow.dtype == logits.shadow.dtype:  # No cast, but a copy to keep.
-        return None
+    shadow, formula = op(logits.shadow, *rest), _formula(logits)
     if op in _TURNS:
         dims = rest[0] if op is aten.permute.default else [0, *sorted((dim % 3 for dim in rest), reverse=True)]
         if shadow.dim() != 3 or [dim % 3 for dim in dims] != [0, 2, 1]:
             return None
-    elif shadow.dim() < 2 or shadow.shape[-1] != logits.shadow.shape[-1] or not shadow.is_floating_point():
+    elif shadow.dim() < 2 or shadow.shape[-1] != logits.shape[-1]:
         return None
-
-    def apply(x: Tensor) -> Tensor:
-        return op(x, *rest, **kwargs)
-
-    terms, steps = parent.terms, parent.steps
-    if op in _ELEMENTWISE:
-        steps += ((_ELEMENTWISE[op], *([shadow.dtype] if op is aten._to_copy.default else rest)),)
-    elif shadow.shape != logits.shadow.shape and op not in _TURNS:
-        rows = apply if op in _PICKS else lambda x: x.reshape(*shadow.shape[:-1], x.shape[-1])
-        terms = tuple(term.then(rows) for term in terms)
-    detached, turned = parent.detached or op is aten.detach.default, parent.turned or op in _TURNS
-    tracked = logits.is_tracked() and autograd_tracks()
-    return LazyLogits(shadow, logits.device, _Note(terms, steps, parent, apply, detached, turned, tracked))
+    elif shadow.shape != logits.shape:
+        formula = moved(formula, Move(op, rest) if op in _PICKS else Move(reshape_rows, tuple(shadow.shape[:-1])))
+    return _child(formula, shadow, lambda x: op(x, *rest), [logits], turns=op in _TURNS)
 
 
-def _summed(left: LazyLogits, right: Any) -> LazyLogits | None:
-    """The lazy sum of a head's logits and its adapter's. It has no parent: one projection computes it."""
-    head = left.note.call.head
-    if not (head.adds and isinstance(right, LazyLogits) and right.note.call.head == head and left.shape == right.shape):
+def _split(op: Any, logits: LazyLogits, *rest: Any) -> list[LazyLogits | None] | None:
+    unbinds = op is aten.unbind.int
+    pieces, dim = op(logits.shadow, *rest), (*rest[0 if unbinds else 1 :], 0)[0] % logits.dim()
+    if dim == logits.dim() - 1 or logits.dim() - unbinds < 2:
         return None
-    terms: list[_Term] = []
-    for note in (left.note, right.note):
-        if note.value is not None or note.detached or note.turned:
-            return None
-        for term in note.terms:
-            factor = factor_of(note.steps, term.call.product.dtype)
-            if factor is None or (factor != 1 and term.call.product.bias is not None):
+    if unbinds:
+        return [_rearranged(aten.select.int, logits, dim, n) for n in range(len(pieces))]
+    ends = itertools.accumulate((piece.shape[dim] for piece in pieces), initial=0)
+    return [_rearranged(aten.slice.Tensor, logits, dim, *span) for span in itertools.pairwise(ends)]
+
+
+def _picked(logits: LazyLogits, indices: Sequence[Tensor | None]) -> LazyLogits | None:
+    """Rows by a mask, or by their indices."""
+    masks = [x for x in indices if x is not None and x.dtype in (torch.bool, torch.uint8)]
+    if not _local.in_python_call or len(indices) + sum(x.dim() - 1 for x in masks) >= logits.dim():
+        return None
+    rows = logits.shape[:-1]
+    numbers = aten.index.Tensor(torch.arange(rows.numel(), device=logits.device).view(rows), indices)
+    if not numbers.dim():
+        return None
+    move = Move(functools.partial(pick_rows, numbers=numbers))
+    shadow = logits.shadow.new_empty(*numbers.shape, logits.shape[-1])
+    return _child(moved(_formula(logits), move), shadow, move.op, [logits])
+
+
+def _applied(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> LazyLogits | None:
+    """An op on each row by itself, with numbers, other lazy logits, and tensors that broadcast."""
+    lazy = [x for x in args if isinstance(x, LazyLogits)]
+    others = [x for x in args if isinstance(x, Tensor) and not isinstance(x, LazyLogits)]
+    if not lazy or any(isinstance(x, Tensor | list) for x in kwargs.values()):
+        return None
+    first = lazy[0]
+    alone = len(lazy) == 1 and not others
+    if not (_local.in_python_call or (alone and op in _STEPS)) or (not alone and any(x.note.turned for x in lazy)):
+        return None
+    if kwargs.get("device", first.device) != first.device:
+        return None
+    if not all(_fits(x, first) for x in (*lazy, *others)):
+        return None
+    shadows = [x.shadow if isinstance(x, LazyLogits) else x.to("meta") if isinstance(x, Tensor) else x for x in args]
+    try:
+        shadow = op(*shadows, **{key: x for key, x in kwargs.items() if key != "device"})
+    except (RuntimeError, TypeError, ValueError, AssertionError):
+        return None  # The op itself says best what is wrong.
+    if op is aten._to_copy.default and shadow.dtype == first.dtype:  # No cast, but a copy to keep.
+        return None
+    arguments: list[Any] = [_argument(x, first.shape[:-1], fixed=op in _ALONG_ROWS) for x in args]
+    values = [x.copy if isinstance(x, Operand) else given for x, given in zip(arguments, args)]
+    values = [_PARENT if isinstance(x, LazyLogits) else x for x in values]
+
+    def whole(*parents: Tensor) -> Tensor:
+        pending = iter(parents)
+        return op(*(next(pending) if x is _PARENT else x for x in values), **kwargs)
+
+    options = {"dtype": shadow.dtype} if op is aten._to_copy.default else kwargs
+    return _child(Applied(op, tuple(arguments), options), shadow, whole, lazy)
+
+
+def _fits(x: Tensor, logits: LazyLogits) -> bool:
+    """Whether each row's part of this operand can be had without making it any larger than a number for each row."""
+    if type(x) not in (Tensor, torch.nn.Parameter, LazyLogits) or x.layout != torch.strided:
+        return False
+    if x.device != logits.device or x.dim() > logits.dim():
+        return x.is_cpu and not x.dim()
+    if x.shape == logits.shape or isinstance(x, LazyLogits):
+        return x.shape == logits.shape
+    broadcasts = all(size in (1, wanted) for size, wanted in zip(reversed(x.shape), reversed(logits.shape)))
+    return broadcasts and (x.shape[:-1].numel() == 1 or x.shape[-1] == 1)
+
+
+def _argument(x: Any, rows: Sequence[int], fixed: bool = False) -> Any:
+    if isinstance(x, Tensor):
+        return _formula(x) if isinstance(x, LazyLogits) else Operand.of(x, rows)
+    return x if type(x) in (int, float) and not fixed else Fixed(x)
+
+
+def _as_steps(formula: Formula) -> tuple[Logits, list[Step]] | None:
+    """If all that is done to one head's logits is to cast and scale them, and to take their tanh."""
+    steps: list[Step] = []
+    while isinstance(formula, Applied):
+        source, *numbers = formula.arguments
+        if formula.op is not aten.detach.default:
+            if formula.op not in _STEPS or not all(type(x) in (int, float) for x in numbers):
                 return None
-            terms.append(term if factor == 1 else term.then(functools.partial(torch.mul, other=factor)))
-    shadow, tracked = left.shadow + right.shadow, left.is_tracked() and right.is_tracked() and autograd_tracks()
+            steps.insert(0, (_STEPS[formula.op], *numbers, *formula.options.values()))
+        formula = source
+    return (formula, steps) if isinstance(formula, Logits) else None
+
+
+def _summed(left: Any, right: Any) -> LazyLogits | None:
+    """The lazy sum of a head's logits and its adapter's. It has no parent: one projection computes it."""
+    if not (isinstance(left, LazyLogits) and isinstance(right, LazyLogits) and left.shape == right.shape):
+        return None
+    head, terms = left.note.calls[0].head, list[Term]()
+    for x in (left, right):
+        if not (plain := _as_steps(x.note.formula)) or x.note.turned or not x.is_floating_point():
+            return None
+        for term in plain[0].terms:
+            call, factor = term.call, factor_of(plain[1], term.call.product.dtype)
+            if (
+                head.tp is None
+                or call.head != head
+                or factor is None
+                or (factor != 1 and call.product.bias is not None)
+            ):
+                return None
+            if call.needs_gradient and not x.requires_grad:
+                return None
+            terms.append(term if factor == 1 else term.then(Move(torch.mul, (factor,))))
+    shadow, logits = left.shadow + right.shadow, Logits(tuple(terms))
     if not shadow.is_contiguous():
         return None
-    note = _Note(tuple(terms), (("to", shadow.dtype),), op=lambda x: x.to(shadow.dtype), tracked=tracked)
-    return LazyLogits(shadow, left.device, note)
+    tracked = autograd_tracks() and all(x.is_tracked() or not x.requires_grad for x in (left, right))
+    formula = Applied(aten._to_copy.default, (logits,), {"dtype": shadow.dtype})
+    return LazyLogits(shadow, left.device, _Note(formula, lambda: project(logits).to(shadow.dtype), tracked=tracked))
 
 
-def _refusal(logits: LazyLogits, target: Tensor) -> str:
-    note, shape = logits.note, logits.shadow.shape
-    if len(shape) != 2 + note.turned or target.shape != shape[::2] or target.dtype != torch.int64:
-        return "their cross-entropy is not over rows of logits with a class index for each"
-    if not all(term.call.fusable for term in note.terms):
-        return "a hook watches them, or their gradient is kept"  # Or they are computed, and that was reported.
-    if not logits.is_tracked() and logits.requires_grad and torch.is_grad_enabled():
-        return "they pass through a torch.autograd.Function first, such as DDP's for find_unused_parameters"
-    # A training step's own loss does not wait for a GPU. In eager too, a write before backward spoils the gradients.
-    trains = logits.requires_grad and torch.is_grad_enabled() and not note.call.scored
-    if not all(term.call.is_unchanged(by_value=logits.is_cpu or not trains) for term in note.terms):
-        return "the head or its input changed before their cross-entropy"
-    return ""
+def _may_be_fused(logits: Any) -> bool:
+    """If not, the reason is left for whoever reports that they were computed."""
+    if not isinstance(logits, LazyLogits) or logits.note.value is not None:
+        return False
+    note, refusal = logits.note, ""
+    if not all(call.fusable for call in note.calls):
+        refusal = "a hook watches them, or their gradient is kept"
+    elif not logits.is_tracked() and logits.requires_grad and torch.is_grad_enabled():
+        refusal = "they pass through a torch.autograd.Function first, such as DDP's for find_unused_parameters"
+    elif any(isinstance(x, Operand) and x.has_other_history() for x in parts_of(note.formula, with_gradients=True)):
+        refusal = "a tensor that they were combined with has been written to since"
+    for call in note.calls if refusal else ():
+        call.refusal = refusal
+    return not refusal
+
+
+def _reduced(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The result of a function of the table, if it reduces each row of lazy logits."""
+    if is_transformed() or "out" in kwargs:
+        return None
+
+    def rows_of(x: Any) -> Rows | None:
+        if not _may_be_fused(x) or not x.numel():
+            return None
+        return Rows(x.shadow, x.device, x.note.turned, functools.partial(_on_rows, x))
+
+    return _from_python(REDUCTIONS[name], function, rows_of, *args, **kwargs)
+
+
+def _on_rows(logits: LazyLogits, op: Callable[..., Any], *args: Any, **options: Any) -> tuple[Tensor, ...] | None:
+    """`op(matrix, *args, **options)`. Tensors among `args` broadcast to the rows."""
+    rows = logits.shape[::2] if logits.note.turned else logits.shape[:-1]
+    if not all(_may_be_fused(x) for x in args if isinstance(x, LazyLogits)):
+        return None
+    arguments = [_argument(x, rows, fixed=True) for x in (logits, *args)]
+    return reduce_rows(Applied(op, tuple(arguments), options))
 
 
 def _fused_loss(input: Any, target: Tensor, **options: Any) -> Tensor | None:
-    if not isinstance(input, LazyLogits):
+    """A cross-entropy with little between it and the head has kernels of its own, and skips the ignored rows."""
+    if not _may_be_fused(input) or not input.is_floating_point() or not (plain := _as_steps(input.note.formula)):
         return None
-    note, steps = input.note, input.note.steps
-    if refusal := _refusal(input, target):
-        note.call.refusal = refusal
+    note, shape, (logits, steps) = input.note, input.shape, plain
+    if len(shape) != 2 + note.turned or target.shape != shape[::2] or target.dtype != torch.int64:
+        return None
+    trains, first = input.requires_grad and torch.is_grad_enabled(), note.calls[0]
+    # A training step's own loss does not wait for a GPU. In eager too, a write before backward spoils the gradients.
+    if not all(call.is_unchanged(by_value=input.is_cpu or not trains or first.scored) for call in note.calls):
         return None
     if torch.is_autocast_enabled(input.device.type):
-        steps += (("to", torch.promote_types(input.dtype, torch.float32)),)
-    with (
-        torch.set_grad_enabled(input.requires_grad and torch.is_grad_enabled()),
-        torch.autocast(input.device.type, enabled=False),
-    ):
-        terms = [term.then(lambda x: x.flatten(0, 1)) for term in note.terms] if note.turned else note.terms
-        loss = note.call.head.score([term.of(term.call.product) for term in terms], steps, target.flatten(), options)
-        if loss is None:
+        steps.append(("to", torch.promote_types(input.dtype, torch.float32)))
+    with torch.set_grad_enabled(trains), torch.autocast(input.device.type, enabled=False):
+        terms = [term.flattened() for term in logits.terms] if note.turned else logits.terms
+        products = [term.call.rows_of(term.call.product, term.moves) for term in terms]
+        if (loss := first.head.score(products, tuple(steps), target.flatten(), options)) is None:
             return None
-        note.call.scored = True
-        for hook in note.call.hooks if loss.requires_grad else ():
+        first.scored = True
+        for hook in first.hooks if loss.requires_grad else ():
             loss.register_hook(hook)
         return loss.view(target.shape) if note.turned and loss.dim() else loss

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,8 +12,10 @@ from torch import Tensor
 from distfuse.compile.library import cross_entropy as formula
 from distfuse.internals import distributed_api as api
 from distfuse.internals.torch_api import without_autocast
+from distfuse.mesh.calls import Compiler
+from distfuse.mesh.chunks import Product, RowFunction, Step, evaluate, factor_of
 from distfuse.mesh.collectives import Gather, TensorParallelGroup
-from distfuse.mesh.logits import Product, Step, evaluate, factor_of
+from distfuse.mesh.formulas import Program
 
 CHUNK_ELEMENTS = 1 << 26
 
@@ -24,7 +26,7 @@ class SplitHead:
 
     tp: TensorParallelGroup
     vocabulary: int
-    adds = True
+    compiler: Compiler | None = field(default=None, compare=False)  # A split head works without `jit` too.
 
     def project(self, products: Sequence[Product]) -> Tensor:
         with api.labelled("reading the logits, which every rank of tp must do"):
@@ -52,16 +54,17 @@ class SplitHead:
         targets = formula.targets_of(target, weight, options["ignore_index"])
         classes = torch.ones(self.vocabulary, device=target.device) if weight is None else weight
         classes.gather(0, targets.labels)  # Refuses a label outside the vocabulary.
-        mine = self.own_classes(classes) if smoothing else None
+        mine = classes.narrow(0, *self.tp.span(self.vocabulary)) if smoothing else None
         log_sum, picked, total = _Statistics.apply(self, steps, targets.labels, mine, *tensors)
         losses = formula.losses_from_statistics(log_sum, picked, total, targets, self.vocabulary, smoothing)
         return formula.reduced(losses, targets.shares.sum(), reduction).to(dtype)
 
-    def own_classes(self, logits: Tensor) -> Tensor:
-        return logits.narrow(-1, *self.tp.span(self.vocabulary))
+    def compiled(self, program: Program) -> RowFunction | None:
+        return self.compiler.compiled(program) if self.compiler else None
 
     def report(self, message: str) -> None:
-        """A split head works without `jit`, so it has no log."""
+        if self.compiler:
+            self.compiler.report(message)
 
 
 def _chunks(tensors: Sequence[Any]) -> Iterator[tuple[slice, list[Any]]]:

@@ -114,13 +114,11 @@ LOSSES |= {
     "turned twice": lambda logits, labels: shifted(logits.mT.mT, labels),
     "sequences turned": lambda logits, labels: shifted(logits.transpose(0, 1), labels.T),
     "not turned": lambda logits, labels: F.cross_entropy(logits, labels[:, :1].expand(-1, VOCABULARY) % 20),
-    "read first": lambda logits, labels: (logits.argmax(-1), shifted(logits, labels))[1],
+    "read first": lambda logits, labels: (logits.sort(-1), shifted(logits, labels))[1],
     "in two steps": lambda logits, labels: F.nll_loss(logits.log_softmax(-1).flatten(0, 1), labels.flatten()),
 }
 # Why the logits are computed. For the other losses they never are.
 REASONS = {
-    "with a penalty": "`logsumexp` read them: only a cross-entropy before that is fused",
-    "detached": "`mean` read",
     "through a function": "autograd.Function",
     "with its own derivative": "autograd.Function",
     "with its own derivative, in place": "autograd.Function",
@@ -129,9 +127,8 @@ REASONS = {
     "turned and sliced": "`slice` read",
     "turned twice": "`transpose` read",
     "sequences turned": "`transpose` read",
-    "not turned": "not over rows",
-    "read first": "`argmax` read",
-    "in two steps": "`_log_softmax` read",
+    "not turned": "`_log_softmax` read",
+    "read first": "`sort` read them, and that does not run in chunks",
 }
 
 

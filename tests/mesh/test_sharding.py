@@ -311,7 +311,7 @@ LOSSES = {
     "per token": lambda z, y, w: F.cross_entropy(z.view(-1, VOCAB) / 3, y.flatten(), reduction="none").square().sum(),
     "one row": lambda z, y, w: F.cross_entropy(z[1].float() * 2, y[1]),
     "classes turned": lambda z, y, w: F.cross_entropy(z.transpose(1, 2), y),
-    "read: softmax": lambda z, y, w: (z.log_softmax(-1)[..., 5:] * w[5:]).mean(),
+    "in chunks: softmax": lambda z, y, w: (z.log_softmax(-1)[..., 5:] * w[5:]).mean(),
     "read: in place": lambda z, y, w: (z.mul_(w), F.cross_entropy(z.flatten(0, 1), y.flatten()))[1],
     "read: new data": lambda z, y, w: (setattr(z, "data", z.data / 2), F.cross_entropy(z.mT, y))[1],
     "read: new shape": lambda z, y, w: F.cross_entropy(z.transpose_(1, 2), y),
@@ -325,15 +325,34 @@ def test_any_loss_of_the_logits_is_right(name, world):
     inputs, classes, losses = batch(0), torch.linspace(0.5, 2, VOCAB, device=world.device), []
     for model in (sharded, alone):
         with collectives() as calls:
-            losses.append(LOSSES[name](model(inputs["input_ids"]).logits, inputs["labels"], classes))
+            logits = model(inputs["input_ids"]).logits
+            losses.append(LOSSES[name](logits, inputs["labels"], classes))
         losses[-1].backward()
-        assert any("logits" in call.detail for call in calls) == (model is sharded and name.startswith("read"))
+        assert any("logits" in call.detail for call in calls) == (model is sharded and ":" in name)
+        assert model is alone or (logits.note.value is not None) == name.startswith("read")
     assert_close(*losses)
     assert_close(gradients(sharded), gradients(alone))
 
 
+def picked(logits, labels):
+    return -logits.log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None]).mean()
+
+
+@pytest.mark.parametrize("lora", [dict(target_modules=["lm_head"]), dict(modules_to_save=["lm_head"])], ids="".join)
+def test_a_function_of_split_logits_is_compiled_and_a_whole_read_is_named(lora):
+    alone, model = lora_model(lora=lora), distfuse.jit(distfuse.shard(lora_model(lora=lora), mesh_of(dict(tp=-1))))
+    for each in (alone, model):
+        logits = each(batch(0)["input_ids"]).logits
+        picked(logits, batch(0)["labels"]).backward()
+    assert logits.note.value is None and distfuse.explain(model).graphs[-1].region == "a function of the logits"
+    assert_close(gradients(model), gradients(alone))
+    logits.sort()
+    assert any("`sort` read them" in note for note in distfuse.explain(model).declined)
+
+
+@pytest.mark.parametrize("loss", [lambda z, y: F.cross_entropy(z.mT, y), picked], ids=["cross-entropy", "picked"])
 @pytest.mark.parametrize("sizes", [WIDEST, dict(fsdp=-1), dict(dp=-1)], ids="+".join)
-def test_data_parallelism_leaves_a_loss_outside_the_model_fused(sizes):
+def test_data_parallelism_leaves_a_loss_outside_the_model_fused(sizes, loss):
     mesh, lora = mesh_of(sizes), dict(modules_to_save=["lm_head"])
     alone, model = lora_model(lora=lora), distfuse.shard(lora_model(lora=lora), mesh)
     head = model.get_output_embeddings().modules_to_save.default
@@ -341,7 +360,7 @@ def test_data_parallelism_leaves_a_loss_outside_the_model_fused(sizes):
         head.forward = functools.partial(LazyHead(CompileLog()), head)
     for each, inputs in ((alone, batch(0)), (model, batch(0, mesh))):
         logits = each(inputs["input_ids"]).logits
-        F.cross_entropy(logits.flatten(0, 1), inputs["labels"].flatten()).backward()
+        loss(logits, inputs["labels"]).backward()
     assert logits.note.value is None
     assert_close(gradients(model), gradients(alone))
 

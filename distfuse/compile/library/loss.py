@@ -57,8 +57,7 @@ def linear_cross_entropy(
     tokens, classes = len(labels), len(weight)
     kernels = kernels and hidden.dtype != torch.float64
     stride = _round_up(classes, 64)
-    bytes_per_logit = hidden.element_size() if kernels else _TORCH_BYTES_PER_LOGIT
-    most_rows = max(1, CHUNK_BYTES * (1 + wanted[1]) // (stride * bytes_per_logit * ROW_TILE)) * ROW_TILE
+    most_rows = rows_in_a_chunk(stride, hidden.element_size() if kernels else _TORCH_BYTES_PER_LOGIT, 1 + wanted[1])
     # Sized before ignored tokens are dropped, so that the allocator sees the same request at every step.
     scratch = hidden.new_empty(min(most_rows, _round_up(tokens, ROW_TILE)), stride)
     if scratch.is_cpu:  # A bf16 product there multiplies a row's padding by zero, which a stale NaN survives.
@@ -98,7 +97,7 @@ def linear_cross_entropy(
         if d_hidden is not None:
             d_hidden[rows].addmm_(logits, weight, beta=0, alpha=alpha)
         if d_weight is not None:
-            _accumulate_product(d_weight, logits.T, x, beta=1 if rows.start else 0, alpha=alpha)
+            accumulate_product(d_weight, logits.T, x, beta=1 if rows.start else 0, alpha=alpha)
         if d_bias is not None:
             d_bias.add_(logits.sum(0, dtype=wide), alpha=alpha)
 
@@ -113,6 +112,10 @@ def linear_cross_entropy(
 def linear_cross_entropy_weight_grads(upstream: Tensor, *operands: Any, **options: Any) -> tuple[Tensor | None, ...]:
     """The gradients of weight and bias alone, for an `upstream` that was not known in forward."""
     return linear_cross_entropy(*operands, upstream=upstream, **options)[2:]  # type: ignore[misc]
+
+
+def rows_in_a_chunk(classes: int, bytes_per_logit: int, times: int = 1) -> int:
+    return max(1, CHUNK_BYTES * times // (classes * bytes_per_logit * ROW_TILE)) * ROW_TILE
 
 
 def chunks(tokens: int, most_rows: int) -> list[slice]:
@@ -189,7 +192,7 @@ def _cross_entropy_by_torch(
         logits.masked_fill_(wrong[:, None], math.nan)
 
 
-def _accumulate_product(total: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha: float) -> None:
+def accumulate_product(total: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha: float) -> None:
     """`total = beta * total + alpha * a @ b`, with no rounding to the operands' precision."""
     if a.is_cuda and a.dtype != total.dtype:
         torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, alpha=alpha, out=total)

@@ -1,0 +1,209 @@
+"""Whatever works row by row on lazy logits, and then reduces, runs in chunks with the head."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import distfuse
+from distfuse.capture.heads import LazyHead
+from distfuse.capture.log import LOG, CompileLog
+from distfuse.compile.library import loss as loss_module
+from distfuse.mesh import chunks
+from tests.support import DEVICE, TOLERANCE
+
+ROWS, LENGTH, CLASSES = 3, 50, 97
+
+
+@pytest.fixture(autouse=True)
+def products(monkeypatch):
+    """Chunks have 128 rows at most. Gives the number of rows in each one's product."""
+    monkeypatch.setattr(loss_module, "CHUNK_BYTES", 1)
+    seen, evaluate = [], chunks.evaluate
+    monkeypatch.setattr(chunks, "evaluate", lambda parts: seen.append(len(parts[0].hidden)) or evaluate(parts))
+    return seen
+
+
+def outcome(loss, head, dtype=torch.float32, trained=True, autocast=None, shape=(ROWS, LENGTH)):
+    """The loss's results and all gradients. `head(layer, hidden)` gives the logits."""
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        student, teacher = torch.nn.Linear(32, CLASSES).to(dtype), torch.nn.Linear(16, CLASSES).to(dtype)
+        hidden, other = (3 * torch.randn(*shape, size, dtype=dtype) for size in (32, 16))
+        given = SimpleNamespace(ids=torch.randint(CLASSES, shape), mask=torch.rand(shape) < 0.9)
+        given.heat, given.each, given.bias = torch.tensor(0.7), torch.rand(*shape, 1) + 1, torch.rand(CLASSES)
+    given.labels = given.ids.masked_fill(~given.mask, -100)
+    leaves = [hidden, given.heat, given.each, given.bias, *student.requires_grad_(trained).parameters()]
+    leaves = [x.requires_grad_() for x in leaves[: None if trained else 4]]
+    with torch.autocast(DEVICE, autocast, enabled=autocast is not None):
+        with torch.no_grad():
+            given.teacher = head(teacher, other)
+        results = loss(head(student, hidden), given)
+    results = list(results) if isinstance(results, tuple) else [results]
+    roots = [x for x in results if x.requires_grad]
+    upstream = [torch.randn(x.shape, device=DEVICE).to(x.dtype) for x in roots]
+    return [*results, *(torch.autograd.grad(roots, leaves, upstream, allow_unused=True) if roots else ())]
+
+
+def assert_as_eager(loss, log=None, tolerance=TOLERANCE[torch.float32], **options):
+    log = log or CompileLog(strict=True)
+    got, want = (outcome(loss, head, **options) for head in (LazyHead(log), lambda layer, x: layer(x)))
+    for a, b in zip(got, want, strict=True):
+        if b is None or not b.is_floating_point():
+            torch.testing.assert_close(a, b)
+        else:
+            assert (type(a), a.shape, a.dtype, a.requires_grad) == (torch.Tensor, b.shape, b.dtype, b.requires_grad)
+            assert (a - b).float().norm() <= tolerance * max(b.float().norm(), 1e-2)
+    return distfuse.explain(SimpleNamespace(**{LOG: log}))
+
+
+def picked(x, given):
+    return (x[:, :-1].float() / 0.7).log_softmax(-1).gather(-1, given.ids[:, 1:, None])[..., 0]
+
+
+def jsd(x, given):
+    ours, theirs = F.log_softmax(x / 2, -1), F.log_softmax(given.teacher / 2, -1)
+    mixed = torch.logaddexp(ours + math.log(0.7), theirs + math.log(0.3))
+    terms = (F.kl_div(mixed, side, log_target=True, reduction="none") for side in (ours, theirs))
+    return (0.7 * next(terms) + 0.3 * next(terms))[given.mask].sum() / given.mask.sum()
+
+
+def several(x, given):
+    entropy = x.logsumexp(-1) - (x.softmax(-1) * x).sum(-1)
+    loss = F.cross_entropy(x.flatten(0, 1), given.labels.flatten()) + 1e-2 * x.logsumexp(-1).square().mean()
+    return loss - 0.1 * entropy.mean(), x.argmax(-1) == given.ids
+
+
+def written_afterwards(x, given):
+    each = given.each.detach().clone()
+    shifted = x + each
+    each.zero_()
+    return shifted.logsumexp(-1)
+
+
+def rows(x):
+    return x.flatten(0, 1)
+
+
+LOSSES = {
+    "picked": picked,
+    "jsd": jsd,
+    "several": several,
+    "learnt operands": lambda x, given: (x / given.heat * given.each + given.bias).logsumexp(-1, keepdim=True),
+    "rows filled": lambda x, given: F.cross_entropy(x.masked_fill(~given.mask[..., None], 0).mT, given.labels),
+    "classes filled": lambda x, given: x.masked_fill(given.bias < 0.2, -math.inf).softmax(-1).amax(-1),
+    "kl": lambda x, given: F.kl_div(x.log_softmax(-1), given.teacher.softmax(-1), reduction="batchmean"),
+    "kl to logits in memory": lambda x, given: F.kl_div(
+        x.log_softmax(-1), given.teacher.softmax(-1).clone(), reduction="sum"
+    ),
+    "soft targets": lambda x, given: F.cross_entropy(rows(x), rows(given.teacher).softmax(-1), label_smoothing=0.1),
+    "nll": lambda x, given: F.nll_loss(rows(x.log_softmax(2)), given.labels.flatten(), given.bias.detach()),
+    "nll turned": lambda x, given: F.nll_loss(x.log_softmax(-1).transpose(1, 2), given.labels, reduction="none"),
+    "indexed": lambda x, given: rows(x).log_softmax(1)[torch.arange(150, device=DEVICE), given.ids.flatten() - 5],
+    "taken": lambda x, given: torch.take_along_dim(x.sigmoid(), given.ids[..., None], -1),
+    "gathered at the teacher's best": lambda x, given: x.log_softmax(-1).gather(2, given.teacher.topk(4).indices),
+    "halves": lambda x, given: tuple(half.mean() for half in x.chunk(2)),
+    "sequences": lambda x, given: torch.stack([row.logsumexp(-1) for row in x]),
+    "by index": lambda x, given: x[[2, 0, 2], 1:].exp().sum((1, 2)),
+    "some classes": lambda x, given: x[..., 3:40].log_softmax(-1).mean(-1),
+    "max": lambda x, given: (*x.max(-1), x.detach().max(), x.min(dim=2, keepdim=True).values),
+    "centred": lambda x, given: (x - x.mean(-1, keepdim=True)).square().sum(-1) + x.var(-1),
+    "partly detached": lambda x, given: (x.softmax(-1).detach() * x.log_softmax(-1)).sum(-1) * x.amax(-1),
+    "where": lambda x, given: torch.where(x > 0, x, 0.1 * x).clamp(max=2).pow(3).sum(dtype=torch.float64),
+    "counts": lambda x, given: ((x > 1).sum(-1), x.isnan().any(), (x > given.teacher).float().mean()),
+    "sorted mass": lambda x, given: (x.softmax(-1).cumsum(-1) - given.teacher.softmax(-1).cumsum(-1)).abs().sum(-1),
+    "written afterwards": written_afterwards,
+    "checkpointed": lambda x, given: checkpoint(picked, x, given, use_reentrant=False),
+}
+
+
+@pytest.mark.long(but=["picked-*", "jsd-frozen", "several-frozen", "learnt operands-trained", "rows filled-trained"])
+@pytest.mark.parametrize("head", ["frozen", "trained"])
+@pytest.mark.parametrize("name", LOSSES)
+def test_it_has_eagers_results_and_gradients_and_never_all_logits(name, head, products):
+    explained = assert_as_eager(LOSSES[name], trained=head == "trained")
+    assert products and max(products) <= 128
+    assert not explained.declined and not explained.graph_breaks
+    assert {fallback.name for fallback in explained.fallbacks} <= {"aten.topk.default", "aten.cumsum.default"}
+    assert ("the head" in [graph.region for graph in explained.graphs]) == (name == "kl to logits in memory")
+
+
+@pytest.mark.long(but=["picked-bf16"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "autocast"])
+@pytest.mark.parametrize("name", ["picked", "jsd", "several", "rows filled", "kl"])
+def test_its_kernels_agree_with_eager_in_half_precision(name, precision, kernels):
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    options = {"autocast": dtype} if precision == "autocast" else {"dtype": dtype}
+
+    def loss(x, given):  # Eager would round each term of a divergence, and be the further from the truth.
+        given.teacher = given.teacher.float() if name == "jsd" else given.teacher
+        return LOSSES[name](x.float() if name == "jsd" else x, given)
+
+    explained = assert_as_eager(loss, tolerance=TOLERANCE[dtype], trained=name == "jsd", **options)
+    assert explained.fusions and not explained.declined and not explained.fallbacks
+
+
+@pytest.mark.parametrize(("trained", "passes"), [(False, 1), (True, 2)])
+def test_a_frozen_head_makes_its_logits_once(trained, passes, products):
+    outcome(lambda x, given: (x.exp() * x[:]).view(-1, CLASSES).sum(-1), LazyHead(CompileLog()), trained=trained)
+    assert products == [128, 22] * passes
+
+
+def test_sizes_and_numbers_that_change_compile_nothing_further():
+    head, counts = LazyHead(log := CompileLog(strict=True)), []
+    for step in range(1, 6):
+
+        def loss(x, given, heat=1 + step / 10):
+            return (x / heat).log_softmax(-1).gather(-1, given.ids[..., None])
+
+        got, want = (outcome(loss, f, shape=(step + 1, 40)) for f in (head, lambda layer, x: layer(x)))
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+        counts.append(len(log.compilations))
+    assert counts == [1, 2, 2, 2, 2]
+
+
+WHOLE = {
+    "sort": lambda x, given: x.sort(-1).values.mean(),
+    "mean": lambda x, given: x.mean(1).sum(),
+    "_softmax": lambda x, given: x.softmax(1).amax(-1),
+    "div_": lambda x, given: (x + 1).div_(2).logsumexp(-1),
+    "mul": lambda x, given: (x * given.teacher[:1]).sum(-1),
+    "gather": lambda x, given: x.gather(1, given.ids[..., None] % LENGTH),
+    "amax": lambda x, given: x.clamp(max=1).amax((1, 2)),
+}
+
+
+@pytest.mark.parametrize("op", WHOLE)
+def test_what_cannot_run_in_chunks_is_computed_whole_and_named(op):
+    (note,) = assert_as_eager(WHOLE[op]).declined
+    assert f"`{op}` read them" in note
+
+
+def test_an_operand_that_gets_another_history_keeps_its_first_one():
+    def loss(x, given):
+        each = given.each * 2
+        shifted = x + each
+        each.mul_(given.heat)
+        return shifted.logsumexp(-1)
+
+    (note,) = assert_as_eager(loss).declined
+    assert "has been written to" in note
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU, the error ends the process")
+@pytest.mark.parametrize("wrong", [-1, CLASSES])
+def test_an_index_out_of_range_is_refused(wrong):
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        outcome(lambda x, given: x.gather(-1, given.ids[..., None] * 0 + wrong), LazyHead(CompileLog()))
+
+
+@pytest.mark.long(but=["one row"])
+@pytest.mark.parametrize("shape", [(1, 1), (129, 1), (0, 5)], ids=["one row", "a last chunk of one", "none"])
+def test_few_rows_are_like_many(shape):
+    def loss(x, given):
+        return (x * given.each + given.bias).gather(-1, torch.stack([given.ids] * 2, -1)).sum()
+
+    assert_as_eager(loss, shape=shape)
