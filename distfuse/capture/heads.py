@@ -17,7 +17,6 @@ from distfuse.internals.dynamo_api import let_rows_vary
 from distfuse.internals.torch_api import is_transformed
 from distfuse.mesh.calls import filled
 from distfuse.mesh.chunks import Product, RowFunction, Step, evaluate
-from distfuse.mesh.formulas import Program
 from distfuse.mesh.logits import deferred
 
 _MOST_SMOOTHINGS = 4  # Each is a constant in graphs of its own.
@@ -47,9 +46,10 @@ class HeadCompiler:
     """Compiles what is done to the rows of a head's logits. A copy of the model shares it; a pickle has none."""
 
     def __init__(self, log: CompileLog) -> None:
-        self.log, self._programs = log, dict[Program, RowFunction]()
+        self.log, self._programs = log, dict[Any, RowFunction]()
 
-    def compiled(self, program: Program) -> RowFunction | None:
+    def compiled(self, program: Any) -> RowFunction | None:
+        """Takes a `Program`, or anything else that is hashable and has a `function`."""
         if program not in self._programs:
             if len(self._programs) == _MOST_PROGRAMS:
                 self.report(f"functions of the logits run through torch's ops, after {_MOST_PROGRAMS} different ones")

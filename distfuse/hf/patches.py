@@ -14,10 +14,15 @@ from typing import Any
 
 ACCELERATOR, TRAINER = "accelerate.accelerator:Accelerator", "transformers.trainer:Trainer"
 PRETRAINED = "transformers.modeling_utils:PreTrainedModel"
+TRL_DISTILLATION = "trl.trainer.distillation_trainer"
+TRL_SCORES, TRL_DIVERGENCE = (
+    "trl.trainer.utils:_ChunkedLogProbFunction",
+    f"{TRL_DISTILLATION}:ChunkedDivergenceFunction",
+)
 
 PATCHES = {
     # Under `jit`.
-    f"{TRAINER}.training_step": "Its test for a NaN loss would wait for the whole backward pass.",
+    f"{TRAINER}.training_step": "Its test for a NaN loss would wait for the whole backward pass. And for trl, below.",
     f"{PRETRAINED}.num_parameters": "On the instance. Trainer walks all modules for it at every step.",
     "transformers.utils.output_capturing:_active_collector.get": "Dynamo cannot read its context variable.",
     "peft.tuners.lora.layer:ParamWrapper.forward": "In a subclass. It makes a class at every call.",
@@ -29,6 +34,12 @@ PATCHES = {
     "transformers.configuration_utils:PreTrainedConfig": "On the instance, during a call: sdpa stands in for flash.",
     "accelerate.hooks:AlignDevicesHook": "On the instance. It runs around a compiled forward, and not inside it.",
     "torch.nn:Module._replicate_for_data_parallel": "On the instance. Replicas would share one compiled forward.",
+    # During a step or an evaluation of one of trl's trainers, if its model is compiled.
+    f"{TRAINER}.evaluation_loop": "With `training_step`, it compiles reference models and puts these in place.",
+    TRL_SCORES: "The compiled head stands in for it.",
+    TRL_DIVERGENCE: "And for this.",
+    "trl.trainer.utils:add_fused_lm_head": "The forward that it sets, on the instance. Its labels say what is read.",
+    f"{TRL_DISTILLATION}:DistillationTrainer._get_last_hidden_state": "On the instance. Only completions are read.",
     # After `init`, where a local rank is not its GPU's index. Then `prepare_model` also gives DDP that index.
     "accelerate.state:PartialState.wait_for_everyone": "Its barrier would ask for a GPU that is not there.",
     "accelerate.state:set_numa_affinity": "So would its choice of cores.",

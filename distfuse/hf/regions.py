@@ -24,6 +24,7 @@ from distfuse.hf.kv_cache import WithoutCache, number_of, only_fills
 from distfuse.hf.obstacles import DATA_PARALLEL, FLASH, ZERO_3, is_partitioned, is_replicated, obstacle_in
 from distfuse.hf.steps import StepForward, step_region
 from distfuse.hf.structure import blocks_of, heads_of, step_roots
+from distfuse.hf.trl_trainers import patch_for_trl
 from distfuse.hf.walks import forget_walks, remember_walks
 from distfuse.internals.torch_api import REPLICATE
 from distfuse.mesh.layers import COMPILER
@@ -51,6 +52,7 @@ def compile_module(model: nn.Module, log: CompileLog) -> None:
     make_adapters_traceable(model)
     if "transformers" in sys.modules:
         patch_training_step()
+        patch_for_trl(compile_module)
 
 
 def _install_regions(model: nn.Module, regions: _Regions) -> None:

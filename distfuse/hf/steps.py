@@ -40,6 +40,8 @@ class StepForward(CompiledForward):
 
     def run(self, args: Any, kwargs: Any) -> Any:
         module, things = self.module, (*args, *kwargs.values())
+        if kwargs.get("fused_lm_head"):  # trl's forward, whose step is that of the backbone.
+            return self.eager(module, *args, **kwargs)
         if foreign := [type(x).__name__ for x in things if type(x) not in _PLAIN]:
             return self._block_by_block(f"it is given a {foreign[0]}", args, kwargs)
         if saved_tensors_are_hooked():  # A checkpoint around it must see the same tensors saved twice.
