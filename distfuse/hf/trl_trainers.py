@@ -31,7 +31,7 @@ _HIDDEN_STATES = "_get_last_hidden_state"
 def patch_for_trl(compile_module: Compile) -> None:
     def adopted(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            if _is_of_trl(type(trainer)) and _is_compiled(trainer.model):
+            if _is_of_trl(trainer) and _is_compiled(trainer.model):
                 for context in _adopt(trainer, compile_module):
                     stack.enter_context(context)
             return original(trainer, *args, **kwargs)
@@ -40,9 +40,8 @@ def patch_for_trl(compile_module: Compile) -> None:
     patch(f"{TRAINER}.evaluation_loop", adopted)
 
 
-@functools.cache
-def _is_of_trl(kind: type) -> bool:
-    return any(base.__module__.partition(".")[0] == "trl" for base in kind.__mro__)
+def _is_of_trl(trainer: Any) -> bool:
+    return any(base.__module__.partition(".")[0] == "trl" for base in type(trainer).__mro__)
 
 
 def _is_compiled(model: nn.Module) -> bool:
@@ -52,7 +51,7 @@ def _is_compiled(model: nn.Module) -> bool:
 
 def _adopt(trainer: Any, compile_module: Compile) -> Iterator[contextlib.AbstractContextManager[Any]]:
     log = vars(trainer.model)[LOG]
-    others = [getattr(trainer, name, None) for name in ("ref_model", "teacher_model")]
+    others: list[Any] = [getattr(trainer, name, None) for name in ("ref_model", "teacher_model")]
     others = [x for x in (*others, *getattr(trainer, "teacher_models", {}).values()) if isinstance(x, nn.Module)]
     for other in others:
         if LOG not in vars(other):

@@ -38,9 +38,9 @@ def text(seed, length):
     return "".join(f"w{(seed * (k + 3) + k * k) % 90} " for k in range(length))
 
 
-def records(kind):
-    """Each batch of four has one long row, and so much padding."""
-    for n in range(8):
+def records(kind, count=8):
+    """Every fourth row is long, which makes for much padding."""
+    for n in range(count):
         prompt, chosen, rejected = text(n + 1, 9 if n % 4 else 40), text(n + 20, 3 + n % 3), text(n + 40, 6 - n % 4)
         yield {
             "SFT": dict(prompt=prompt, completion=chosen),
@@ -54,10 +54,18 @@ def number_of_ones(completions, **_):
     return [float(completion.count("1")) for completion in completions]
 
 
+def made_up_answers(input_ids, **_):
+    answers = torch.tensor([[11, 21, 96, 95], [5, 1, 7, 96], [96, 95, 95, 95], [61, 2, 3, 4]], device=DEVICE)
+    return torch.cat([input_ids, answers], 1)
+
+
 @pytest.fixture
 def train(tiny_llama, tmp_path):
-    def run(kind, compiled=None, lora=True, other=False, evaluates=False, **settings):
-        """Gives the trainer and its log. The model is `compiled` "before" or "after" the trainer is made."""
+    def run(kind, compiled=None, lora=True, other=False, evaluates=False, rows=4, generates=False, **settings):
+        """Gives the trainer and its log. The model is `compiled` "before" or "after" the trainer is made.
+
+        Four `rows` make one batch, and so few graphs.
+        """
         model, more = tiny_llama(pad_token_id=95, eos_token_id=96), {}
         if kind == "Reward":
             model.config.num_labels = 1
@@ -65,8 +73,10 @@ def train(tiny_llama, tmp_path):
         if other or kind == "Distillation":
             name = "teacher_model" if kind == "Distillation" else "ref_model"
             more[name] = tiny_llama(hidden_size=16, pad_token_id=95, eos_token_id=96)
+        if not generates:
+            model.generate = made_up_answers
         if lora:
-            model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"]))
+            model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["v_proj"]))
         if compiled == "before":
             distfuse.jit(model, strict=True)
         if kind in ("GRPO", "Distillation"):
@@ -76,7 +86,7 @@ def train(tiny_llama, tmp_path):
         quiet = dict(logging_steps=1, save_strategy="no", report_to="none", disable_tqdm=True, use_cpu=DEVICE == "cpu")
         usual = dict(learning_rate=0.1, optim="sgd", max_steps=2, per_device_train_batch_size=4, bf16=False)
         config = getattr(trl, f"{kind}Config")(str(tmp_path), **quiet | usual | settings)
-        data = datasets.Dataset.from_list(list(records(kind)))
+        data = datasets.Dataset.from_list(list(records(kind, 2 if kind == "GRPO" else rows)))
         trainer = getattr(trl, f"{kind}Trainer")(
             model=model, args=config, train_dataset=data, eval_dataset=data, processing_class=tokenizer(), **more
         )
@@ -104,16 +114,17 @@ def regions_of(model):
 CASES = {
     "SFT": dict(kind="SFT", compiled="after"),
     "DPO": dict(kind="DPO", compiled="before", other=True),
-    "KTO": dict(kind="KTO", compiled="after"),
-    "GRPO": dict(kind="GRPO", compiled="after", temperature=0.8, beta=0.1),
+    "KTO": dict(kind="KTO", compiled="after", loss_type="apo_zero_unpaired"),
+    "GRPO": dict(kind="GRPO", compiled="after", temperature=0.8),
     "Reward": dict(kind="Reward", compiled="after"),
     "Distillation": dict(kind="Distillation", compiled="after", beta=0.3, temperature=2.0),
-    "SFT, evaluated": dict(kind="SFT", compiled="before", evaluates=True, gradient_accumulation_steps=2),
+    "SFT, evaluated": dict(kind="SFT", compiled="before", rows=8, evaluates=True, gradient_accumulation_steps=2),
     "SFT, all weights": dict(kind="SFT", compiled="after", lora=False, loss_type="dft"),
-    "DPO, weighted": dict(kind="DPO", compiled="after", use_weighting=True, evaluates=True),
+    "DPO, weighted": dict(kind="DPO", compiled="after", rows=8, use_weighting=True, evaluates=True),
     "DPO, all weights": dict(kind="DPO", compiled="after", lora=False, other=True),
     "KTO, with a reference": dict(kind="KTO", compiled="before", other=True),
-    "Distillation, all weights": dict(kind="Distillation", compiled="before", lora=False, beta=1.0),
+    "GRPO, generating": dict(kind="GRPO", compiled="before", generates=True, beta=0.1, entropy_coef=0.1),
+    "Distillation, all weights": dict(kind="Distillation", compiled="before", lora=False, generates=True, beta=1.0),
 }
 
 
@@ -136,6 +147,7 @@ def test_with_trls_default_precision_the_logs_are_close(train):
     assert_same_logs(got, want, tolerance=2e-2)
 
 
+@pytest.mark.long
 def test_with_a_trl_whose_inner_names_differ_its_own_loss_runs(train, monkeypatch):
     trl.SFTTrainer  # noqa: B018
     module = sys.modules["trl.trainer.utils"]

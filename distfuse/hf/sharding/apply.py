@@ -149,8 +149,9 @@ def _check_arguments(model: nn.Module, mesh: DeviceMesh) -> dict[str, int]:
     if axes_of(model) is not None or any(hasattr(p, "to_local") for p in model.parameters()):
         raise ValueError("This model is sharded already. Call shard once, on a model with plain parameters.")
     sizes = {axis: size for axis, size in zip(names, mesh.shape) if size > 1}
-    for name, module in model.named_modules():
-        if "tp" in sizes and "forward" in vars(module):
+    for name, module in model.named_modules() if "tp" in sizes else ():
+        # A forward around the blocks, such as the one that trl sets, stays in effect.
+        if "forward" in vars(module) and (hasattr(module, "_hf_hook") or not any(map(blocks_of, module.modules()))):
             raise ValueError(
                 f"The forward of {name or 'the model'} has been replaced, by jit or a device map. "
                 "Shard first: distfuse.jit(distfuse.shard(model, mesh))."

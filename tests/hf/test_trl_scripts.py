@@ -1,0 +1,53 @@
+"""trl's own command lines, with the configs of launch/trl, log under `distfuse run` what they log under Python."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+from tests.hf.test_trl import records, tokenizer
+from tests.hf.test_unmodified import ENVIRONMENT, MPIRUN, PYTHON, ROOT, RUN, in_fp32, needs_mpirun
+
+pytestmark = pytest.mark.long
+
+
+@pytest.fixture
+def train(tiny_llama, tmp_path_factory):
+    model = tmp_path_factory.mktemp("model")
+    tiny_llama(pad_token_id=95, eos_token_id=96).save_pretrained(model)
+    tokenizer().save_pretrained(model)
+
+    def run(launcher, kind, *options):
+        data, output = tmp_path_factory.mktemp("data"), tmp_path_factory.mktemp("output")
+        (data / "train.jsonl").write_text("\n".join(map(json.dumps, records(kind.upper()))))
+        small = dict(model_name_or_path=model, dataset_name=data, output_dir=output, dtype="float32", bf16="false")
+        small |= dict(max_steps=3, logging_steps=1, per_device_train_batch_size=4, use_cpu="true", optim="sgd")
+        flags = [part for name, value in (small | {"learning_rate": 0.1}).items() for part in (f"--{name}", value)]
+        script = ["-m", f"trl.scripts.{kind}", "--config", ROOT / f"launch/trl/{kind}.yaml", *flags, *options]
+        environment = os.environ | ENVIRONMENT | {"HF_DATASETS_CACHE": str(data / "cache")}
+        done = subprocess.run([*map(str, launcher + script)], env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        history = json.loads((output / "checkpoint-3/trainer_state.json").read_text())["log_history"]
+        return history, "".join(re.findall(r"distfuse: .*", done.stderr))
+
+    return run
+
+
+def assert_compiled_and_equal(got, want):
+    assert "a function of the logits" in got[1] and got[1].endswith(" 0 fallbacks")
+    assert len(want[0]) == 3 and all(row["grad_norm"] > 0 for row in want[0])
+    assert got[0] == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in want[0]]
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_alone(kind, train):
+    assert_compiled_and_equal(train([*PYTHON, *RUN], kind), train(PYTHON, kind))
+
+
+@needs_mpirun
+@pytest.mark.parametrize(("kind", "lora"), [("sft", "true"), ("dpo", "true"), ("dpo", "false")])
+def test_under_tp_and_with_a_reference_model(kind, lora, train, tmp_path):
+    launcher = [*MPIRUN, *RUN, "--config", in_fp32("tensor_parallel.yaml", tmp_path)]
+    assert_compiled_and_equal(train(launcher, kind, "--use_peft", lora), train(PYTHON, kind, "--use_peft", lora))
