@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 VERSION = 1
-PACKAGES = ("distfuse", "torch", "triton", "transformers", "peft", "accelerate", "liger-kernel", "unsloth")
+PACKAGES = ("distfuse", "torch", "triton", "transformers", "peft", "accelerate", "trl", "liger-kernel", "unsloth")
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 Batch = dict[str, torch.Tensor]
