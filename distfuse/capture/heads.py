@@ -145,5 +145,5 @@ class OpaqueHead(_CompiledHead):
         if _must_be_computed() or (logits.shape[-2] == 1 and not torch.is_grad_enabled()):
             return filled(logits)
         if logits.requires_grad:
-            self.report(f"{_APART}the head has an adapter, or is no plain linear layer")
+            self.report(f"{_APART}the head is no plain linear layer, nor one with plain LoRA")
         return deferred(self, Product(logits, None, None, logits.dtype), logits.shape[-1], False)

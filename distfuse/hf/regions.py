@@ -23,7 +23,7 @@ from distfuse.hf.forwards import OWN_FORWARD, BlockForward, CompiledForward, Hea
 from distfuse.hf.kv_cache import WithoutCache, number_of, only_fills
 from distfuse.hf.obstacles import DATA_PARALLEL, FLASH, ZERO_3, is_partitioned, is_replicated, obstacle_in
 from distfuse.hf.steps import StepForward, step_region
-from distfuse.hf.structure import blocks_of, heads_of, step_roots
+from distfuse.hf.structure import blocks_of, heads_of, linears_of, step_roots
 from distfuse.hf.trl_trainers import patch_for_trl
 from distfuse.hf.walks import forget_walks, remember_walks
 from distfuse.internals.torch_api import REPLICATE
@@ -59,7 +59,8 @@ def _install_regions(model: nn.Module, regions: _Regions) -> None:
     log, has_blocks, roots = regions.log, any(map(blocks_of, model.modules())), step_roots(model)
     # FSDP swaps its parameters at every step, from hooks on the blocks.
     in_steps = regions.owns_weights and not obstacle_in(model) and not sdpa_would_differ(model)
-    parts = [*_parts(model, "", heads_of(model), roots * in_steps, log)] if has_blocks else [("", model, "model")]
+    heads = {layer for head in heads_of(model) for layer in linears_of(head)}
+    parts = [*_parts(model, "", heads, roots * in_steps, log)] if has_blocks else [("", model, "model")]
     if has_blocks and spans_devices(model):
         log.outside[f"the code around the parts of {type(model).__name__}, as device_map spreads them"] = None
     obstacles = {module: reason for _, module, _ in parts if (reason := obstacle_in(module))}

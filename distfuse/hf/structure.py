@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import nn
 
 
@@ -33,6 +35,15 @@ def heads_of(model: nn.Module) -> set[nn.Module]:
     for wrapper in [head for head in heads if isinstance(getattr(head, "modules_to_save", None), nn.ModuleDict)]:
         heads ^= {wrapper, wrapper.original_module, *wrapper.modules_to_save.values()}
     return heads
+
+
+def linears_of(head: Any) -> list[nn.Module]:
+    """The layers whose products add up to a head's logits, if it is a linear layer with plain LoRA. Or else itself."""
+    base, factors = getattr(head, "base_layer", None), getattr(head, "lora_B", None)
+    if not isinstance(factors, nn.ModuleDict) or getattr(head, "lora_variant", None) or "forward" in vars(head):
+        return [head]
+    layers: list[Any] = [base, *factors.values()]
+    return layers if all(getattr(type(x), "forward", None) is nn.Linear.forward for x in layers) else [head]
 
 
 def step_roots(model: nn.Module) -> list[nn.Module]:

@@ -377,8 +377,17 @@ def _applied(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> LazyLogits
         pending = iter(parents)
         return op(*(next(pending) if x is _PARENT else x for x in values), **kwargs)
 
+    if op is aten.masked_fill.Scalar and args[2] == 0 and others and _keeps_zeros(first, others[0]):
+        blank = functools.partial(torch.masked_fill, mask=values[1], value=0)
+        return _child(moved(_formula(first), Move(blank)), shadow, whole, lazy)
     options = {"dtype": shadow.dtype} if op is aten._to_copy.default else kwargs
     return _child(Applied(op, tuple(arguments), options), shadow, whole, lazy)
+
+
+def _keeps_zeros(logits: LazyLogits, mask: Tensor) -> bool:
+    """Whether zeros in these rows of the hidden states give zeros here. A cross-entropy then keeps its own kernels."""
+    plain = _as_steps(logits.note.formula) and mask.shape[-1:] == (1,)
+    return bool(plain) and all(call.product.bias is None for call in logits.note.calls)
 
 
 def _fits(x: Tensor, logits: LazyLogits) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import distfuse
 from distfuse.capture.heads import LazyHead
 from distfuse.capture.log import CompileLog
-from tests.support import DEVICE, VOCABULARY, distance, gradients_of, llama, tokens
+from tests.support import DEVICE, VOCABULARY, distance, gradients_of, llama, tokens, train_step
 
 
 @pytest.fixture(scope="module")
@@ -188,11 +188,32 @@ def test_reading_them_without_gradients_needs_no_note(models):
     assert not distfuse.explain(models[1]).declined
 
 
-def test_an_adapter_on_the_head_gets_one_note():
-    eager = llama(layers=1, target_modules=["lm_head"])
+@pytest.mark.long(but=["lora"])
+@pytest.mark.parametrize("dora", [False, True], ids=["lora", "dora"])
+def test_a_head_with_lora_stays_lazy_and_another_kind_gets_one_note(dora):
+    eager = llama(layers=1, target_modules=["lm_head"], use_dora=dora)
     compiled = distfuse.jit(copy.deepcopy(eager), strict=True)
-    (note,) = notes_of_a_step((eager, compiled), lambda *given: LOSSES["classes turned"](*given) + given[0].mean())
-    assert "has an adapter" in note and note in str(distfuse.explain(compiled))
+    notes = notes_of_a_step((eager, compiled), LOSSES["in two steps"])
+    assert ["no plain linear layer" in note for note in notes] == [True] * dora
+
+
+@pytest.mark.long
+def test_a_steps_own_loss_says_that_it_holds_the_logits_of_a_head_with_an_adapter():
+    eager = llama(layers=1, target_modules=["v_proj", "lm_head"])
+    compiled = distfuse.jit(copy.deepcopy(eager), strict=True)
+    torch.testing.assert_close(*(train_step(model, tokens()) for model in (compiled, eager)), rtol=1e-4, atol=1e-4)
+    (note,) = distfuse.explain(compiled).declined
+    assert "an adapter" in note and note in str(distfuse.explain(compiled))
+    assert not notes_of_a_step((eager, compiled), LOSSES["in two steps"])
+
+
+def test_a_cross_entropy_keeps_its_kernels_after_whole_rows_are_set_to_zero(models):
+    def loss(logits, labels):
+        return shifted((logits / 2).masked_fill(labels[..., None] % 3 == 0, 0), labels)
+
+    before = distfuse.explain(models[1]).compilations
+    assert not notes_of_a_step(models, loss)
+    assert {graph.region for graph in distfuse.explain(models[1]).graphs[before:]} >= {"the head and its loss"}
 
 
 def test_a_smoothing_that_changes_at_every_step_stays_fused_in_a_few_graphs(models):

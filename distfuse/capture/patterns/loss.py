@@ -92,6 +92,9 @@ def fuse_head_and_loss(node: fx.Node, notes: list[str]) -> None:
     chain, head = loss.chain, loss.chain[-1]
     if name_of(head) in ("mul", "div") and any(isinstance(example(x), torch.SymFloat) for x in head.args):
         notes.append("a loss holds all its logits, as they are scaled by a number that changes between calls")
+    terms = head.all_input_nodes if name_of(head) == "add" else []
+    if any(name_of(x) == "linear" for term in terms for x in (term, *term.all_input_nodes)):
+        notes.append(f"{STAY_APART}, as something is added to the logits, such as those of an adapter")
     if name_of(head) not in ("linear", "matmul") or head.kwargs.keys() - {"bias"}:
         return
     hidden, weight, bias = (*head.args, head.kwargs.get("bias"))[:3]
