@@ -187,7 +187,9 @@ def main() -> None:
         gc.collect()
         torch.cuda.empty_cache()
         measure = time_trainer if workload in TRAINERS else time_head
-        row: dict[str, Any] = measure(workload, system, options.sizes, options.steps, device) | harness.peak_memory(device)
+        row: dict[str, Any] = measure(workload, system, options.sizes, options.steps, device) | harness.peak_memory(
+            device
+        )
         results.append({"workload": workload, "system": system} | row)
         memory = f", {row['allocated_gib']:.1f} GiB" if "allocated_gib" in row else ""
         numbers = f"first loss {row['first_loss']:.5g}, gradient norm {row['first_gradient_norm']:.5g}"
