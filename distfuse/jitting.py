@@ -14,26 +14,29 @@ T = TypeVar("T", bound=Callable[..., Any])
 
 
 @overload
-def jit(target: T, *, strict: bool = False) -> T: ...
+def jit(target: T, *, strict: bool = False, padding: str = "auto") -> T: ...
 @overload
-def jit(*, strict: bool = False) -> Callable[[T], T]: ...
-def jit(target: Any = None, *, strict: bool = False) -> Any:
+def jit(*, strict: bool = False, padding: str = "auto") -> Callable[[T], T]: ...
+def jit(target: Any = None, *, strict: bool = False, padding: str = "auto") -> Any:
     """Compile a function, or a module in place, at its next calls. Also a decorator, with or without arguments.
 
     A region that cannot be compiled runs eagerly, with one warning; with `strict`, it raises `CompileError`.
+    A model's `padding` is skipped where nothing reads it ("auto"), gives zeros ("skip"), or is computed ("compute").
     """
+    log = CompileLog(strict, padding)
     if target is None:
-        return functools.partial(jit, strict=strict)
+        return functools.partial(jit, strict=strict, padding=padding)
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"distfuse.jit takes a function or an instance of torch.nn.Module, not {target!r}")
     # These import Dynamo, which takes a second or two.
     from distfuse.capture.region import Region
     from distfuse.hf.regions import compile_module
 
-    log = CompileLog(strict)
     if isinstance(target, torch.nn.Module):
         compile_module(target, log)
         return target
+    if padding == "skip":
+        raise ValueError("padding='skip' needs a model, which has an attention_mask: pass that to jit, not a function")
     region = Region(target, getattr(target, "__qualname__", type(target).__name__), log)
 
     @functools.wraps(target)

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from distfuse.capture import calling, replay, step
+from distfuse.capture import binding, calling, replay
 from distfuse.compile.runtime import cuda_graph
 from distfuse.compile.runtime.memory import whole_span
 from tests.support import DEVICE
@@ -86,7 +86,7 @@ def allow_replays(patch):
     replayed, original = [], cuda_graph.CudaGraph.replay
     patch.setattr(cuda_graph.CudaGraph, "replay", lambda self: (replayed.append(id(self)), original(self)))
     patch.setattr(cuda_graph, "has_memory_to_spare", lambda _: True)
-    patch.setattr(step, "LONGEST_PATIENCE", 1)
+    patch.setattr(binding, "LONGEST_PATIENCE", 1)
     if DEVICE == "cpu":
         patch.setattr(cuda_graph, "REPLAYED_EXECUTORS", ("reference",))
         patch.setattr(cuda_graph, "is_on_default_stream", lambda _: True)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from distfuse.capture.calling import CompiledGraph
-from distfuse.capture.convention import Convention, Lowered, lower_joint
+from distfuse.capture.convention import Lowered, lower_joint
 from distfuse.capture.dtensors import with_local_tensors
 from distfuse.capture.floats import unwrap_floats
 from distfuse.capture.log import Compilation, CompileLog, Fallback
@@ -71,11 +71,15 @@ def recomputing(recomputes: bool) -> Iterator[None]:
 class Variants(dict[bool, CompiledGraph]):
     """A traced graph, planned for saving or for recomputing once either is wanted."""
 
-    def __init__(self, convention: Convention, plan: Callable[[bool], CompiledGraph]) -> None:
-        self.convention, self._plan = convention, plan
+    def __init__(self, lowered: Lowered, why: str, plan: Callable[[Lowered, bool, str], CompiledGraph]) -> None:
+        self.lowered, self.convention, self._why, self._plan = lowered, lowered.convention, why, plan
 
     def __missing__(self, recomputes: bool) -> CompiledGraph:
-        return self.setdefault(recomputes, self._plan(recomputes))
+        why = "activation checkpointing was switched on or off" if self else self._why
+        return self.setdefault(recomputes, self._plan(self.lowered, recomputes, why))
+
+    def rewritten(self, lowered: Lowered, why: str) -> Variants:
+        return Variants(lowered, why, self._plan)
 
     def current(self) -> CompiledGraph:
         return self[INTERCEPTION.recomputes and bool(self.convention.differentiable)]
@@ -144,14 +148,7 @@ class Backend:
 
         @leaving_script(lambda: script_of_capture(module, arguments))
         def attempt() -> Function:
-            if len(module.graph.nodes) > dynamo_api.MOST_CAPTURED_OPS:  # It was captured by torch.compile.
-                raise Unsupported(dynamo_api.too_large())
-            with stage("rewritten before autodiff"):
-                if writes_api.writes_through_expand_in_nested_graph(module):
-                    raise Unsupported(writes_api.REFUSAL)
-                rewritten = rewrite_coarsely(module, notes)
-                examples = unwrap_floats(rewritten)
-                function = fx.Interpreter(rewritten).run
+            function, examples = _rewritten(module, notes)
 
             def compile_locally(function: Function, local: Sequence[Any], examples: Sequence[Any]) -> Function:
                 compiled.append(variants := self.compile(function, local, examples, notes))
@@ -196,24 +193,28 @@ class Backend:
         self, function: Function, arguments: Sequence[Any], examples: Sequence[Any], notes: list[str]
     ) -> Variants:
         """`examples` are like `arguments`, with symbolic sizes where those vary."""
-        started = time.perf_counter()
-        lowered, device = self._lower(function, arguments, examples)
-        traced, why = time.perf_counter() - started, self.why
+        variants = self._trace(function, arguments, examples, notes)
+        variants.current()
+        return variants
 
-        def plan(recomputes: bool) -> CompiledGraph:
+    def _trace(
+        self, function: Function, arguments: Sequence[Any], examples: Sequence[Any], notes: list[str]
+    ) -> Variants:
+        started = time.perf_counter()
+        traced, device = self._lower(function, arguments, examples)
+        unlogged = {"trace": time.perf_counter() - started}
+
+        def plan(lowered: Lowered, recomputes: bool, why: str) -> CompiledGraph:
             graph, cached, seconds = self._plan(lowered, device, recomputes)
-            reason = "activation checkpointing was switched on or off" if variants else why
-            seconds = {"trace": 0 if variants else traced} | seconds
+            seconds = {"trace": unlogged.pop("trace", 0)} | seconds
             self.log.compilations.append(
-                Compilation(self.region, reason, (graph,), (*notes, *graph.program.notes), cached, seconds)
+                Compilation(self.region, why, (graph,), (*notes, *graph.program.notes), cached, seconds)
             )
+            for name, origin in lowered.unknown_ops.items():
+                self.log.fallbacks[Fallback(name, "runs through torch", str(origin or ""))] = None
             return graph
 
-        variants = Variants(lowered.convention, plan)
-        variants.current()
-        for name, origin in lowered.unknown_ops.items():
-            self.log.fallbacks[Fallback(name, "runs through torch", str(origin or ""))] = None
-        return variants
+        return Variants(traced, self.why, plan)
 
     def _plan(
         self, lowered: Lowered, device: torch.device, recomputes: bool
@@ -250,6 +251,28 @@ class Backend:
         if not isinstance(argument, torch.nn.Parameter):
             return "data"
         return "weight" if self.owns_weights and can_be_moved(argument) else "parameter"
+
+
+class TracingBackend(Backend):
+    """Plans nothing before it is called, as its graphs are there to be rewritten. It has no eager way out."""
+
+    def capture(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Captured:
+        notes: list[str] = []
+        function, examples = _rewritten(module, notes)
+        variants = self._trace(function, arguments, examples, notes)
+        return Captured(variants, variants, is_plain=not variants.convention.at_storage_start)
+
+
+def _rewritten(module: fx.GraphModule, notes: list[str]) -> tuple[Function, list[Any]]:
+    """The function to trace, and its arguments' examples."""
+    if len(module.graph.nodes) > dynamo_api.MOST_CAPTURED_OPS:  # It was captured by torch.compile.
+        raise Unsupported(dynamo_api.too_large())
+    with stage("rewritten before autodiff"):
+        if writes_api.writes_through_expand_in_nested_graph(module):
+            raise Unsupported(writes_api.REFUSAL)
+        rewritten = rewrite_coarsely(module, notes)
+        examples = unwrap_floats(rewritten)
+        return fx.Interpreter(rewritten).run, examples
 
 
 def torch_compile_backend(module: fx.GraphModule, arguments: Sequence[Any], **_options: Any) -> Function:

@@ -110,6 +110,10 @@ class CompiledGraph:
         for executable in filter(None, (self.forward, self.backward)):
             executable.binaries()
 
+    def is_warm(self) -> bool:
+        """Whether forward and backward have run, and so are tuned."""
+        return self._forward.settled and (self._whole is None or self._whole.settled)
+
     def can_be_captured(self) -> bool:
         plans = filter(None, (self.program.forward, self.program.backward))
         return not self.convention.mutated and all(map(can_capture, plans))

@@ -39,13 +39,18 @@ class GraphInfo:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """A snapshot. Print it for a report. `declined` has the notes that belong to no one graph."""
+    """A snapshot. Print it for a report. `declined` has the notes that belong to no one graph.
+
+    The counts of tokens are over all calls of a model so far, padding included.
+    """
 
     graphs: tuple[GraphInfo, ...]
     fallbacks: list[Fallback]
     graph_breaks: list[str]
     outside: list[str]
     declined: list[str]
+    tokens_given: int = 0
+    tokens_computed: int = 0
 
     @property
     def compilations(self) -> int:
@@ -61,6 +66,9 @@ class Explanation:
 
     def __str__(self) -> str:
         lines = [repr(self)]
+        lines += [f"{self.tokens_given:,} tokens came in, and {self.tokens_computed:,} were computed"] * bool(
+            self.tokens_given
+        )
         for number, graph in enumerate(self.graphs):
             lines += ["", f"Graph {number}: {graph.region}{' (plans from the cache)' * graph.cached}"]
             lines += [f"  recompiled because {graph.recompiled_because}"] * bool(graph.recompiled_because)
@@ -86,7 +94,8 @@ def explain(compiled: Any) -> Explanation:
     log = _log_of(compiled)
     graphs = tuple(map(_describe, log.compilations))
     fallbacks = [*log.fallbacks, *log.uncompiled_since()]
-    return Explanation(graphs, fallbacks, list(log.graph_breaks), list(log.outside), list(log.declined))
+    notes = list(log.graph_breaks), list(log.outside), list(log.declined)
+    return Explanation(graphs, fallbacks, *notes, log.tokens_given, log.tokens_computed)
 
 
 def _log_of(compiled: Any) -> CompileLog:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 LOG = "_distfuse_log"  # The attribute of compiled functions and modules that holds theirs.
+PADDINGS = ("auto", "skip", "compute")
 LOGS: weakref.WeakSet[CompileLog] = weakref.WeakSet()  # For a profiler.
 
 
@@ -62,6 +63,9 @@ class CompileLog:
     """Shared by all regions of one `jit` call, and by copies of the module."""
 
     strict: bool = False
+    padding: str = "auto"
+    tokens_given: int = 0
+    tokens_computed: int = 0
     compilations: list[Compilation] = field(default_factory=list)
     fallbacks: dict[Fallback, None] = field(default_factory=dict)
     graph_breaks: dict[str, None] = field(default_factory=dict)
@@ -73,6 +77,11 @@ class CompileLog:
     )
 
     def __post_init__(self) -> None:
+        if self.padding not in PADDINGS:
+            raise ValueError(
+                f"padding is {self.padding!r}: pass 'auto' to skip what nothing reads, 'skip' to get zeros where "
+                "attention_mask is 0, or 'compute' to compute every position"
+            )
         LOGS.add(self)
 
     def give_up(self, region: str, reason: str, source: str = "", cause: Exception | None = None) -> None:
@@ -93,4 +102,4 @@ class CompileLog:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompileLog, (self.strict,)
+        return CompileLog, (self.strict, self.padding)

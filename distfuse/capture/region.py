@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from distfuse.capture.backend import INTERCEPTION, Backend, describe_frame
+from distfuse.capture.backend import INTERCEPTION, Backend, TracingBackend, describe_frame
 from distfuse.capture.log import CompileLog
 from distfuse.capture.optional_tensors import OptionalTensors
+from distfuse.compile.errors import Unsupported
 from distfuse.internals import dynamo_api
 from distfuse.internals.dynamo_api import set_eval_frame
 from distfuse.internals.torch_api import GLOBAL_HOOKS, is_transformed
@@ -30,7 +31,10 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def intercepted(interceptor: Any) -> Iterator[None]:
-    """A region tells it when it is `entering` and before anything runs `uncompiled`, and leaves it the `calling`."""
+    """A region tells it when it is `entering` and before anything runs `uncompiled`, and leaves it the `calling`.
+
+    One that wants `any_sizes` gets graphs that are traced for those, and not yet planned.
+    """
     before, INTERCEPTION.current = INTERCEPTION.current, interceptor
     try:
         yield
@@ -44,7 +48,7 @@ class Region:
     A model's evaluation seldom keeps its sizes, and must not make those of its training pass for varying.
     """
 
-    one_graph = False
+    one_graph = any_sizes = False
     most_graphs: int | None = None
 
     def __init__(
@@ -55,7 +59,7 @@ class Region:
         backend: Backend | None = None,
         evaluates: bool = False,
     ) -> None:
-        self.name, self.log = name, log
+        self.name, self.log, self._function = name, log, function
         traceable = isinstance(function, types.FunctionType) and not dynamo_api.dynamo_skips(function)
 
         def copy() -> Any:
@@ -73,6 +77,8 @@ class Region:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = self._functions[torch.is_grad_enabled()]
         if interceptor := INTERCEPTION.current:
+            if interceptor.any_sizes and not self.any_sizes:
+                return self._for_any_sizes(*args, **kwargs)
             interceptor.entering(self, args, kwargs)
             if self._starts_uncompiled:
                 interceptor.uncompiled()
@@ -101,6 +107,11 @@ class Region:
         return next((guard for guard in guards if guard.check(variables)), None)
 
     @functools.cached_property
+    def _for_any_sizes(self) -> Region:
+        backend = TracingBackend(self.log, self.name, self._backend.owns_weights, excused=self._backend.excused)
+        return _RegionForAnySizes(self._function, self.name, self.log, backend)
+
+    @functools.cached_property
     def _signature(self) -> inspect.Signature:
         return inspect.signature(getattr(self._functions[0], "__func__", self._functions[0]))
 
@@ -125,7 +136,7 @@ class Region:
 
     def _varying(self, code: types.CodeType, arguments: Mapping[str, Any]) -> list[str]:
         evaluating = code is self._functions[0].__code__ and code is not self._functions[1].__code__
-        return self._optional[code].among(arguments, everything=evaluating)
+        return self._optional[code].among(arguments, everything=evaluating or self.any_sizes)
 
     def _gave_up(self, code: types.CodeType, error: Exception) -> None:
         source = describe_frame(dynamo_api.last_user_frame(error)) or f"{code.co_filename}:{code.co_firstlineno}"
@@ -137,6 +148,15 @@ class Region:
         self.log.give_up(self.name, reason, source, cause)
         if INTERCEPTION.current:
             INTERCEPTION.current.uncompiled()
+
+
+class _RegionForAnySizes(Region):
+    """What it cannot take is left to the region that it belongs to."""
+
+    one_graph = any_sizes = True
+
+    def _give_up(self, reason: str, source: str = "", cause: Exception | None = None) -> None:
+        raise Unsupported(reason + f" ({source})" * bool(source)) from cause
 
 
 def _with_own_code(function: Any) -> Callable[..., Any]:

@@ -69,18 +69,17 @@ class Replayer:
         self._lock = threading.RLock()
         self._state: object = None
         self._runs, self._threads = (WARMUP_RUNS, {threading.get_native_id()}) if warm else (0, set())
-        self._captures: list[_Capture] = []
+        self._captures: list[Capture] = []
 
     def __call__(self, *args: Any) -> Sequence[Any]:
-        special = saved_tensors_are_hooked() or torch.is_inference_mode_enabled() or is_in_backward()
-        if special or carries_tangents(args) or not cuda_graph.is_on_default_stream(self.device):
+        if self._is_special() or carries_tangents(args):
             return self.function(*args)
         state = self.state_of(args)
         with self._lock:
             if self._state not in (None, state):
                 self.drop()
             self._state, self._runs = state, self._runs + 1
-            if capture := next(filter(_Capture.is_idle, self._captures), None) or self._capture(args):
+            if capture := self._choose(args):
                 return capture.replay(args, _Run(self, capture, args, state))
             self._threads.add(threading.get_native_id())
         return self.function(*args)
@@ -93,26 +92,40 @@ class Replayer:
         if held:
             release_cached_blocks()  # The allocator would keep their memory, but never use it again.
 
-    def _capture(self, args: Sequence[Any]) -> _Capture | None:
-        # Libraries prepare for each thread, and cannot in a capture.
-        warm = self._runs > WARMUP_RUNS and threading.get_native_id() in self._threads
-        if not warm or len(self._captures) == MOST_IN_FLIGHT:
-            return None
-        copied = [n for n, x in enumerate(args) if isinstance(x, Tensor) and n not in self.lasting]
-        if not self._pays(args, copied):
+    def copied(self, args: Sequence[Any]) -> list[int]:
+        return [n for n, x in enumerate(args) if isinstance(x, Tensor) and n not in self.lasting]
+
+    def _choose(self, args: Sequence[Any]) -> Capture | None:
+        if idle := next(filter(Capture.is_idle, self._captures), None):
+            return idle
+        has_room = len(self._captures) < MOST_IN_FLIGHT
+        added = has_room and self._is_warm() and self._add(args, lambda pool: [Capture(self, args, pool)])
+        return self._captures[-1] if added else None
+
+    def _is_special(self) -> bool:
+        special = saved_tensors_are_hooked() or torch.is_inference_mode_enabled() or is_in_backward()
+        return special or not cuda_graph.is_on_default_stream(self.device)
+
+    def _is_warm(self) -> bool:
+        """Libraries prepare for each thread, and cannot in a capture."""
+        return self._runs > WARMUP_RUNS and threading.get_native_id() in self._threads
+
+    def _add(self, args: Sequence[Any], capture: Callable[[Pool], list[Capture]]) -> bool:
+        """Captures, if that pays for such arguments and there is the memory."""
+        if not self._pays(args):
             self._runs = _NOT_AGAIN
         elif not cuda_graph.has_memory_to_spare(self.device):
             self._runs = -RUNS_AFTER_A_SHORTAGE
         else:
             try:
-                self._captures.append(_Capture(self, args, copied))
-                return self._captures[-1]
+                self._captures += capture(Pool(self.device))
+                return True
             except torch.OutOfMemoryError:  # The activations of a call in flight cannot serve a capture.
                 self._runs = _NOT_AGAIN
-        return None
+        return False
 
-    def _pays(self, args: Sequence[Any], copied: list[int]) -> bool:
-        calls = self._calls(args)
+    def _pays(self, args: Sequence[Any]) -> bool:
+        calls, copied = self._calls(args), self.copied(args)
         graphs = {graph for graph, _ in calls}
         if not all(graph.device == self.device and graph.can_be_captured() for graph in graphs):
             return False
@@ -126,7 +139,7 @@ class _Run:
     """One replayed call, as its nodes of autograd know it."""
 
     replayer: Replayer
-    capture: _Capture
+    capture: Capture
     args: Sequence[Any]
     state: object
     versions: list[int] = field(default_factory=list)
@@ -134,15 +147,16 @@ class _Run:
     finished: bool = False
 
 
-class _Capture:
+class Capture:
     """The CUDA graphs of one call in flight, and the autograd graph that they were captured from.
 
     The tensors that this autograd graph saved are filled by each replay. So it also serves the backward passes that
     cannot replay: the first, which prepares libraries and tunes, one that is retained, one from other results.
     """
 
-    def __init__(self, replayer: Replayer, args: Sequence[Any], copied: list[int]) -> None:
-        self._pool, self._copied = Pool(replayer.device), copied
+    def __init__(self, replayer: Replayer, args: Sequence[Any], pool: Pool) -> None:
+        self._pool = pool
+        copied = self._copied = replayer.copied(args)
         own = list(args)
         for n in copied:
             own[n] = realign(alias(args[n]))
@@ -165,6 +179,11 @@ class _Capture:
         self._run: weakref.ref[_Run] | None = None
         self._warm: object = None
         self._backward: _Backward | None = None
+
+    def capture_backward(self) -> None:
+        """Ahead of need, and from all results, which frees the activations' memory for the pool's next capture."""
+        if self._roots:
+            self._backward = _Backward(self, {n: self._outputs[n] for n in self._roots})
 
     def is_idle(self) -> bool:
         run = self._run() if self._run else None
@@ -226,7 +245,7 @@ class _Capture:
 class _Backward:
     """A backward pass, cut into one CUDA graph for each bucket. A bucket's gradients last until the next replays."""
 
-    def __init__(self, capture: _Capture, given: dict[int, Tensor]) -> None:
+    def __init__(self, capture: Capture, given: dict[int, Tensor]) -> None:
         self.tangents = {n: torch.empty_like(capture._outputs[n]) for n in given}
         self._graphs: dict[int, CudaGraph] = {}
         self._parts: list[list[dict[int, Tensor]]] = []  # Each bucket's gradients by position, in groups of one type.

@@ -40,7 +40,7 @@ def invoke(token: Tensor, args: Any, kwargs: Any, recompute: bool, cached: bool)
     """
     hidden = args[0]
     result = hidden.new_empty(hidden.shape).requires_grad_(torch.is_grad_enabled()).clone()
-    return result, *(result.new_empty(len(result), 1, result.shape[1], 1) for _ in range(2 * cached))
+    return result, *(result.new_empty(result.shape[0], 1, result.shape[1], 1) for _ in range(2 * cached))
 
 
 @torch.compiler.allow_in_graph
@@ -77,12 +77,15 @@ class StepGraph:
     """`body(run, *arguments)` calls `run(number, ...)` for each of `pieces` in turn, and `finish` makes the outputs.
 
     `finish` takes the arguments and then the body's results. `first_use` has the piece that first reads each argument.
+    `source` is the graph that was cut, and `results` are its nodes for those of the body.
     """
 
     body: fx.GraphModule
     finish: fx.GraphModule
     pieces: Sequence[Part | Invoke]
     first_use: dict[int, int]
+    source: fx.GraphModule
+    results: Sequence[fx.Node]
 
     def cut_before_last_piece(self) -> tuple[fx.GraphModule, fx.GraphModule]:
         """The body in two. The second half takes the body's own arguments, and then the results of the first."""
@@ -90,8 +93,8 @@ class StepGraph:
         given, code = graph.find_nodes(op="placeholder"), [x for x in graph.nodes if x.op.startswith("call_")]
         cut = code.index(graph.find_nodes(op="call_function", target=operator.call)[-1])
         results: Any = graph.output_node().args[0]
-        back, crossing = _extract(self.body, code[cut:], results, list(given))
-        return _extract(self.body, code[:cut], crossing[len(given) :], list(given))[0], back
+        back, crossing = extract(self.body, code[cut:], results, list(given))
+        return extract(self.body, code[:cut], crossing[len(given) :], list(given))[0], back
 
 
 def split(captured: fx.GraphModule) -> StepGraph:
@@ -104,16 +107,16 @@ def split(captured: fx.GraphModule) -> StepGraph:
     returned: Any = graph.output_node().args[0]
     opaque = {node for node in graph.nodes if node.target in (invoke, head)}
     _refuse_switched_modes(graph, opaque | (late & lazy))
-    inner = _ancestors(source for node in opaque for source in node.all_input_nodes) & set(returned)
+    inner = ancestors(source for node in opaque for source in node.all_input_nodes) & set(returned)
     if torch.is_grad_enabled() and any(x.op != "placeholder" and _is_float(x) for x in inner):
         raise Declined("it returns hidden states, whose gradients a CUDA graph would hide")
-    finish, results = _extract(module, [x for x in graph.nodes if x in late], returned, arguments)
+    finish, results = extract(module, [x for x in graph.nodes if x in late], returned, arguments)
     for node in finish.graph.find_nodes(op="call_function", target=head):
         node.target, node.args = _lazy_head, (*node.args, any(name_of(x) in _LOSSES for x in graph.nodes))
     finish.recompile()
 
     results = results[len(arguments) :]
-    needed = _ancestors(results)
+    needed = ancestors(results)
     _refuse_what_cannot_wait(late, needed)
     code = [x for x in graph.nodes if x.op.startswith("call_") and (x in needed or x not in lazy | late)]
     body, pieces, first_use = fx.Graph(), list[Part | Invoke](), dict[int, int]()
@@ -139,12 +142,14 @@ def split(captured: fx.GraphModule) -> StepGraph:
                 readers = (user for x in node.users if x.args[1] == 0 for user in x.users)
                 read = any(user.target is not invoke for user in readers)
                 known[node] = call(Invoke(arguments.index(token), recompute, cached, read), args, kwargs)  # type: ignore[arg-type]
-            elif _writes(node):
+            elif writes(node):
                 raise Declined(WRITES)
             else:
                 known[node] = body.node_copy(node, known.__getitem__)
     body.output([known[node] for node in results])
-    return StepGraph(fx.GraphModule(torch.nn.Module(), body), finish, pieces, first_use)
+    for node, copy in known.items():
+        copy.meta["example_value"] = example(node)
+    return StepGraph(fx.GraphModule(torch.nn.Module(), body), finish, pieces, first_use, module, results)
 
 
 def _with_checkpoints_inlined(captured: fx.GraphModule) -> fx.GraphModule:
@@ -200,9 +205,9 @@ def _lazy_nodes(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
         follows = node.op != "output" and name_of(node) not in _LOSSES
         if of_cache or node.target is head or (follows and isinstance(example(node), Tensor) and _reads(node, lazy)):
             lazy.add(node)
-        if _reads(node, lazy) and (node.target is invoke or _writes(node)):
+        if _reads(node, lazy) and (node.target is invoke or writes(node)):
             raise Declined("its logits or its key-value cache are written to in place, or go into a block")
-    late = _ancestors(graph.output_node().all_input_nodes, within=lazy)
+    late = ancestors(graph.output_node().all_input_nodes, within=lazy)
     late -= {node for node in late if node.target is operator.getitem and node.args[0].target is invoke}  # type: ignore[union-attr]
     # A cache starts from empty tensors.
     fresh = [x for x in graph.nodes if _is_made_of_nothing(x) and x.users]
@@ -230,12 +235,12 @@ def _reads(node: fx.Node, nodes: set[fx.Node]) -> bool:
     return not nodes.isdisjoint(node.all_input_nodes)
 
 
-def _writes(node: fx.Node) -> bool:
+def writes(node: fx.Node) -> bool:
     name = name_of(node)
     return name.endswith("_") or name in ("setitem", "iadd", "isub", "imul", "itruediv") or "out" in node.kwargs
 
 
-def _ancestors(nodes: Iterable[fx.Node], within: set[fx.Node] | None = None) -> set[fx.Node]:
+def ancestors(nodes: Iterable[fx.Node], within: set[fx.Node] | None = None) -> set[fx.Node]:
     found, pending = set[fx.Node](), list(nodes)
     while pending:
         if (node := pending.pop()) not in found and (within is None or node in within):
@@ -270,7 +275,7 @@ def _part(
 ) -> Part:
     if not all(isinstance(example(node), Tensor | torch.SymInt | int) for node in outputs):
         raise Declined("a value that is neither a tensor nor a size is kept from before a block until after it")
-    part, inputs = _extract(module, nodes, outputs, sizes)
+    part, inputs = extract(module, nodes, outputs, sizes)
     for node, source in zip(part.graph.find_nodes(op="placeholder"), inputs):
         if source.op != "placeholder" and isinstance(like := example(source), Tensor):
             node.meta["example_value"] = like.new_empty(like.shape).requires_grad_(like.requires_grad)
@@ -284,7 +289,7 @@ def _part(
     return Part(part, [x for n, x in enumerate(inputs) if n not in unread], first)
 
 
-def _extract(
+def extract(
     module: fx.GraphModule, nodes: list[fx.Node], outputs: Sequence[Any], first: list[fx.Node]
 ) -> tuple[fx.GraphModule, list[fx.Node]]:
     """These nodes as a graph of their own, and what its placeholders stand for: `first`, and whatever else it reads."""

@@ -55,6 +55,11 @@ class CompiledForward:
             vars(self).update(vars(self.remake(self.module, type(self.module).forward)))
             vars(self.token)["owner"] = weakref.ref(self)
 
+    def by_name(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        if args and "_names" not in vars(self):
+            self._names = list(self.__signature__.parameters)
+        return dict(zip(self._names, args)) | kwargs if args else kwargs
+
     def run_eagerly(self, args: Any, kwargs: Any) -> Any:
         return self.eager(self.module, *args, **kwargs)
 

@@ -18,7 +18,7 @@ from distfuse.capture.log import CompileLog
 from distfuse.hf.patches import Imported
 from distfuse.internals.comptime_api import is_traced_attribute
 
-_NUMBER = "layer_idx"
+_NUMBER, _FILL = "layer_idx", "_distfuse_fill"
 _CACHES = Imported("transformers.cache_utils")
 
 Pair = tuple[Tensor, Tensor]
@@ -210,3 +210,27 @@ def blank_place(number: int | None) -> Any:
 
 def left_in(place: Any) -> tuple[Tensor, ...]:
     return place._settle().pair
+
+
+def fill_when_read(outputs: Any, fill: Callable[[], None]) -> None:
+    """For a step's outputs, whose cache is blank until `fill` has run. Training seldom reads it."""
+    parts = outputs.values() if isinstance(outputs, dict) else outputs if isinstance(outputs, tuple) else ()
+    caches = [x for x in parts if is_cache(x)]
+    if len(caches) != 1:
+        return fill()
+    vars(caches[0])[_FILL] = fill
+    caches[0].__class__ = _blank_like(caches[0].__class__)
+    return None
+
+
+@functools.cache
+def _blank_like(kind: type) -> type:
+    def attribute(cache: Any, name: str) -> Any:
+        if name in ("layers", "__dict__", "__reduce_ex__"):
+            own = object.__getattribute__(cache, "__dict__")
+            own[_FILL]()
+            del own[_FILL]
+            cache.__class__ = kind
+        return object.__getattribute__(cache, name)
+
+    return type(kind.__name__, (kind,), {"__getattribute__": attribute})

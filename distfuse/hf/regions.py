@@ -22,6 +22,7 @@ from distfuse.hf.flash import FlashAsSdpa, asks_for_flash, sdpa_would_differ
 from distfuse.hf.forwards import OWN_FORWARD, BlockForward, CompiledForward, HeadForward, restore_forward, take_forward
 from distfuse.hf.kv_cache import WithoutCache, number_of, only_fills
 from distfuse.hf.obstacles import DATA_PARALLEL, FLASH, ZERO_3, is_partitioned, is_replicated, obstacle_in
+from distfuse.hf.padding import call_model
 from distfuse.hf.steps import StepForward, step_region
 from distfuse.hf.structure import blocks_of, heads_of, linears_of, step_roots
 from distfuse.hf.trl_trainers import patch_for_trl
@@ -138,7 +139,8 @@ class _Regions:
             own = vars(forward.module).get(OWN_FORWARD)
             _give_up_on(forward.module, ZERO_3)
             return own(*args, **kwargs) if own else forward.run_eagerly(args, kwargs)
-        return self.flash.call_model(forward.module, forward.run, args, kwargs)
+        run = functools.partial(self.flash.call_model, forward.module, forward.run)
+        return call_model(self.log, forward, run, args, kwargs)
 
     def _forward(self, role: str, module: nn.Module, eager: Callable[..., Any]) -> CompiledForward:
         log, name, stacked = self.log, type(module).__name__, role in ("block", "lone block")

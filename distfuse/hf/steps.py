@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +15,8 @@ from distfuse.capture.step_graph import Declined
 from distfuse.hf import masks
 from distfuse.hf.blocks import collecting_nothing, is_collector
 from distfuse.hf.forwards import BlockForward, CompiledForward
+from distfuse.hf.kv_cache import fill_when_read
+from distfuse.hf.padding import request_for
 from distfuse.internals.comptime_api import trace_instead
 from distfuse.internals.distributed_api import child_slots
 from distfuse.internals.torch_api import CALL_HOOKS, saved_tensors_are_hooked
@@ -36,7 +37,6 @@ class StepForward(CompiledForward):
         self._bindings, self._below = Bindings(), _Below(module)
         # For each kind of call that was declined: how many more run block by block, and how many did last time.
         self._declined: dict[object, tuple[float, int]] = {}
-        self._names: list[str] | None = None
 
     def run(self, args: Any, kwargs: Any) -> Any:
         module, things = self.module, (*args, *kwargs.values())
@@ -54,12 +54,16 @@ class StepForward(CompiledForward):
         if left:
             self._declined[kind] = left - 1, last
             return self.eager(module, *args, **kwargs)
-        self._names = self._names or list(inspect.signature(self).parameters)
-        masks.look_at(module, dict(zip(self._names, args)) | kwargs)
+        masks.look_at(module, self.by_name(args, kwargs))
+        request = request_for(module, self.compiled.log)
         try:
             with collecting_nothing():
-                return self.compiled.run(self._bindings, module, *args, **kwargs)
+                outputs = self.compiled.run(self._bindings, request, module, *args, **kwargs)
+            if request.fill_cache:
+                fill_when_read(outputs, request.fill_cache)
+            return outputs
         except Declined as declined:
+            request.looked = False
             reason, lasting = str(declined), declined.lasting
         result = self._block_by_block(reason, args, kwargs)
         # A block may come to be one graph again, as when its hook is removed. Code that cannot be traced gets only a

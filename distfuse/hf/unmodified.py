@@ -71,7 +71,7 @@ def _is_compiled(model: nn.Module) -> bool:
     return True
 
 
-def adopt_models(settings: Settings, strict: bool, speaks: bool) -> Adopted:
+def adopt_models(settings: Settings, strict: bool, speaks: bool, padding: str = "auto") -> Adopted:
     """Call before the script starts, and after `init` if there are several ranks."""
     adopted = Adopted(speaks)
     mesh = device_mesh(**settings.mesh) if settings.mesh else None
@@ -85,7 +85,7 @@ def adopt_models(settings: Settings, strict: bool, speaks: bool) -> Adopted:
             from distfuse.hf.regions import compile_module  # It imports Dynamo.
 
             if not _is_compiled(model):
-                compile_module(model, CompileLog(strict))
+                compile_module(model, CompileLog(strict, padding))
             adopted.add(model)
 
     def accelerator_init(original: Method, accelerator: Any, *args: Any, **kwargs: Any) -> None:

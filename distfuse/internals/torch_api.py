@@ -121,6 +121,12 @@ def stand_in(
     return reinterpret(tiny, tuple(shape), tuple(strides), offset).requires_grad_(requires_grad)
 
 
+def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Of floating-point tensors, in a few launches."""
+    with torch.no_grad():
+        return list(torch._foreach_mul(tensors, 1)) if tensors else []
+
+
 def autograd_tracks() -> bool:
     """False in a custom function's forward, even if that turns gradients on: its results get another history."""
     return torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled()

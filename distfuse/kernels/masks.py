@@ -12,7 +12,7 @@ from distfuse.internals.torch_api import version_of, view_base
 from distfuse.internals.triton_api import current_stream
 from distfuse.kernels.attention import PADDING
 from distfuse.kernels.driver import capture_id
-from distfuse.kernels.mask_tiles import TileList, summarise
+from distfuse.kernels.mask_tiles import TileList, as_matrices, is_spans, summarise
 
 # Models hide keys with `finfo.min` as often as with -inf. This far below its row's largest entry, a key has no weight.
 _NEGLIGIBLE = 2.0**15
@@ -65,7 +65,7 @@ def enter_layer(layer: object) -> None:
 
 @dataclass(frozen=True)
 class Mask:
-    """A 4-D mask that broadcasts to `queries` by `keys`, to be combined with a causal one if `causal`."""
+    """Spans, or a 4-D mask that broadcasts to `queries` by `keys`. It is combined with a causal one if `causal`."""
 
     tensor: Tensor
     queries: int
@@ -74,7 +74,7 @@ class Mask:
 
     @property
     def additive(self) -> bool:
-        return self.tensor.dtype != torch.bool
+        return self.tensor.is_floating_point()
 
     def bias(self, dtype: torch.dtype) -> Bias:
         biases = self._forms.biases
@@ -88,14 +88,14 @@ class Mask:
             if self.additive:
                 source = self.bias(self.tensor.dtype).padded[:, :, : self.queries, : self.keys]
             else:
-                source = self._matrices()
+                source = self.tensor.contiguous() if is_spans(self.tensor) else self._matrices()
             lists[key] = summarise(source, rows, columns, causal=self.causal, transposed=transposed)
         return lists[key]
 
     def _matrices(self) -> Tensor:
         """The mask with whole matrices, but without repeats along batch and heads."""
         distinct = tuple(slice(None) if stride else slice(1) for stride in self.tensor.stride()[:2])
-        return self.tensor.detach()[distinct].expand(-1, -1, self.queries, self.keys)
+        return as_matrices(self.tensor.detach()[distinct]).expand(-1, -1, self.queries, self.keys)
 
     @functools.cached_property
     def _forms(self) -> _Forms:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from distfuse.capture.log import LOGS, Compilation
+from distfuse.capture.log import LOGS, Compilation, CompileLog
 from distfuse.compile.runtime import cuda_graph
 from distfuse.compile.runtime.executable import LIVING, OBSERVERS, Executable, Run
 from distfuse.internals.profiler_api import Span, profiler_is_running
@@ -52,6 +52,7 @@ class Recorder:
         self._seen: dict[Executable, _Seen] = {}
         self._collectives: list[CollectiveCall] = []
         self._compilations: dict[Compilation, bool] = {}  # Whether each happened while recording.
+        self._tokens: dict[CompileLog, tuple[int, int]] = {}  # Each log's counts at the start.
         self._undo = contextlib.ExitStack()
         self._lock = threading.Lock()
 
@@ -65,6 +66,7 @@ class Recorder:
     def start(self) -> None:
         if profiler_is_running() or OBSERVERS:
             raise RuntimeError("A profiler is running already, and torch allows only one: stop it first.")
+        self._tokens = {log: (log.tokens_given, log.tokens_computed) for log in list(LOGS)}
         self._note_compilations(while_recording=False)
         with contextlib.ExitStack() as undo:
             on_gpu = torch.cuda.is_available()
@@ -107,10 +109,13 @@ class Recorder:
         notes = []
         if not profile.on_gpu and any(x.device.type == "cuda" and seen.sizes for x, seen in self._seen.items()):
             notes.append("torch's profiler saw no kernel, so all times are the host's: check that CUPTI may trace.")
-        return replace(profile, compilations=compilations, notes=notes)
+        given = sum(log.tokens_given - before for log, (before, _) in self._tokens.items())
+        computed = sum(log.tokens_computed - before for log, (_, before) in self._tokens.items())
+        return replace(profile, compilations=compilations, notes=notes, tokens_given=given, tokens_computed=computed)
 
     def _note_compilations(self, while_recording: bool) -> None:
         for log in list(LOGS):
+            self._tokens.setdefault(log, (0, 0))
             for compilation in log.compilations:
                 self._compilations.setdefault(compilation, while_recording)
 

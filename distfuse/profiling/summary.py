@@ -103,6 +103,8 @@ def _rank(profile: RankProfile, together: Together) -> dict[str, Any]:
         "unattributed_ms": total("unattributed"),
         "waiting_ms": None if waiting is None else profile.per_step_ms(waiting),
         "peak_memory": profile.peak_memory,
+        "tokens_given": profile.tokens_given / len(profile.step_ends),
+        "tokens_computed": profile.tokens_computed / len(profile.step_ends),
         "graphs": len(profile.compilations),
         "cache_hits": sum(x.cached for x in profile.compilations),
         "compile_seconds": stages,

@@ -17,7 +17,9 @@ def headline(summary: Summary) -> str:
     ranks = summary["ranks"]
     step = statistics.median(rank["step_ms"] for rank in ranks)
     devices = ", ".join(dict.fromkeys(rank["device"] for rank in ranks))
-    return f"{_count(len(ranks), 'rank')} on {devices}, {_count(ranks[0]['steps'], 'step')} of {step:.2f} ms"
+    given, computed = (statistics.mean(rank[name] for rank in ranks) for name in ("tokens_given", "tokens_computed"))
+    tokens = f", in which a rank gets {given:,.0f} tokens and computes {computed:,.0f}" * bool(given)
+    return f"{_count(len(ranks), 'rank')} on {devices}, {_count(ranks[0]['steps'], 'step')} of {step:.2f} ms{tokens}"
 
 
 def compiling(summary: Summary) -> list[str]:

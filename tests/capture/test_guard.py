@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import distfuse
-from distfuse.capture import guard, step
+from distfuse.capture import binding, guard
 from distfuse.internals import python_api
 from tests.replaying import allow_replays
 from tests.support import DEVICE, data
@@ -85,7 +85,7 @@ def pair():
 def models(pair, monkeypatch):
     """The compiled one replays, and starts before its guard is asked."""
     replays, models = allow_replays(monkeypatch), copy.deepcopy(pair)
-    for _ in range(3 + step.RUNS_BEFORE_TRUST):
+    for _ in range(3 + binding.RUNS_BEFORE_TRUST):
         outcome(models[0])
     assert replays
     return models

@@ -53,6 +53,13 @@ def test_rows_in_any_alignment_are_read_128_bits_at_a_time(binaries):
     assert len(re.findall(r"LDG\.", code)) == 1  # What lies before and after the aligned part.
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_tiles_of_a_packed_row_are_listed_without_spills(binaries, transposed):
+    spans = torch.zeros(1, 1, mask_tiles.SPAN_ROWS, 32, dtype=torch.int32)
+    mask_tiles.summarise(spans, 64, 64, causal=False, transposed=transposed)
+    assert binaries[0].spills == 0
+
+
 @pytest.mark.parametrize(("size", "mask_dtype"), [(64, torch.bool), (64, torch.bfloat16), (128, torch.bool)])
 @pytest.mark.long(but=["64-mask_dtype0"])
 def test_attention_pipelines_wide_loads_into_wgmma_without_spills(binaries, size, mask_dtype):

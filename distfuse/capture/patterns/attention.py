@@ -44,7 +44,9 @@ def attend_with_exact_mask(
     """`k` and `v` may have a third dimension of size 1, from which their heads were about to be repeated."""
     k, v = (x.squeeze(2) if x.dim() == 5 else x for x in (k, v))
     if mask is not None:
-        mask = mask[(None,) * (4 - mask.dim())]
+        mask = (mask if mask.is_floating_point() or mask.dtype == torch.bool else mask.float())[
+            (None,) * (4 - mask.dim())
+        ]
     varying = any(isinstance(size, torch.SymInt) for size in (*q.shape, *k.shape))
     options = {"causal": causal, "scale": float(scale), "varying": varying}
     return _Attention.apply(q.to(dtype), k.to(dtype), v.to(dtype), mask, options)

@@ -23,6 +23,7 @@ from distfuse.compile.tensors import dense_strides
 from distfuse.compile.verifying.comparing import TOLERANCE
 from distfuse.internals import attention_api as api
 from distfuse.kernels import sparse_attention
+from distfuse.kernels.mask_tiles import as_matrices, is_spans
 from distfuse.kernels.masks import Mask
 
 Backend = Literal["cudnn", "flash", "sparse", "efficient", "cpu", "math"]
@@ -79,6 +80,12 @@ def choose_backend(problem: Problem) -> Backend:
     return "efficient" if problem.efficient and (ampere or problem.dtype != torch.bfloat16) else "math"
 
 
+def skips_hidden_tiles(device: torch.device, dtype: torch.dtype, size: int) -> bool:
+    """Whether masked attention on heads of this size takes time only for what its mask leaves."""
+    problem = Problem(*_describe(device)[:2], dtype, size, size, True, False, False, True, device.type == "cuda")
+    return choose_backend(problem) == "sparse"
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -92,8 +99,8 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """The output, and each row's log-sum-exp as a contiguous [B, H, S].
 
-    `mask` is 4-D and broadcasts; it is bool or additive. `varying` says that lengths change from call to call, which
-    rules out cuDNN, as it plans anew for each. `kernels` allows our own Triton kernels.
+    `mask` is 4-D and broadcasts; it is bool or additive, or else the spans of a packed row. `varying` says that lengths
+    change from call to call, which rules out cuDNN, as it plans anew for each. `kernels` allows our own Triton kernels.
     """
     backend, scale = _plan(q, k, v, mask, causal, scale, varying, kernels)
     forms = None if mask is None else Mask(mask, q.shape[2], k.shape[2], causal)
@@ -179,8 +186,9 @@ def _plan(
             "batch size, and give k and v the same length and a number of heads that divides q's"
         )
     full = (batch, heads, queries, keys)
-    if mask is not None and (mask.dim() != 4 or any(n not in (1, m) for n, m in zip(mask.shape, full))):
-        raise ValueError(f"attention needs a 4-D mask that broadcasts to {full}, not one of {tuple(mask.shape)}")
+    shape = full if mask is None or is_spans(mask) else tuple(mask.shape)
+    if len(shape) != 4 or any(n not in (1, m) for n, m in zip(shape, full)):
+        raise ValueError(f"attention needs a 4-D mask that broadcasts to {full}, not one of {shape}")
     if scale is None:
         scale = 1 / math.sqrt(max(size, 1))
     # Fused kernels scale their masks' -inf along with the scores.
@@ -263,6 +271,7 @@ def _sum_groups(x: Tensor, groups: int) -> Tensor:
 def _math_weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     scores = q @ k.mT * scale
     if mask is not None:
+        mask = as_matrices(mask)
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask.to(scores.dtype)
     if causal:
         scores = scores.where(q.new_ones(scores.shape[2:], dtype=torch.bool).tril_(), -math.inf)
@@ -296,7 +305,7 @@ def _math_backward(
 
 def _heads(q: Tensor, k: Tensor, mask: Tensor | None) -> Iterator[tuple[Any, Any, Tensor | None]]:
     """For each head of keys in each sequence: the index of its queries, its own, and its mask."""
-    share = q.shape[1] // max(k.shape[1], 1)
+    share, mask = q.shape[1] // max(k.shape[1], 1), None if mask is None else as_matrices(mask)
     for row, group in itertools.product(range(len(q)), range(k.shape[1])):
         queries = row, slice(group * share, (group + 1) * share)
         yield queries, (row, group), None if mask is None else mask.expand(*q.shape[:3], k.shape[2])[queries]

@@ -1,7 +1,9 @@
 """A model's head and its cross-entropy, in chunks of tokens, so that all the logits never exist at once."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -30,6 +32,17 @@ _TORCH_BYTES_PER_LOGIT = 16
 _FP16_GAIN = 256.0
 
 _last_batch = {"full": False}
+_known: ContextVar[Any] = ContextVar("labels", default=None)
+
+
+@contextlib.contextmanager
+def known_labels(labels: Any) -> Iterator[None]:
+    """For a caller that has the labels of the one loss inside as an array. That then need not wait for the GPU."""
+    token = _known.set(labels)
+    try:
+        yield
+    finally:
+        _known.reset(token)
 
 
 @torch.no_grad()
@@ -65,7 +78,8 @@ def linear_cross_entropy(
 
     read_labels = _labels_reader(labels, weight, options.ignore_index)
     # Where the last batch had nothing to skip, the host waits for the labels only once it has given the GPU its work.
-    late = labels.is_cuda and _last_batch["full"] and not torch.are_deterministic_algorithms_enabled()
+    late = labels.is_cuda and _last_batch["full"] and _known.get() is None
+    late = late and not torch.are_deterministic_algorithms_enabled()
     kept = None if late else read_labels()
     if kept is not None:
         hidden, labels = hidden.index_select(0, kept), labels.index_select(0, kept)
@@ -143,9 +157,11 @@ def _check_shapes(
 
 def _labels_reader(labels: Tensor, weight: Tensor, ignore_index: int) -> Callable[[], Tensor | None]:
     """Starts the labels on their way to the host, if they are worth it, for `_rows_worth_keeping`."""
-    if labels.is_cuda and (len(labels) * weight.numel() < WORTH_A_SYNC or torch.cuda.is_current_stream_capturing()):
+    known = _known.get()
+    is_small = known is None and len(labels) * weight.numel() < WORTH_A_SYNC
+    if labels.is_cuda and (is_small or torch.cuda.is_current_stream_capturing()):
         return lambda: None
-    wait = send_to_host(labels)
+    wait = send_to_host(labels) if known is None else lambda: torch.from_numpy(known).flatten()
 
     def read() -> Tensor | None:
         kept = _rows_worth_keeping(wait(), len(weight), ignore_index, ROW_TILE if labels.is_cuda else 1)
