@@ -30,6 +30,8 @@ WORKLOADS = {
     "qwen-short": Workload("Qwen/Qwen2.5-0.5B", 1, 512, "inductor-graphs"),
     "gemma-1b": Workload("google/gemma-3-1b-pt", 2, 2048, "inductor-tuned", has_floor=False),
     "ragged-1b": Workload("meta-llama/Llama-3.2-1B", 8, 768, "inductor-tuned", shortest=64, has_floor=False),
+    "ragged-8b": Workload("meta-llama/Llama-3.1-8B", 8, 768, "inductor-tuned", shortest=64, has_floor=False),
+    "qwen-chat": Workload("Qwen/Qwen2.5-0.5B", 4, 320, "inductor-tuned", shortest=32, has_floor=False),
     "deepseek-2l": Workload(
         "deepseek-ai/DeepSeek-V2.5", 1, 128, "inductor-graphs", layers=2, attention="eager", has_floor=False
     ),

@@ -37,6 +37,20 @@ def test_a_script_keeps_its_exit_status(tmp_path):
     assert run(tmp_path, "raise SystemExit(7)", python=forking.PYTHON).returncode == 7
 
 
+def test_the_padding_option_reaches_the_scripts_models(tmp_path):
+    script = """
+import accelerate, torch
+class Model(torch.nn.Embedding):
+    def forward(self, input_ids, attention_mask):
+        return super().forward(input_ids).exp()
+model = accelerate.Accelerator().prepare(Model(3, 1))
+print(model(torch.tensor([[1, 2]]), torch.tensor([[1, 0]])).flatten().bool().tolist())
+"""
+    assert run(tmp_path, script, "--padding", "skip", python=forking.PYTHON).stdout == "[True, False]\n"
+    refused = run(tmp_path, script, "--padding", "none", python=forking.PYTHON)
+    assert refused.returncode == 2 and "compute" in refused.stderr
+
+
 def test_a_module_that_does_not_exist_is_refused(tmp_path):
     done = run(tmp_path, "", "-m", "absent", python=forking.PYTHON)
     assert done.returncode == 2 and "There is no module absent" in done.stderr

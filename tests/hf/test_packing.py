@@ -13,6 +13,7 @@ import distfuse
 from distfuse.capture.log import LOG
 from distfuse.capture.packing import second_pass
 from distfuse.capture.step import Bindings
+from tests.profiling.made_up import report
 from tests.replaying import allow_replays
 from tests.support import DEVICE, VOCABULARY, distance, gradients_of, llama, train_step
 
@@ -105,6 +106,24 @@ def test_padding_unscored_tails_and_repeated_prompts_are_not_computed(pair):
     batch["input_ids"][2, :70] = batch["input_ids"][1, :70]
     assert assert_trains_alike(*pair, batch) == 256
     assert "tokens came in" in str(distfuse.explain(pair[0]))
+
+
+def test_a_profile_counts_the_tokens_of_its_own_steps(pair, tmp_path, capsys):
+    train_step(pair[0], batch := chats(100, 9, 31))
+    with distfuse.profile(tmp_path) as profile:
+        for _ in range(2):
+            train_step(pair[0], batch)
+            profile.step()
+    (rank,) = report(capsys, tmp_path, "--json")["ranks"]
+    assert (rank["tokens_given"], rank["tokens_computed"]) == (300, 160)
+    assert "gets 300 tokens and computes 160" in report(capsys, tmp_path)
+
+
+def test_a_change_to_a_block_is_followed_however_long_the_step_has_been_bound(pair, monkeypatch):
+    for step in range(9):
+        for each in pair * (step == 7):
+            monkeypatch.setattr(each.base_model.model.model.layers[1].self_attn, "scaling", 1.0)
+        assert assert_trains_alike(*pair, chats(100 + step, 9, 20)) < 200
 
 
 def test_changing_lengths_replay_a_few_cuda_graphs(pair, monkeypatch):

@@ -281,6 +281,28 @@ def test_jit_compiles_a_sharded_model_whole_and_one_rank_may_recompile(sizes, ch
     assert not explained.fallbacks
 
 
+@pytest.mark.long(but=["dp"])
+@pytest.mark.parametrize("axis", ["dp", "fsdp", "tp"])
+def test_padded_batches_train_as_one_process_whatever_each_rank_packs(axis, world):
+    """The first rank's rows are long, and in one step it has nothing to skip."""
+    mesh, lora = mesh_of({axis: -1}), {"target_modules": ["v_proj"]}
+    alone, model = lora_model(lora=lora), distfuse.jit(distfuse.shard(lora_model(lora=lora), mesh), strict=True)
+    for step in range(4):
+        shares = []
+        for rank in range(1 if axis == "tp" else world.size):
+            ids = torch.randint(3, VOCAB, (3, 80), generator=torch.Generator().manual_seed(step + 9 * rank))
+            lengths = [80, 79, 80] if (rank, step) == (0, 2) else [80, 70 // (rank + 1), 5]
+            real = torch.arange(80) < torch.tensor(lengths)[:, None]
+            shares.append({"input_ids": ids, "attention_mask": real.long(), "labels": ids.where(real, -100)})
+        shares = [{name: x.to(world.device) for name, x in share.items()} for share in shares]
+        for share in shares:
+            (alone(**share).loss / len(shares)).backward()
+        model(**shares[world.rank % len(shares)]).loss.backward()
+        assert_close(gradients(model), gradients(alone))
+    explained = distfuse.explain(model)
+    assert explained.tokens_computed < explained.tokens_given if axis == "dp" else "padding" in explained.declined[0]
+
+
 def test_jit_follows_an_adapter_on_a_split_parameter():
     model = lora_model(lora=dict(target_modules=[], target_parameters=["down_proj.weight"]))
     assert_same_gradients(model, mesh_of(dict(tp=-1)), then=lambda model: distfuse.jit(model, strict=True))

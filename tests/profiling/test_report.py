@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,12 @@ from tests.profiling.made_up import job, report, write
 
 def row_of(summary, key):
     return next(row for row in summary["rows"] if row["key"] == key)
+
+
+def test_a_profile_of_the_first_release_opens_whole(capsys):
+    summary = report(capsys, Path(__file__).parents[1] / "released" / "profile", "--json")
+    assert (summary["problems"], len(summary["rows"]), summary["ranks"][0]["tokens_given"]) == ([], 3, 0)
+    assert (summary["rows"][0]["name"], summary["rows"][0]["time_ms"]) == ("fused_tanh", pytest.approx(8.701697))
 
 
 def test_the_slow_rank_is_named_and_not_its_partner_that_passes_the_delay_on(tmp_path, capsys):
