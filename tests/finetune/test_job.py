@@ -245,6 +245,15 @@ def test_one_rank_tokenizes_for_all_however_long_it_takes(job, unbroken, tmp_pat
 def test_distfuse_trains_as_eager_does(job, unbroken, tmp_path):
     finish(*job, "--gradient-checkpointing", "--output", tmp_path)
     assert result(tmp_path)["fusions"] and not result(tmp_path)["fallbacks"]
+    assert result(tmp_path)["tokens_computed"] < result(tmp_path)["tokens_given"]
+    assert result(tmp_path)["loss_after"] == pytest.approx(result(unbroken)["loss_after"], abs=1e-3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("padding", ["skip", "compute"])
+def test_what_happens_to_padding_changes_no_result(job, unbroken, tmp_path, padding):
+    finish(*job, "--padding", padding, "--output", tmp_path)
+    assert (result(tmp_path)["tokens_computed"] < result(tmp_path)["tokens_given"]) == (padding == "skip")
     assert result(tmp_path)["loss_after"] == pytest.approx(result(unbroken)["loss_after"], abs=1e-3)
 
 

@@ -161,6 +161,7 @@ def test_each_epoch_holds_every_training_row_and_no_held_out_one():
 
 
 def test_padding_is_on_the_right_and_unscored():
-    batch = collate([Row([1, 2], [UNSCORED, 2]), Row([3, 4, 5], [3, 4, 5])])
+    batch = collate([Row([1, 2], [UNSCORED, 2]), Row([3, 4, 5], [3, 4, 5])], masked=True)
+    assert batch["attention_mask"].tolist() == [[1, 1, 0], [1, 1, 1]]
     assert batch["labels"].tolist() == [[UNSCORED, 2, UNSCORED], [3, 4, 5]]
     assert batch["input_ids"][:, :2].tolist() == [[1, 2], [3, 4]]

@@ -156,7 +156,7 @@ def finetune(options: Options, jit: Callable[..., Any]) -> None:
         except ValueError as error:
             raise InputError(f"--mesh does not suit {options.model}. {error}") from None
         if options.compile == "distfuse":
-            model = jit(model)
+            model = jit(model, padding=options.padding)
         before = training.held_out_loss(model, held_out, options, world, tp)
         say(f"Held-out loss before: {before:.4f}")
         trainer = training.Trainer(model, kept, held_out, options, settings, world, tp)
@@ -183,6 +183,7 @@ def _train(trainer: training.Trainer, last: checkpoints.Checkpoint | None) -> di
     if options.compile == "distfuse":
         explained = explain(trainer.model)
         result |= {"fusions": len(explained.fusions), "fallbacks": [str(entry) for entry in explained.fallbacks]}
+        result |= {"tokens_given": explained.tokens_given, "tokens_computed": explained.tokens_computed}
         say(f"distfuse: {len(explained.fusions)} fusions, {len(explained.fallbacks)} fallbacks")
     rate = f"{speed:.0f} tokens per second" if speed else "Too few steps to count tokens per second"
     say(f"{rate}; peak memory {peak / 2**30:.2f} GiB on the {'CPU' if world.device.type == 'cpu' else 'GPU'}")

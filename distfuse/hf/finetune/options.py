@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from distfuse.capture.log import PADDINGS
 from distfuse.hf.finetune.errors import InputError
 from distfuse.hf.finetune.records import FIELDS
 
@@ -129,6 +130,7 @@ class Options:
     dtype: str = _option("auto", "auto: bf16 on a GPU that has it, else fp32", choices=["auto", "fp32", "bf16", "fp16"])
     load_in_4bit: bool = _switch("hold the frozen weights as NF4 (QLoRA)")
     gradient_checkpointing: bool = _switch("recompute activations, to save memory")
+    padding: str = _option("auto", "as for distfuse.jit", choices=PADDINGS)
     compile: str = _option("distfuse", "eager is plain PyTorch", choices=["distfuse", "eager"])
 
 

@@ -64,10 +64,13 @@ def in_training_order(rows: Rows, count: int, seed: int) -> Rows:
     return rows.select(np.concatenate(epochs)[:count])
 
 
-def collate(rows: Sequence[Row]) -> dict[str, torch.Tensor]:
-    """Pads on the right. Causal attention never shows that padding to a scored token, so there is no mask."""
+def collate(rows: Sequence[Row], masked: bool = False) -> dict[str, torch.Tensor]:
+    """Pads on the right. Causal attention never shows that padding to a scored token, so no result needs the mask."""
     width = max(len(row.tokens) for row in rows)
-    return {
+    batch = {
         "input_ids": torch.tensor([row.tokens + row.tokens[-1:] * (width - len(row.tokens)) for row in rows]),
         "labels": torch.tensor([row.labels + [UNSCORED] * (width - len(row.labels)) for row in rows]),
     }
+    if masked:
+        batch["attention_mask"] = (torch.arange(width) < torch.tensor([[len(row.tokens)] for row in rows])).long()
+    return batch

@@ -1,9 +1,11 @@
 """The `Trainer`, with a held-out loss that no mesh changes, and checkpoints that are published whole."""
 
+import functools
 import os
 import resource
 import sys
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,23 +16,31 @@ from distfuse.hf.finetune import checkpoints
 from distfuse.hf.finetune.errors import writing
 from distfuse.hf.finetune.models import DTYPES
 from distfuse.hf.finetune.options import Options
-from distfuse.hf.finetune.rows import Rows, collate, in_training_order
+from distfuse.hf.finetune.rows import Row, Rows, collate, in_training_order
 from distfuse.mesh.world import World
 
 SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup"}
+
+
+def _collator(rows: Rows, options: Options) -> Callable[[Sequence[Row]], dict[str, torch.Tensor]]:
+    """A mask lets `jit` skip the padding. It would only cost time on plain text, or on a model that is split."""
+    ragged = bool(rows.lengths.mean() < 0.98 * rows.lengths.max())
+    wanted = options.padding == "skip" or (options.padding == "auto" and set(options.mesh or ()) <= {"dp"})
+    return functools.partial(collate, masked=ragged and wanted and options.compile == "distfuse")
 
 
 @torch.no_grad()
 def held_out_loss(model: Any, rows: Rows, options: Options, world: World, tp: int) -> float:
     """The mean over scored tokens. Trainer's own is a mean over batches, which moves with the number of ranks."""
     model.eval()
+    batch_of = _collator(rows, options)
     share, shares = world.rank // tp, world.size // tp
     together, dtype = options.batch_size // options.accumulate, DTYPES[options.dtype]
     total, scored = torch.zeros(2, dtype=torch.float64, device=world.device)
     for start in range(0, len(rows), together):
         part = [rows[index] for index in range(start + share, min(start + together, len(rows)), shares)]
         # Under fsdp a rank without rows must still run the model, and its loss counts for nothing.
-        batch = {name: tensor.to(world.device) for name, tensor in collate(part or [rows[0]]).items()}
+        batch = {name: tensor.to(world.device) for name, tensor in batch_of(part or [rows[0]]).items()}
         count = sum(row.scored for row in part)
         with torch.autocast(world.device.type, dtype, enabled=dtype != torch.float32):
             total += model(**batch).loss * count
@@ -101,7 +111,7 @@ class Trainer(transformers.Trainer):
         self.held_out, self.progress = held_out, Progress(options.batch_size / len(rows), world.device)
         per_pass = options.batch_size // options.accumulate // (world.size // tp)
         arguments = _arguments(options, per_pass, world.device)
-        super().__init__(model, arguments, collate, self.rows, held_out, callbacks=[self.progress])
+        super().__init__(model, arguments, _collator(rows, options), self.rows, held_out, callbacks=[self.progress])
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         metrics = {"eval_loss": held_out_loss(self.model, self.held_out, self.options, self.world, self.tp)}
