@@ -18,7 +18,7 @@ class Forecast:
     def ops_at_the_end(self, frame: Any, ops: int) -> int:
         """If the `for` loops around this point keep the pace that they have had since they were first asked about."""
         coming = 0
-        for iterator in _iterators(frame):
+        for iterator in {id(x): x for x in _iterators(frame)}.values():  # A running generator is met twice.
             if (left := _turns_left(iterator)) is not None:
                 _, left_then, ops_then = self._first_seen.setdefault(id(iterator), (iterator, left, ops))
                 if left < left_then:  # Both the first and the last of these turns may be nearly whole.
@@ -28,9 +28,16 @@ class Forecast:
 
 def _iterators(frame: Any) -> Iterator[Any]:
     while frame is not None:
-        if not _may_leave_a_loop(frame):
-            yield from frame.stack
+        yield from _on_the_stack(frame)
         frame = getattr(frame, "parent", None)
+
+
+def _on_the_stack(frame: Any) -> Iterator[Any]:
+    """And on the stacks of the generators there. To Dynamo, `enumerate` is one."""
+    for variable in () if _may_leave_a_loop(frame) else frame.stack:
+        yield variable
+        if generator := getattr(variable, "__dict__", {}).get("inline_tracer"):
+            yield from _on_the_stack(generator)
 
 
 def _may_leave_a_loop(frame: Any) -> bool:

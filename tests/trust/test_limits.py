@@ -57,7 +57,21 @@ def zipped(x, length):
     return x
 
 
-@pytest.mark.parametrize("function", [chain, nested, zipped])
+def enumerated(x, length):
+    for _, scale in enumerate([2] * length):
+        x = x * scale
+    return x
+
+
+def listed(x, length):
+    return torch.stack([x * n for n in range(length)])
+
+
+def generated(x, length):
+    return sum(x * n for n in range(length))
+
+
+@pytest.mark.parametrize("function", [chain, nested, zipped, enumerated, listed, generated])
 def test_a_loop_that_will_pass_the_limit_is_refused_long_before(function, monkeypatch):
     monkeypatch.setattr(dynamo_api, "MOST_CAPTURED_OPS", 1000)
     monkeypatch.setattr(dynamo_api, "_OPS_BETWEEN_FORECASTS", 50)
@@ -79,6 +93,7 @@ def test_a_loop_that_ends_within_the_limit_is_compiled(monkeypatch):
     monkeypatch.setattr(dynamo_api, "MOST_CAPTURED_OPS", 50)
     monkeypatch.setattr(dynamo_api, "_OPS_BETWEEN_FORECASTS", 4)
     assert_as_eager(breaking, lambda: (data(3),))
+    assert_as_eager(lambda x: generated(x, 22), lambda: (data(3),))
 
 
 def test_too_many_ops_from_torch_compile_are_refused_before_they_are_traced(monkeypatch):
