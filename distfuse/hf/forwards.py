@@ -61,7 +61,9 @@ class CompiledForward:
         return dict(zip(self._names, args)) | kwargs if args else kwargs
 
     def run_eagerly(self, args: Any, kwargs: Any) -> Any:
-        return self.eager(self.module, *args, **kwargs)
+        # Dynamo, which traces this, does not come by `follow_its_class`.
+        forward = self.eager if self.eager is _call_own_forward else type(self.module).forward
+        return forward(self.module, *args, **kwargs)
 
     in_step = run_eagerly
 
@@ -109,7 +111,7 @@ class HeadForward(CompiledForward):
         module: Any = self.module
         if isinstance(self.compiled, LazyHead):
             return head(self.token, (*args, *kwargs.values())[0], module.weight, module.bias)
-        logits = self.eager(module, *args, **kwargs)
+        logits = self.run_eagerly(args, kwargs)
         return head(self.token, logits, None, None) if isinstance(logits, Tensor) else logits
 
     def lazy_logits(self, hidden: Tensor, scored: bool) -> Tensor:

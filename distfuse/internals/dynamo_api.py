@@ -18,9 +18,9 @@ from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_fr
 from torch._dynamo import convert_frame, exc, guards, trace_rules
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.output_graph import SubgraphTracer
-from torch._dynamo.source import TensorPropertySource
+from torch._dynamo.source import AttrSource, TensorPropertySource, TypeSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import ConstantVariable, ConstDictVariable
+from torch._dynamo.variables import ConstantVariable, ConstDictVariable, nn_module
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import LoggingLoggerVariable
 from torch.fx.experimental import _config as shapes_config
@@ -105,6 +105,7 @@ class _Converter:
                 _within_the_limit(),
                 _logging_once(),
                 _reading_floats_at_the_top(),
+                _guarding_forwards(),
             ):
                 return self._convert(frame, *args, **kwargs)
         except exc.BackendCompilerFailed as error:
@@ -160,6 +161,22 @@ def _reading_floats_at_the_top() -> Any:
             output.tracers.pop()
 
     return mock.patch.object(VariableBuilder, "wrap_symfloat", wrap_at_the_top)
+
+
+def _guarding_forwards() -> Any:
+    """Dynamo has no guard on the `forward` of a class, and one on an instance's that no copy of the module passes."""
+    guard_instance = nn_module.guard_to_detect_forward_monkeypatching
+
+    def guard(source: Any, module: Any) -> None:
+        if source and inspect.isfunction(type(module).forward) and not type(module).__module__.startswith("torch."):
+            guards.install_guard(AttrSource(TypeSource(source), "forward").make_guard(guards.GuardBuilder.ID_MATCH))
+        if source and type(vars(module).get("forward")).__module__.startswith("distfuse."):
+            # It traces ours, and so guards on all that they read.
+            guards.install_guard(AttrSource(source, "forward").make_guard(guards.GuardBuilder.TYPE_MATCH))
+        else:
+            guard_instance(source, module)
+
+    return mock.patch.object(nn_module, "guard_to_detect_forward_monkeypatching", guard)
 
 
 def _with_any_sizes(names: list[str]) -> Any:

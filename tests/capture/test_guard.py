@@ -35,18 +35,24 @@ class Block(nn.Module):
         return self.scales((self.layer(x) + shift).tanh()) * (2 if self.context.doubled else 1) * GAIN
 
 
+class Norm(nn.Module):
+    def forward(self, x):
+        return x / x.norm(dim=-1, keepdim=True).sqrt()
+
+
 class Stack(nn.Module):
     def __init__(self):
         super().__init__()
         self.context, self.default = types.SimpleNamespace(doubled=False), data(8)
         self.blocks = nn.ModuleList(Block(self.context, self.default) for _ in range(3))
+        self.norm = Norm()
 
     def forward(self, x, shift=None, doubled=None):
         for number, block in enumerate(self.blocks):
             if doubled is not None:
                 self.context.doubled = number == doubled
             x = block(x, self.default if shift is None else shift)
-        return x
+        return self.norm(x)
 
 
 class Doubled(nn.Linear):
@@ -70,6 +76,8 @@ CHANGES = {
     "a hook in a block": lambda model, _: model.blocks[1].layer.register_forward_hook(lambda _m, _x, y: y / 2),
     "a hook on a block": lambda model, _: model.blocks[1].register_forward_hook(lambda _m, _x, y: y / 2),
     "the forward of a block's class": lambda _, patch: patch.setattr(Block, "forward", lambda b, x, _: b.layer(x)),
+    "the forward of a class inside": lambda _, patch: patch.setattr(Scales, "forward", lambda _, x: x / 2),
+    "the forward of a class beside": lambda _, patch: patch.setattr(Norm, "forward", lambda _, x: x / 2),
     "the order of the blocks": swap_blocks,
 }
 

@@ -82,6 +82,21 @@ def test_a_copy_of_a_model_whose_forward_is_wrapped_as_by_accelerate_runs_its_ow
     assert inspect.signature(model.forward).parameters == inspect.signature(eager.forward).parameters
 
 
+def test_copies_of_a_model_share_its_graphs_and_none_of_its_weights(pair, monkeypatch):
+    replays, twins = allow_replays(monkeypatch), [copy.deepcopy(pair) for _ in range(2)]
+    torch.manual_seed(0)
+    for parameters in zip(*(model.parameters() for model in twins[1])):
+        noise = 0.05 * torch.randn_like(parameters[0])
+        for parameter in parameters:
+            parameter.data.add_(noise)
+    train_step(twins[0][0], tokens())
+    before = distfuse.explain(pair[0]).compilations
+    for seed in range(5):
+        for models in twins:
+            assert distance(*(train_step(model, tokens(seed=seed))[1] for model in models)) < 1e-4
+    assert distfuse.explain(pair[0]).compilations == before and len(set(replays)) == 4
+
+
 def test_adapters_that_go_off_and_on_replay_in_both_states(pair, monkeypatch):
     replays, models = allow_replays(monkeypatch), copy.deepcopy(pair)
 
