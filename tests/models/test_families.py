@@ -98,7 +98,7 @@ def test_a_block_that_wants_more_than_its_own_place_gets_the_real_cache():
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "t5"])
-@pytest.mark.long(but=["gemma3_text"])
+@pytest.mark.long
 def test_evaluating_and_generating_between_steps_soon_compile_nothing(zoo, family):
     compiled, eager = zoo.pair(zoo.build(family, **{"settings": {"num_layers": 1}} if family == "t5" else FEW_ADAPTERS))
     counts = []

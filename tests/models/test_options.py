@@ -111,6 +111,7 @@ def test_a_trained_model_can_be_copied_cast_saved_and_merged(zoo, family, tmp_pa
     )
 
 
+@pytest.mark.long
 def test_hooks_added_after_compiling_are_called_until_removed(zoo):
     compiled, eager = zoo.pair(zoo.build("llama", **FEW_ADAPTERS))
     inputs = zoo.batch()
