@@ -55,7 +55,7 @@ def rival(lengths: list[int], device: torch.device) -> Attention:
             out = torch.ops.aten._flash_attention_forward(*leaves, ends, ends, longest, longest, 0.0, True, False)[0]
         else:
             rows = zip(*(x.transpose(0, 1).split(lengths, 1) for x in leaves))
-            outs = [F.scaled_dot_product_attention(*row, is_causal=True, enable_gqa=True) for row in rows]
+            outs = [F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True) for q, k, v in rows]
             out = torch.cat(outs, 1).transpose(0, 1)
         return out.detach(), *torch.autograd.grad(out, leaves, grad)
 

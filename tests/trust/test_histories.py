@@ -16,6 +16,6 @@ def test_a_history_agrees_with_eager(monkeypatch):
 @pytest.mark.filterwarnings("ignore")
 def test_a_history_notices_a_replay_that_overwrites_live_results(monkeypatch):
     allow_replays(monkeypatch)
-    monkeypatch.setattr(replay._Capture, "is_idle", lambda _: True)
+    monkeypatch.setattr(replay.Capture, "is_idle", lambda _: True)
     with pytest.raises(AssertionError, match="off by"):
         histories.check(seed=0, length=0, first=["start"])

@@ -164,7 +164,7 @@ def _is_size(node: fx.Node) -> bool:
 
 
 def _is_cached(node: fx.Node, calls: list[fx.Node]) -> bool:
-    return node.target is operator.getitem and node.args[0] in calls and node.args[1] != 0
+    return bool(node.target is operator.getitem and node.args[0] in calls and node.args[1] != 0)
 
 
 def _hints(shape: Sequence[Any]) -> list[int]:

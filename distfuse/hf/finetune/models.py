@@ -77,7 +77,7 @@ def adapt(model: Any, options: Options) -> Any:
     alpha = options.lora_alpha or 2 * options.rank
     lora = peft.LoraConfig(
         r=options.rank,
-        lora_alpha=int(alpha) if alpha % 1 == 0 else alpha,
+        lora_alpha=int(alpha) if alpha % 1 == 0 else alpha,  # type: ignore[arg-type]
         lora_dropout=options.lora_dropout,
         target_modules=options.lora_targets or "all-linear",
         task_type="CAUSAL_LM",
