@@ -34,6 +34,8 @@ CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_b
 GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}") for name in CALL_HOOKS)
 # The method that DataParallel calls on each module, outermost first, to copy it.
 REPLICATE = "_replicate_for_data_parallel"
+# A decorator like `torch.compiler.disable`, which imports Dynamo only when its function is called.
+untraced = torch._disable_dynamo
 # Context managers.
 without_autocast = torch._C._DisableAutocast
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass

@@ -62,9 +62,9 @@ class Logits:
 
 @dataclass(frozen=True, eq=False)
 class Operand:
-    """An ordinary tensor, with a `copy` of the values that it had. Without `moves`, all rows share it."""
+    """A `copy` of an ordinary tensor, and the `tensor` if it needs a gradient. Without `moves`, all rows share it."""
 
-    tensor: Tensor
+    tensor: Tensor | None
     copy: Tensor
     version: int
     moves: tuple[Move, ...] = ()
@@ -74,10 +74,10 @@ class Operand:
     def of(tensor: Tensor, rows: Sequence[int]) -> Operand:
         shared = tensor.shape[:-1].numel() == 1
         moves = () if shared else (Move(_spread, tuple(rows)),)
-        return Operand(tensor, tensor.detach().clone(), version_of(tensor), moves)
+        return Operand(tensor if tensor.requires_grad else None, tensor.detach().clone(), version_of(tensor), moves)
 
     def has_other_history(self) -> bool:
-        return self.tensor.requires_grad and version_of(self.tensor) != self.version
+        return self.tensor is not None and version_of(self.tensor) != self.version
 
     def then(self, move: Move) -> Operand:
         return replace(self, moves=(*self.moves, move)) if self.moves else self

@@ -12,7 +12,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from distfuse.internals.torch_api import (
     schema_of,
     tree_leaves,
     tree_map,
+    untraced,
     version_of,
     without_autocast,
     without_subclass_functions,
@@ -62,10 +63,16 @@ _PICKS = (aten.slice.Tensor, aten.select.int)
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 # Beside those that torch tags as pointwise.
 _POINTWISE = (aten._to_copy.default, aten.masked_fill.Scalar, aten.masked_fill.Tensor, aten.rsub.Scalar)
+_NOT_BY_ROW = frozenset([torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output])
 # Their second argument is a dimension, and they stay within a row if that is the last.
 _ALONG_ROWS = (aten._softmax.default, aten._log_softmax.default, aten.cumsum.default, aten.slice.Tensor)
 _DEEPEST_FORMULA = 100
 _PARENT = object()
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}  # torch takes these too.
+_BYPASSED = (
+    "these logits have no gradient of their own, as a loss on them ran in chunks with the head: "
+    "call logits.retain_grad() before that loss"
+)
 # These reach for the data without going through the dispatcher.
 _READERS = frozenset(
     {"data_ptr", "tolist", "numpy", "untyped_storage"}
@@ -90,6 +97,14 @@ def deferred(head: Head, product: Product, classes: int, may_be_freed: bool, sco
     return _Defer.apply(*product[:3], Call(head, product, classes, may_be_freed, scored=scored))
 
 
+@dataclass
+class _Gradient:
+    """Whether a lazy tensor's own is wanted, and whether that of a reduction goes past it."""
+
+    watched: bool = False
+    bypassed: bool = False
+
+
 @dataclass(eq=False)
 class _Note:
     """How one lazy tensor comes about: row by row as its `formula`, and whole as `op` of its `parents`, if any.
@@ -104,6 +119,7 @@ class _Note:
     turned: bool = False
     tracked: bool = True
     value: Tensor | None = None
+    gradient: _Gradient = field(default_factory=_Gradient)
 
     def __post_init__(self) -> None:
         families = list({id(parent.family): parent.family for parent in self.parents}.values())
@@ -199,6 +215,7 @@ class LazyLogits(Tensor):
                 self.data = LazyLogits(self.shadow, value.device, self.note)
 
     @classmethod
+    @untraced
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name == "__set__":
@@ -206,7 +223,7 @@ class LazyLogits(Tensor):
         with without_subclass_functions():
             if function is F.cross_entropy and (loss := _fused_loss(*args, **kwargs)) is not None:
                 return loss
-            if name in REDUCTIONS and (result := _reduced(name, function, args, kwargs)) is not None:
+            if function in REDUCTIONS and (result := _reduced(function, args, kwargs)) is not None:
                 return result
             if name in _READERS:
                 return getattr(args[0].computed(name).detach().requires_grad_(args[0].requires_grad), name)(
@@ -227,10 +244,14 @@ class LazyLogits(Tensor):
                 if name == "register_hook" and _ignores_the_gradient(args[1]):
                     call.hooks.append(args[1])
                 else:
-                    call.fusable = False
+                    call.fusable, args[0].note.gradient.watched = False, True
+            asked = args[1] if function is torch.autograd.grad else ()
+            if any(isinstance(x, LazyLogits) and x.note.gradient.bypassed for x in asked):
+                raise RuntimeError(_BYPASSED)
             return _from_python(function, *args, **kwargs)
 
     @classmethod
+    @untraced
     def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if torch.is_inference_mode_enabled():  # A view of an ordinary tensor must be an ordinary tensor.
@@ -279,7 +300,7 @@ def _noted(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _child(_formula(lazy[0]), op(lazy[0].shadow, **kwargs), functools.partial(op, **kwargs), lazy)
     if op is aten.add.Tensor and not kwargs and (total := _summed(*args)) is not None:
         return total
-    pointwise = op in _POINTWISE or torch.Tag.pointwise in op.tags
+    pointwise = op in _POINTWISE or (torch.Tag.pointwise in op.tags and _NOT_BY_ROW.isdisjoint(op.tags))
     if pointwise and not schema_of(op).is_mutable and len(schema_of(op).returns) == 1:
         return _applied(op, args, kwargs)
     if len(lazy) > 1 or lazy[0] is not args[0] or lazy[0].note.turned:
@@ -465,7 +486,7 @@ def _may_be_fused(logits: Any) -> bool:
     return not refusal
 
 
-def _reduced(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _reduced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The result of a function of the table, if it reduces each row of lazy logits."""
     if is_transformed() or "out" in kwargs:
         return None
@@ -475,7 +496,8 @@ def _reduced(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, An
             return None
         return Rows(x.shadow, x.device, x.note.turned, functools.partial(_on_rows, x))
 
-    return _from_python(REDUCTIONS[name], function, rows_of, *args, **kwargs)
+    kwargs = {_NUMPY_NAMES.get(name, name): x for name, x in kwargs.items()}
+    return _from_python(REDUCTIONS[function], function, rows_of, *args, **kwargs)
 
 
 def _on_rows(logits: LazyLogits, op: Callable[..., Any], *args: Any, **options: Any) -> tuple[Tensor, ...] | None:
@@ -484,7 +506,24 @@ def _on_rows(logits: LazyLogits, op: Callable[..., Any], *args: Any, **options: 
     if not all(_may_be_fused(x) for x in args if isinstance(x, LazyLogits)):
         return None
     arguments = [_argument(x, rows, fixed=True) for x in (logits, *args)]
-    return reduce_rows(Applied(op, tuple(arguments), options))
+    results = reduce_rows(Applied(op, tuple(arguments), options))
+    for result in (x for x in results if x.requires_grad):
+        _mark_as_bypassed([x.note for x in (logits, *args) if isinstance(x, LazyLogits)], result)
+    return results
+
+
+def _mark_as_bypassed(notes: list[_Note], result: Tensor) -> None:
+    """Whoever asks for their gradient from now on would miss this result's part of it."""
+    for note in notes:
+        note.gradient.bypassed = True
+        notes += [parent for parent in note.parents if parent not in notes]
+    gradients = [note.gradient for note in notes]
+
+    def check(_gradient: Tensor) -> None:
+        if any(gradient.watched for gradient in gradients):
+            raise RuntimeError(_BYPASSED)
+
+    result.register_hook(check)
 
 
 def _fused_loss(input: Any, target: Tensor, **options: Any) -> Tensor | None:

@@ -35,7 +35,6 @@ class Rows(NamedTuple):
 
 
 RowsOf = Callable[[Any], Rows | None]
-REDUCTIONS: dict[str, Callable[..., Any]] = {}
 
 
 def _on_meta(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +93,6 @@ _PARAMETERS = {
     **dict.fromkeys(("var", "std"), ("dim", "unbiased", "keepdim", "correction")),
     "topk": ("k", "dim", "largest", "sorted"),
 }
-REDUCTIONS |= {name: functools.partial(_over_classes, name, names) for name, names in _PARAMETERS.items()}
 
 
 def pick(x: Tensor, index: Tensor) -> Tensor:
@@ -178,10 +176,17 @@ def _kl_div(function: Any, rows_of: RowsOf, input: Tensor, target: Tensor, **opt
     if reduction not in ("sum", "batchmean") or options["size_average"] is not None or options["reduce"] is not None:
         return None
     terms = function(input, target, **options | {"reduction": "none"})
-    total = REDUCTIONS["sum"](torch.sum, rows_of, terms)
+    total = REDUCTIONS[torch.sum](torch.sum, rows_of, terms)
     total = terms.sum() if total is None else total
     return total / len(input) if reduction == "batchmean" and input.dim() else total
 
 
-REDUCTIONS |= {"gather": _gather, "take_along_dim": _take_along_dim, "__getitem__": _index}
-REDUCTIONS |= {"cross_entropy": _class_loss, "nll_loss": _class_loss, "kl_div": _kl_div}
+_RULES: dict[str, Any] = {name: functools.partial(_over_classes, name, names) for name, names in _PARAMETERS.items()}
+_RULES |= {"gather": _gather, "take_along_dim": _take_along_dim}
+REDUCTIONS: dict[Any, Callable[..., Any]] = {
+    **{getattr(owner, name): rule for name, rule in _RULES.items() for owner in (torch, Tensor)},
+    Tensor.__getitem__: _index,
+    F.cross_entropy: _class_loss,
+    F.nll_loss: _class_loss,
+    F.kl_div: _kl_div,
+}

@@ -1,6 +1,9 @@
 """Whatever works row by row on lazy logits, and then reduces, runs in chunks with the head."""
 
+import functools
 import math
+import re
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +15,10 @@ import distfuse
 from distfuse.capture.heads import LazyHead
 from distfuse.capture.log import LOG, CompileLog
 from distfuse.compile.library import loss as loss_module
+from distfuse.compile.runtime.building import start_building, wait_for
+from distfuse.compile.target import Target
+from distfuse.hf import trl_losses
+from distfuse.kernels.binary import disassemble
 from distfuse.mesh import chunks
 from tests.support import DEVICE, TOLERANCE
 
@@ -115,6 +122,8 @@ LOSSES = {
     "where": lambda x, given: torch.where(x > 0, x, 0.1 * x).clamp(max=2).pow(3).sum(dtype=torch.float64),
     "counts": lambda x, given: ((x > 1).sum(-1), x.isnan().any(), (x > given.teacher).float().mean()),
     "sorted mass": lambda x, given: (x.softmax(-1).cumsum(-1) - given.teacher.softmax(-1).cumsum(-1)).abs().sum(-1),
+    "numpy's names": lambda x, given: x.gather(axis=-1, index=given.ids[..., None]) - x.sum(axis=2, keepdims=True),
+    "a distribution": lambda x, given: torch.distributions.Categorical(logits=x, validate_args=False).entropy(),
     "written afterwards": written_afterwards,
     "checkpointed": lambda x, given: checkpoint(picked, x, given, use_reentrant=False),
 }
@@ -191,6 +200,57 @@ def test_an_operand_that_gets_another_history_keeps_its_first_one():
 
     (note,) = assert_as_eager(loss).declined
     assert "has been written to" in note
+
+
+@pytest.mark.parametrize("how", ["hook", "retain", "grad"])
+def test_asking_too_late_for_the_gradient_of_the_logits_is_refused_with_the_cure(how):
+    def loss(x, given, cured=False):
+        if cured:
+            x.retain_grad()
+        total = (2 * x).logsumexp(-1).sum()
+        if how == "grad":
+            return torch.autograd.grad(total, x)[0]
+        x.register_hook(torch.neg) if how == "hook" else x.retain_grad()
+        return total
+
+    with pytest.raises(RuntimeError, match=r"retain_grad\(\) before"):
+        outcome(loss, LazyHead(CompileLog()))
+    assert_as_eager(functools.partial(loss, cured=True))
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("compiler", [distfuse.jit, functools.partial(torch.compile, backend="aot_eager")])
+def test_a_loss_that_is_compiled_by_itself_is_right(compiler):
+    compiled = compiler(picked)
+    got, want = outcome(compiled, LazyHead(CompileLog())), outcome(picked, lambda layer, x: layer(x))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["picked", "jsd", "scores", "divergence"])
+def test_one_kernel_each_way_compiles_for_sm_90_and_stores_only_the_gradient(name, kernels, monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "CLASSES", 128256)
+    head = LazyHead(log := CompileLog(strict=True))
+    if name in LOSSES:
+        outcome(LOSSES[name], head, torch.bfloat16, trained=False, shape=(2, 3))
+    else:
+        ours = [x.requires_grad_(x.dim() == 2 and len(x) == 5) for x in real_head()]
+        if name == "scores":
+            outputs = "log_probs", "entropy", "mean_logits", "is_top1"
+            labels = torch.arange(5, device=DEVICE)
+            trl_losses.token_scores(head, None, *ours, None, labels, 0.7, 0, None, 1.0, outputs, None, None)
+        else:
+            trl_losses.divergence(head, None, *ours, None, *real_head(), None, 0.5, 2.0, 1.0, None, 1.0, None)
+    ((graph,),) = (compilation.graphs for compilation in log.compilations)
+    for plan, wide in ((graph.forward.plan, 0), (graph.backward.plan, 1)):
+        (binary,) = wait_for(start_building(list(plan.kernels.values()), Target("triton", arch=90)))
+        assert not binary.spills and re.search(r"LDG\.E[\w.]*\.128", disassemble(binary))
+        assert len(re.findall(r"empty\(\(s0, 128256\)", plan.launcher)) == wide
+
+
+def real_head():
+    return [torch.randn(rows, 8, dtype=torch.bfloat16, device=DEVICE) for rows in (5, 128256)]
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU, the error ends the process")
