@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,9 +17,20 @@ from distfuse.hf.forwards import CompiledForward
 class _Local(threading.local):
     def __init__(self) -> None:
         self.calls: dict[CompileLog, tuple[nn.Module, Request, list[Request]]] = {}
+        self.read: dict[nn.Module, Tensor] = {}
 
 
 _local = _Local()
+
+
+@contextlib.contextmanager
+def reading_only(module: nn.Module, positions: Tensor) -> Iterator[None]:
+    """For a caller that knows at which positions it will read the module's outputs. Others may then be anything."""
+    _local.read[module] = positions
+    try:
+        yield
+    finally:
+        _local.read.pop(module, None)
 
 
 def request_for(module: nn.Module, log: CompileLog) -> Request:
@@ -26,7 +38,7 @@ def request_for(module: nn.Module, log: CompileLog) -> Request:
     if log not in _local.calls:
         return Request()
     root, outermost, requests = _local.calls[log]
-    requests.append(Request(outermost.padded, outermost.kept if module is root else None))
+    requests.append(Request(outermost.padded, _local.read.get(module, outermost.kept if module is root else None)))
     return requests[-1]
 
 
