@@ -14,17 +14,19 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from distfuse.capture.heads import HeadCompiler
 from distfuse.capture.log import LOG, CompileLog
 from distfuse.hf import trl_losses
+from distfuse.hf.padding import reading_only
 from distfuse.hf.patches import TRAINER, TRL_DISTILLATION, TRL_DIVERGENCE, TRL_SCORES, patch, temporarily
 from distfuse.mesh.layers import COMPILER
 
 Compile = Callable[[nn.Module, CompileLog], None]
 _STAND_INS: dict[str, Callable[..., Any]] = {TRL_SCORES: trl_losses.token_scores, TRL_DIVERGENCE: trl_losses.divergence}
-_HIDDEN_STATES = "_get_last_hidden_state"
+_HIDDEN_STATES, _IGNORED = "_get_last_hidden_state", -100
 
 
 @functools.cache
@@ -55,7 +57,7 @@ def _adopt(trainer: Any, compile_module: Compile) -> Iterator[contextlib.Abstrac
     others = [x for x in (*others, *getattr(trainer, "teacher_models", {}).values()) if isinstance(x, nn.Module)]
     for other in others:
         if LOG not in vars(other):
-            compile_module(other, CompileLog(log.strict))
+            compile_module(other, CompileLog(log.strict, log.padding))
     models = [_without_adapters(x) for x in (trainer.model, *others) if _is_compiled(x)]
     for model in models:
         if vars(model).get(COMPILER) is None or vars(model)[COMPILER].log is not vars(model)[LOG]:
@@ -65,6 +67,7 @@ def _adopt(trainer: Any, compile_module: Compile) -> Iterator[contextlib.Abstrac
     if type(trainer).compute_loss.__module__ == TRL_DISTILLATION:
         if len(models) > len(others) and _can_stand_in(TRL_DIVERGENCE, log):
             yield _standing_in(TRL_DIVERGENCE, models[0])
+            yield temporarily(trainer, **_reading_completions(trainer))
     elif _can_stand_in(TRL_SCORES, log):
         for model in dict.fromkeys(models):
             yield temporarily(model, forward=_scoring(model))
@@ -105,7 +108,27 @@ def _scoring(model: Any) -> Callable[..., Any]:
     def scoring(*args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("fused_lm_head"):
             return forward(*args, **kwargs)
-        with _standing_in(TRL_SCORES, model):
+        if (labels := kwargs.get("shift_labels")) is None:
+            labels = F.pad(kwargs["labels"][:, 1:], (0, 1), value=_IGNORED)
+        with _standing_in(TRL_SCORES, model), reading_only(model.base_model, labels != _IGNORED):
             return forward(*args, **kwargs)
 
     return scoring
+
+
+def _reading_completions(trainer: Any) -> dict[str, Callable[..., Any]]:
+    """Distillation's loss reads the hidden states that predict a completion's tokens. A subclass's may read more."""
+    methods = [getattr(type(trainer), name, None) for name in ("_compute_loss", _HIDDEN_STATES)]
+    if any(getattr(method, "__module__", None) != TRL_DISTILLATION for method in methods):
+        return {}
+    original = getattr(trainer, _HIDDEN_STATES)
+    if _parameters(methods[1])[3:5] != ["attention_mask", "logits_to_keep"]:
+        return {}
+
+    def hidden_states(model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **more: Any) -> Any:
+        length = attention_mask.shape[1]
+        read = F.pad(attention_mask[:, length - logits_to_keep :], (length - logits_to_keep - 1, 1))
+        with reading_only(_without_adapters(model).base_model, read):
+            return original(model, input_ids, attention_mask, logits_to_keep, **more)
+
+    return {_HIDDEN_STATES: hidden_states}

@@ -41,7 +41,7 @@ def text(seed, length):
 def records(kind, count=8):
     """Every fourth row is long, which makes for much padding."""
     for n in range(count):
-        prompt, chosen, rejected = text(n + 1, 9 if n % 4 else 40), text(n + 20, 3 + n % 3), text(n + 40, 6 - n % 4)
+        prompt, chosen, rejected = text(n + 1, 9 if n % 4 else 120), text(n + 20, 3 + n % 3), text(n + 40, 6 - n % 4)
         yield {
             "SFT": dict(prompt=prompt, completion=chosen),
             "KTO": dict(prompt=prompt, completion=chosen, label=n % 3 == 0),
@@ -137,8 +137,22 @@ def test_a_trainer_logs_what_it_does_without_jit(case, train):
     assert not explained.fallbacks and not explained.graph_breaks
     assert "LlamaDecoderLayer" in regions_of(trainer.model)
     assert (ROWS_FUNCTION in regions_of(trainer.model)) == (case != "Reward")
+    assert case == "Reward" or explained.tokens_computed < 0.8 * explained.tokens_given
     for other in filter(None, [getattr(trainer, "ref_model", None), *getattr(trainer, "teacher_models", {}).values()]):
         assert "LlamaDecoderLayer" in regions_of(other)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["DPO", "GRPO"])
+def test_a_prompt_that_rows_share_is_computed_once(kind, train, monkeypatch):
+    def equally_long(_kind, count):
+        return [dict(prompt=text(n + 1, 200), chosen=text(n + 20, 4), rejected=text(n + 40, 4)) for n in range(count)]
+
+    monkeypatch.setattr(sys.modules[__name__], "records", equally_long)
+    (_, want), (trainer, got) = train(kind), train(kind, "after")
+    assert_same_logs(got, want)
+    explained = distfuse.explain(trainer.model)
+    assert explained.tokens_computed < 0.7 * explained.tokens_given
 
 
 @pytest.mark.long
