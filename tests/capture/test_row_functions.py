@@ -229,7 +229,7 @@ def test_a_loss_that_is_compiled_by_itself_is_right(compiler):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["picked", "jsd", "scores", "divergence"])
-def test_one_kernel_each_way_compiles_for_sm_90_and_stores_only_the_gradient(name, kernels, monkeypatch):
+def test_one_kernel_each_way_compiles_for_sm_90_and_stores_only_the_gradient(name, monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "CLASSES", 128256)
     head = LazyHead(log := CompileLog(strict=True))
     if name in LOSSES:
@@ -246,7 +246,8 @@ def test_one_kernel_each_way_compiles_for_sm_90_and_stores_only_the_gradient(nam
     for plan, wide in ((graph.forward.plan, 0), (graph.backward.plan, 1)):
         (binary,) = wait_for(start_building(list(plan.kernels.values()), Target("triton", arch=90)))
         assert not binary.spills and re.search(r"LDG\.E[\w.]*\.128", disassemble(binary))
-        assert len(re.findall(r"empty\(\(s0, 128256\)", plan.launcher)) == wide
+        written = [x for launch in plan.kernels for fusion in launch for x in fusion.written]
+        assert sum(128256 in x.shape for x in written) == wide
 
 
 def real_head():
