@@ -388,7 +388,8 @@ def _applied(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> LazyLogits
         shadow = op(*shadows, **{key: x for key, x in kwargs.items() if key != "device"})
     except (RuntimeError, TypeError, ValueError, AssertionError):
         return None  # The op itself says best what is wrong.
-    if op is aten._to_copy.default and shadow.dtype == first.dtype:  # No cast, but a copy to keep.
+    adds_zero = op is aten.add.Tensor and type(args[1]) in (int, float) and args[1] == 0
+    if (op is aten._to_copy.default and shadow.dtype == first.dtype) or adds_zero:  # Only a copy, and so one to keep.
         return None
     arguments: list[Any] = [_argument(x, first.shape[:-1], fixed=op in _ALONG_ROWS) for x in args]
     values = [x.copy if isinstance(x, Operand) else given for x, given in zip(arguments, args)]

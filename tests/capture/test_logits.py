@@ -283,6 +283,7 @@ def logits_of_a_head(lazy, trains=False):
 def test_after_a_write_to_a_frozen_head_copies_are_right_and_lazy_logits_raise(name):
     logits, head, hidden = logits_of_a_head(lazy=True)
     copiers = [torch.clone, torch.Tensor.cpu, lambda x: x.detach().clone(), lambda x: x.to(torch.float64, copy=True)]
+    copiers.append(lambda x: x + 0)
     copies, want = [copier(lazy_head()(head, hidden)) for copier in copiers], head(hidden)
     WRITES[name](head, hidden)
     for kept in copies:
