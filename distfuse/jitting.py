@@ -11,21 +11,23 @@ import torch
 from distfuse.capture.log import LOG, CompileLog
 
 T = TypeVar("T", bound=Callable[..., Any])
+Budget = int | str | None
 
 
 @overload
-def jit(target: T, *, strict: bool = False, padding: str = "auto") -> T: ...
+def jit(target: T, *, strict: bool = False, padding: str = "auto", memory: Budget = None) -> T: ...
 @overload
-def jit(*, strict: bool = False, padding: str = "auto") -> Callable[[T], T]: ...
-def jit(target: Any = None, *, strict: bool = False, padding: str = "auto") -> Any:
+def jit(*, strict: bool = False, padding: str = "auto", memory: Budget = None) -> Callable[[T], T]: ...
+def jit(target: Any = None, *, strict: bool = False, padding: str = "auto", memory: Budget = None) -> Any:
     """Compile a function, or a module in place, at its next calls. Also a decorator, with or without arguments.
 
     A region that cannot be compiled runs eagerly, with one warning; with `strict`, it raises `CompileError`.
     A model's `padding` is skipped where nothing reads it ("auto"), gives zeros ("skip"), or is computed ("compute").
+    With `memory`, such as "24GiB" or "auto", its blocks recompute or offload what would not fit.
     """
-    log = CompileLog(strict, padding)
+    log = CompileLog(strict, padding, memory)
     if target is None:
-        return functools.partial(jit, strict=strict, padding=padding)
+        return functools.partial(jit, strict=strict, padding=padding, memory=memory)
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"distfuse.jit takes a function or an instance of torch.nn.Module, not {target!r}")
     # These import Dynamo, which takes a second or two.
@@ -35,8 +37,8 @@ def jit(target: Any = None, *, strict: bool = False, padding: str = "auto") -> A
     if isinstance(target, torch.nn.Module):
         compile_module(target, log)
         return target
-    if padding == "skip":
-        raise ValueError("padding='skip' needs a model, which has an attention_mask: pass that to jit, not a function")
+    if padding == "skip" or memory is not None:
+        raise ValueError(f"{'memory=' if memory else 'padding=skip'} needs a model: pass that to jit, not a function")
     region = Region(target, getattr(target, "__qualname__", type(target).__name__), log)
 
     @functools.wraps(target)

@@ -24,7 +24,7 @@ from distfuse.capture.reproducing import script_of_capture
 from distfuse.capture.verifying import with_rewrites_verified
 from distfuse.compile.errors import CompileError, Unsupported, stage
 from distfuse.compile.lowering.table import is_library_call, lowering_for
-from distfuse.compile.partition import checkpointed
+from distfuse.compile.partition import Saving, checkpointed
 from distfuse.compile.pipeline import compile_graph
 from distfuse.compile.reproducing import leaving_script, script_of
 from distfuse.compile.runtime.memory import can_be_moved
@@ -53,6 +53,7 @@ def no_excuse(_thing: Any, _attributes: Any) -> bool:
 class _Interception(threading.local):
     current: Any = None
     recomputes = False
+    runner: Callable[[Variants, Sequence[Any]], Sequence[Any]] | None = None  # Picks a variant, and calls it.
 
 
 INTERCEPTION = _Interception()
@@ -68,23 +69,25 @@ def recomputing(recomputes: bool) -> Iterator[None]:
         INTERCEPTION.recomputes = before
 
 
-class Variants(dict[bool, CompiledGraph]):
-    """A traced graph, planned for saving or for recomputing once either is wanted."""
+class Variants(dict[Saving, CompiledGraph]):
+    """A traced graph, planned for each way of saving once that is wanted."""
 
-    def __init__(self, lowered: Lowered, why: str, plan: Callable[[Lowered, bool, str], CompiledGraph]) -> None:
+    def __init__(self, lowered: Lowered, why: str, plan: Callable[[Lowered, Saving, str], CompiledGraph]) -> None:
         self.lowered, self.convention, self._why, self._plan = lowered, lowered.convention, why, plan
 
-    def __missing__(self, recomputes: bool) -> CompiledGraph:
-        why = "activation checkpointing was switched on or off" if self else self._why
-        return self.setdefault(recomputes, self._plan(self.lowered, recomputes, why))
+    def __missing__(self, saving: Saving) -> CompiledGraph:
+        why = "its memory is short" if INTERCEPTION.runner else "activation checkpointing was switched on or off"
+        return self.setdefault(saving, self._plan(self.lowered, saving, why if self else self._why))
 
     def rewritten(self, lowered: Lowered, why: str) -> Variants:
         return Variants(lowered, why, self._plan)
 
     def current(self) -> CompiledGraph:
-        return self[INTERCEPTION.recomputes and bool(self.convention.differentiable)]
+        return self[Saving.INPUTS if INTERCEPTION.recomputes and self.convention.differentiable else Saving.ALL]
 
     def __call__(self, *args: Any) -> Sequence[Any]:
+        if INTERCEPTION.runner and self.convention.differentiable:
+            return INTERCEPTION.runner(self, args)
         return self.current()(*args)
 
 
@@ -204,8 +207,8 @@ class Backend:
         traced, device = self._lower(function, arguments, examples)
         unlogged = {"trace": time.perf_counter() - started}
 
-        def plan(lowered: Lowered, recomputes: bool, why: str) -> CompiledGraph:
-            graph, cached, seconds = self._plan(lowered, device, recomputes)
+        def plan(lowered: Lowered, saving: Saving, why: str) -> CompiledGraph:
+            graph, cached, seconds = self._plan(lowered, device, saving)
             seconds = {"trace": unlogged.pop("trace", 0)} | seconds
             self.log.compilations.append(
                 Compilation(self.region, why, (graph,), (*notes, *graph.program.notes), cached, seconds)
@@ -217,10 +220,10 @@ class Backend:
         return Variants(traced, self.why, plan)
 
     def _plan(
-        self, lowered: Lowered, device: torch.device, recomputes: bool
+        self, lowered: Lowered, device: torch.device, saving: Saving
     ) -> tuple[CompiledGraph, bool, dict[str, float]]:
         started, convention, target = time.perf_counter(), lowered.convention, target_for(device)
-        joint = checkpointed(lowered.graph) if recomputes else lowered.graph
+        joint = checkpointed(lowered.graph, saving)
         mutated = [convention.tensors.index(position) for position in convention.mutated]
         with leaving_script(lambda: script_of(joint, target, lowered.forward_outputs, mutated)):
             program, cached = compile_graph(joint, target, lowered.forward_outputs, mutated)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.autograd.graph import get_gradient_edge
 
+from distfuse.capture.budget.planner import current_planner
 from distfuse.capture.calling import picker
 from distfuse.capture.guard import ModuleGuard
 from distfuse.capture.invoking import Block, Call, passing_guard, random_state, run_through_guards, tensors_in
@@ -130,7 +131,7 @@ def run_as_it_is(shelf: Shelf[Bound], step: Step, args: Sequence[Any]) -> Sequen
         return bound(args)
     calls: dict[int, Any] | None = {} if shelf.is_time_to_bind() else None
     results = run_through_guards(step, args, calls)
-    if calls:
+    if calls and (not (planner := current_planner()) or planner.has_room_to_replay()):
         shelf.add(key, step, lambda: Bound(step, args, calls) if all(calls.values()) else None)
     return results
 

@@ -53,7 +53,11 @@ class _Direction:
                     release_cached_blocks()
                 self.executable, self.settled = tuned(self.executable, inputs, sizes), True
             note_run(self.executable, sizes)
-            return self.executable.run(inputs, sizes)
+            try:
+                return self.executable.run(inputs, sizes)
+            except torch.OutOfMemoryError as error:
+                error.args = (f"{error} distfuse.jit(model, memory='auto') recomputes what does not fit.",)
+                raise
 
 
 class CompiledGraph:

@@ -51,6 +51,7 @@ class Explanation:
     declined: list[str]
     tokens_given: int = 0
     tokens_computed: int = 0
+    memory: list[str] = field(default_factory=list)
 
     @property
     def compilations(self) -> int:
@@ -79,6 +80,7 @@ class Explanation:
                     *(f"      {x}" for x in fusion.lines),
                 ]
         sections = {
+            "Memory, in the last step": self.memory,
             "Declined": self.declined,
             "Fallbacks": self.fallbacks,
             "Graph breaks": self.graph_breaks,
@@ -95,7 +97,7 @@ def explain(compiled: Any) -> Explanation:
     graphs = tuple(map(_describe, log.compilations))
     fallbacks = [*log.fallbacks, *log.uncompiled_since()]
     notes = list(log.graph_breaks), list(log.outside), list(log.declined)
-    return Explanation(graphs, fallbacks, *notes, log.tokens_given, log.tokens_computed)
+    return Explanation(graphs, fallbacks, *notes, log.tokens_given, log.tokens_computed, list(log.memory_plan))
 
 
 def _log_of(compiled: Any) -> CompileLog:

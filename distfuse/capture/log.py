@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from distfuse.capture.budget.sizes import read_budget
 from distfuse.compile.errors import CompileError
 
 if TYPE_CHECKING:
@@ -64,6 +65,8 @@ class CompileLog:
 
     strict: bool = False
     padding: str = "auto"
+    memory: int | str | None = None
+    memory_plan: list[str] = field(default_factory=list)
     tokens_given: int = 0
     tokens_computed: int = 0
     compilations: list[Compilation] = field(default_factory=list)
@@ -82,6 +85,7 @@ class CompileLog:
                 f"padding is {self.padding!r}: pass 'auto' to skip what nothing reads, 'skip' to get zeros where "
                 "attention_mask is 0, or 'compute' to compute every position"
             )
+        self.memory = read_budget(self.memory)
         LOGS.add(self)
 
     def give_up(self, region: str, reason: str, source: str = "", cause: Exception | None = None) -> None:
@@ -102,4 +106,4 @@ class CompileLog:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompileLog, (self.strict, self.padding)
+        return CompileLog, (self.strict, self.padding, self.memory)

@@ -7,6 +7,7 @@ import runpy
 import sys
 from pathlib import Path
 
+from distfuse.capture.budget.sizes import read_budget
 from distfuse.capture.log import PADDINGS
 from distfuse.hf.accelerate_config import Refusal
 from distfuse.hf.startup import settings_of, start
@@ -17,6 +18,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="an accelerate config to honour")
     parser.add_argument("--strict", action="store_true", help="fail where a region would run eagerly")
     parser.add_argument("--padding", choices=PADDINGS, default="auto", help="as for distfuse.jit (default: auto)")
+    parser.add_argument("--memory", metavar="SIZE", help="a budget for each GPU, such as 24GiB, or auto")
     parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module's name")
     parser.add_argument("line", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
 
@@ -36,9 +38,13 @@ def _run(options: argparse.Namespace) -> None:
         raise Refusal("Name a script: distfuse run train.py ARGS")
     if not options.module and not Path(line[0]).is_file():
         raise Refusal(f"There is no script {line[0]}. Put distfuse's options before the script, and its own after it.")
+    try:
+        memory = read_budget(options.memory)
+    except ValueError as error:
+        raise Refusal(f"--{error}.") from None
     settings = settings_of(options.config)
     rank = start(settings)
-    adopted = adopt_models(settings, options.strict, speaks=rank == 0, padding=options.padding)
+    adopted = adopt_models(settings, options.strict, speaks=rank == 0, padding=options.padding, memory=memory)
     sys.argv = list(line)
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if options.module else str(Path(line[0]).resolve().parent)

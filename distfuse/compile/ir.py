@@ -34,13 +34,17 @@ class TensorType:
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """Where in the user's program a value came from. `checkpoint` numbers the checkpointed call around it, from 1."""
+    """Where in the user's program a value came from. `checkpoint` numbers the checkpointed call around it, from 1.
+
+    What is `kept` is not recomputed even so.
+    """
 
     file: str = ""
     line: int = 0
     code: str = ""
     module: str = ""
     checkpoint: int = 0
+    kept: bool = False
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.code}" if self.file else ""
@@ -136,6 +140,7 @@ class Graph:
             if origins and value.origin and value.origin.file and value.origin != shown:
                 lines.append(f"    # {(shown := value.origin)}")
             note = f", checkpoint {value.origin.checkpoint}" if value.origin and value.origin.checkpoint else ""
+            note += ", kept" * bool(value.origin and value.origin.kept)
             lines.append(f"    {assignment(value, names)}{note}")
         return "\n".join([*lines, f"    return {', '.join(names[output] for output in self.outputs)}"])
 

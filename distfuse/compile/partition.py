@@ -1,6 +1,7 @@
 """Save or recompute: a minimum cut splits the joint graph into forward and backward."""
 
 import dataclasses
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -23,14 +24,23 @@ class Split:
     saved: int
 
 
-def checkpointed(joint: Graph) -> Graph:
-    """The same graph, as if one checkpoint were around all of it."""
+class Saving(enum.Enum):
+    """What a graph saves for its backward pass."""
+
+    ALL = "what is dear to recompute"
+    ATTENTION = "its inputs, and attention's results, whose cost grows with the square of the length"
+    INPUTS = "its inputs"
+
+
+def checkpointed(joint: Graph, saving: Saving) -> Graph:
+    """The same graph, as if one checkpoint were around all of it, unless it saves all."""
 
     def marked(value: Value, new: Mapping[Value, Value]) -> Value:
-        origin = dataclasses.replace(value.origin or Origin(), checkpoint=1)
+        kept = saving is Saving.ATTENTION and value.op == "attention"
+        origin = dataclasses.replace(value.origin or Origin(), checkpoint=1, kept=kept)
         return Value(value.op, tuple(new[arg] for arg in value.args), value.attrs, value.types, origin)
 
-    return rebuild(joint, marked)
+    return joint if saving is Saving.ALL else rebuild(joint, marked)
 
 
 def partition(joint: Graph, results: int, mutated: Sequence[int]) -> Split:
@@ -134,7 +144,9 @@ def _recomputing_cost(value: Value, read_from_memory: bool) -> dict[str, int]:
         # Casting a weight again costs less than holding a second copy of it.
         of_weight = value.op == "cast" and value.nbytes > 2**20 and not _depends_on_data(value.args[0])
         return {"capacity": value.nbytes * (80 if read_from_memory and not of_weight else 1)}
-    asked = value.origin is not None and value.origin.checkpoint and not value.attrs.get("ordered")
+    asked = (
+        value.origin is not None and value.origin.checkpoint and not (value.origin.kept or value.attrs.get("ordered"))
+    )
     return {"capacity": 64 * value.nbytes} if asked and value.op != "input" else {}
 
 

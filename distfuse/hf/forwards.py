@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from distfuse.capture.budget.planner import current_planner
 from distfuse.capture.heads import LazyHead
 from distfuse.capture.step import change_that_blocks_would_miss, is_tracing_step
 from distfuse.capture.step_graph import Declined, head, invoke
@@ -136,6 +137,9 @@ class BlockForward(CompiledForward):
             and args[0].requires_grad != torch.is_grad_enabled()
         ):
             args = (_as_in_later_blocks(args[0], self.module), *args[1:])
+        if (planner := current_planner()) and args and isinstance(args[0], Tensor):
+            with planner.in_block(self.module, args[0]):
+                return self.compiled(self.module, *args, **kwargs)
         return self.compiled(self.module, *args, **kwargs)
 
     def in_step(self, args: Any, kwargs: Any) -> Any:

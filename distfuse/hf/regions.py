@@ -16,6 +16,7 @@ from distfuse.capture.heads import HeadCompiler, LazyHead, OpaqueHead
 from distfuse.capture.log import LOG, CompileLog
 from distfuse.capture.region import Region
 from distfuse.hf.blocks import Collecting, InsideCheckpoint, checkpoints_itself
+from distfuse.hf.budget import call_within_budget
 from distfuse.hf.device_map import drop_hooks, is_lifted, lift_hook, move_arguments_at, spans_devices
 from distfuse.hf.early_loss import patch_training_step
 from distfuse.hf.flash import FlashAsSdpa, asks_for_flash, sdpa_would_differ
@@ -34,6 +35,10 @@ _LINEAR = nn.Linear.forward
 
 
 def compile_module(model: nn.Module, log: CompileLog) -> None:
+    if log.memory is not None and (not any(map(blocks_of, model.modules())) or spans_devices(model)):
+        raise ValueError(
+            f"memory= needs a model with repeated blocks on one device: omit it for {type(model).__name__}"
+        )
     _uncompile(model)
     regions = _Regions(log, not any(map(_is_sharded, model.modules())), FlashAsSdpa(log))
     if reason := ZERO_3 if is_partitioned(model) else DATA_PARALLEL if is_replicated(model) else None:
@@ -140,6 +145,8 @@ class _Regions:
             _give_up_on(forward.module, ZERO_3)
             return own(*args, **kwargs) if own else forward.run_eagerly(args, kwargs)
         run = functools.partial(self.flash.call_model, forward.module, forward.run)
+        if self.log.memory is not None:
+            run = functools.partial(call_within_budget, self.log, forward.module, run)
         return call_model(self.log, forward, run, args, kwargs)
 
     def _forward(self, role: str, module: nn.Module, eager: Callable[..., Any]) -> CompiledForward:

@@ -22,6 +22,7 @@ from distfuse.hf.patches import ACCELERATOR, PRETRAINED, TRAINER, patch
 from distfuse.hf.sharded_training import Method, patch_for_sharded_models, share_batches
 from distfuse.hf.sharding.apply import axes_of
 from distfuse.hf.sharding.shard import shard as shard_model
+from distfuse.hf.structure import blocks_of
 from distfuse.mesh.axes import device_mesh
 from distfuse.mesh.world import init
 
@@ -63,6 +64,10 @@ class Adopted:
         return f"compiled {'; '.join(parts)}"
 
 
+def _has_blocks(model: nn.Module) -> bool:
+    return any(map(blocks_of, model.modules()))
+
+
 def _is_compiled(model: nn.Module) -> bool:
     try:
         explain(model)
@@ -71,7 +76,9 @@ def _is_compiled(model: nn.Module) -> bool:
     return True
 
 
-def adopt_models(settings: Settings, strict: bool, speaks: bool, padding: str = "auto") -> Adopted:
+def adopt_models(
+    settings: Settings, strict: bool, speaks: bool, padding: str = "auto", memory: int | str | None = None
+) -> Adopted:
     """Call before the script starts, and after `init` if there are several ranks."""
     adopted = Adopted(speaks)
     mesh = device_mesh(**settings.mesh) if settings.mesh else None
@@ -85,7 +92,7 @@ def adopt_models(settings: Settings, strict: bool, speaks: bool, padding: str = 
             from distfuse.hf.regions import compile_module  # It imports Dynamo.
 
             if not _is_compiled(model):
-                compile_module(model, CompileLog(strict, padding))
+                compile_module(model, CompileLog(strict, padding, memory if _has_blocks(model) else None))
             adopted.add(model)
 
     def accelerator_init(original: Method, accelerator: Any, *args: Any, **kwargs: Any) -> None:

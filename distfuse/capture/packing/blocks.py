@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distfuse.capture.backend import recomputing
 from distfuse.capture.binding import Binding, weights_of
+from distfuse.capture.budget.planner import Planner
 from distfuse.capture.calling import picker
 from distfuse.capture.invoking import Block, passing_guard
 from distfuse.capture.packing.chain import Stack
@@ -61,10 +63,12 @@ class PackedBlocks:
         self.groups: list[list[int]] = [[] for _ in self.calls]
         for key, (number, _) in held.items():
             self.groups[number].append(self._positions[key])
-        self.graphs, self._pickers = [], []
+        self._modules, self._variants, self.graphs, self._pickers = [x.module for x in blocks], [], [], []
         for call, own in zip(self.calls, feeds):
             sizes = {str(call.inputs[n].shape[dim]): inputs[own[n].slot].shape[dim] for n, dim in call.other_sizes()}
-            self.graphs.append(call.packed(sizes, units))
+            self._variants.append(call.packed(sizes, units))
+            with recomputing(call.link.piece.recompute):
+                self.graphs.append(self._variants[-1].current())
             fed = {n: self._hidden + (self._feeds.index(feed) if feed.slot else 0) for n, feed in own.items()}
             picks = (fed.get(n) or self._positions[id(call.arguments[n])] for n in call.inputs if n != call.mask)
             self._pickers.append(picker([0, 2 + call.link.mask, 1, *picks]))
@@ -78,6 +82,14 @@ class PackedBlocks:
         values = list(flat)
         for graph, pick in zip(self.graphs, self._pickers):
             (values[self._hidden],) = graph(*pick(values))
+        return [values[self._hidden]]
+
+    def within_budget(self, planner: Planner, *flat: Any) -> list[Tensor]:
+        """As `function`."""
+        values = list(flat)
+        for module, variants, pick in zip(self._modules, self._variants, self._pickers):
+            with planner.in_block(module, values[self._hidden]):
+                (values[self._hidden],) = variants(*pick(values))
         return [values[self._hidden]]
 
     def fits(self, stack: Stack, inputs: Sequence[Any]) -> bool:

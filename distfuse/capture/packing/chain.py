@@ -171,10 +171,10 @@ def _hints(shape: Sequence[Any]) -> list[int]:
     return [*map(hint, shape)]
 
 
-def _is_mask(thing: Any, hidden: Sequence[Any]) -> bool:
+def _is_mask(thing: Any, hidden: Sequence[Any]) -> Any:
     rows, length = _hints(hidden[:2])
     fits = isinstance(thing, Tensor) and _hints(thing.shape) in ([n, 1, length, length] for n in (1, rows))
-    return bool(fits and (thing.dtype == torch.bool or thing.is_floating_point()) and not thing.requires_grad)
+    return fits and (thing.dtype == torch.bool or thing.is_floating_point()) and not thing.requires_grad
 
 
 def _keys(graph: StepGraph) -> list[int]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from distfuse.capture.binding import Shelf
+from distfuse.capture.budget.planner import current_planner
 from distfuse.capture.invoking import random_state
 from distfuse.capture.packing.blocks import PackedBinding, PackedBlocks
 from distfuse.capture.packing.chain import Chain, Stack
@@ -198,15 +199,21 @@ class Packer:
             size = (2 + SPAN_ROWS * len(batch.sights)) * units * UNIT
             return packed.arguments(inputs, given.new_zeros(size, dtype=torch.int32), units)
 
+        run: Callable[..., Sequence[Tensor]] = binding.replayer if binding else packed.function
         if binding:
             binding.count_run()
+        if (planner := current_planner()) and not planner.keeps_all(given, [(x, [units]) for x in packed.graphs]):
+            run = functools.partial(packed.within_budget, planner)
+            if binding:
+                binding.replayer.drop()
+        elif binding:
             units = binding.replayer.rung_for(units, None if self._changes else _units(places), example)
         table = torch.from_numpy(layout.table(batch.sights, units * UNIT)).to(given.device, non_blocking=True)
         dead = (
             torch.from_numpy(~layout.live[..., None]).to(given.device, non_blocking=True) if batch.gives_zeros else None
         )
         rewind = random_state([given])
-        (row,) = (binding.replayer if binding else packed.function)(*packed.arguments(inputs, table, units))
+        (row,) = run(*packed.arguments(inputs, table, units))
         hidden = row.squeeze(0).index_select(0, table[-places:]).view(given.shape)
         return _Ran(packed, hidden if dead is None else hidden.masked_fill(dead, 0), units * UNIT, rewind)
 

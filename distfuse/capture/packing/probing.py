@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from distfuse.capture.backend import Captured, Variants, recomputing
-from distfuse.capture.calling import CompiledGraph
 from distfuse.capture.convention import Computed, Lowered, Viewed
 from distfuse.capture.invoking import Block, Observer, call_block
 from distfuse.capture.packing.chain import Link, Slot, Stack
@@ -78,13 +77,12 @@ class Probed:
         found = ((n, dim, size) for n, shape in shapes for dim, size in enumerate(shape))
         return [(n, dim) for n, dim, size in found if isinstance(size, Polynomial) and not self.batch.varies(size)]
 
-    def packed(self, sizes: Mapping[str, int], units: int) -> CompiledGraph:
+    def packed(self, sizes: Mapping[str, int], units: int) -> Variants:
         """It takes the row's length in units, its spans, its places, and then the `inputs` but for the mask."""
         known, key = _packed.setdefault(self.captured, {}), (self.taken[0], self.mask, *self.sources, *sizes.items())
         if key not in known:
             known[key] = self.variants.rewritten(self._lowered(sizes, units), "")
-        with recomputing(self.link.piece.recompute):
-            return known[key].current()
+        return known[key]
 
     def padded(self, tensors: Mapping[int, Tensor]) -> list[Tensor]:
         """The block's results for these `inputs`, of any sizes that its guards allow."""

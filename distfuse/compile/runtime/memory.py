@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from distfuse.internals.allocator_api import on_out_of_memory
+from distfuse.internals.allocator_api import grow_segments, on_out_of_memory
 from distfuse.internals.torch_api import reinterpret, storage_owners
 
 ALIGNMENT = 16  # Kernels load 128 bits at a time.
 
 _shortages = [0]  # How often memory has run out.
+_limits: dict[torch.device, int] = {}
 _moving = threading.RLock()
 
 
@@ -76,6 +77,8 @@ class SizeClassAllocator:
             on_out_of_memory(note_shortage)
 
     def __call__(self, site: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if _limits:  # Memory then comes in segments that grow, which no order of requests cuts up.
+            return self._empty(tuple(shape), tuple(strides), dtype)
         if self._shortages != _shortages[0]:
             self._shortages, self._largest = _shortages[0], {}
             release_cached_blocks()  # Smaller requests would cut them up.
@@ -92,6 +95,16 @@ class SizeClassAllocator:
             note_shortage()
             memory = self._empty((needed,), (1,), dtype)
         return reinterpret(memory, shape, strides, 0)
+
+
+def limit_memory(device: torch.device, size: int) -> None:
+    """From now on, torch's allocator frees what it has cached, or fails, before it would reserve more on this GPU."""
+    if device.type == "cuda" and _limits.get(device) != size:
+        _limits[device] = size
+        grow_segments()
+        release_cached_blocks()
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(size / total, 1.0), device)
 
 
 def release_cached_blocks() -> None:

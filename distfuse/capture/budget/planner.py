@@ -1,0 +1,185 @@
+"""Gives each block of a forward pass the fastest way to run that all the blocks after it could take too.
+
+So early blocks recompute, at a time when backward has freed the others' memory, and late ones keep.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from distfuse.capture.backend import INTERCEPTION, Variants
+from distfuse.capture.budget.offloading import Offloader
+from distfuse.capture.budget.sizes import spell
+from distfuse.capture.calling import CompiledGraph
+from distfuse.compile.partition import Saving
+from distfuse.compile.schedule.footprint import footprint
+from distfuse.internals.torch_api import saved_tensors_are_hooked
+
+USABLE = 0.97  # The rest of a budget is for the gaps between allocations.
+
+
+@dataclass(frozen=True)
+class Policy:
+    saving: Saving
+    offloads: bool
+    text: str
+
+
+# The fastest first. The last is there for hosts with little memory.
+POLICIES = (
+    KEEP := Policy(Saving.ALL, False, "keep all that backward needs"),
+    Policy(Saving.ATTENTION, False, "keep their input and attention's result, and recompute the rest"),
+    Policy(Saving.INPUTS, False, "keep their input, and recompute the rest"),
+    Policy(Saving.ATTENTION, True, "offload their input and attention's result, and recompute the rest"),
+    Policy(Saving.INPUTS, True, "offload their input, and recompute the rest"),
+)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one block, in bytes: what it holds until its backward pass, here and on the host, and the most on top."""
+
+    held: int
+    host: int
+    passing: int
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the rest of a step takes: `lasting` bytes by name, and the most on top of those after the last block."""
+
+    lasting: Mapping[str, int]
+    passing: int
+    host: int  # Free to be pinned.
+
+
+class _Local(threading.local):
+    planner: Planner | None = None
+
+
+_local = _Local()
+
+
+def current_planner() -> Planner | None:
+    return _local.planner
+
+
+class Planner:
+    """For one forward pass through `blocks`. `survey` is asked at the first of them, with its hidden states."""
+
+    def __init__(self, budget: int, blocks: Sequence[object], survey: Callable[[Tensor], Surroundings]) -> None:
+        self.budget, self._numbers, self._survey = budget, {id(x): n for n, x in enumerate(blocks)}, survey
+        self._surroundings: Surroundings | None = None
+        self._chosen: dict[int, list[tuple[Policy, Cost]]] = {}  # For each of a block's graphs.
+        self._offloader = Offloader()
+
+    @contextlib.contextmanager
+    def planning(self) -> Iterator[None]:
+        before, _local.planner = _local.planner, self
+        try:
+            yield
+        finally:
+            _local.planner = before
+
+    @contextlib.contextmanager
+    def in_block(self, block: object, hidden: Tensor) -> Iterator[None]:
+        """Under somebody else's checkpoint, a block must run the same graph twice, and so is left alone."""
+        before, number, own = INTERCEPTION.runner, self._numbers.get(id(block)), list[tuple[Policy, Cost]]()
+
+        def run(variants: Variants, args: Sequence[Any]) -> Sequence[Any]:
+            assert number is not None
+            self._chosen[number] = own  # A step that is declined starts its blocks again.
+            own.append(self._choose(number, hidden, variants, args))
+            return self._run(own[-1][0], hidden, variants, args)
+
+        INTERCEPTION.runner = None if number is None or saved_tensors_are_hooked() else run
+        try:
+            yield
+        finally:
+            INTERCEPTION.runner = before
+
+    def keeps_all(self, hidden: Tensor, calls: Sequence[tuple[CompiledGraph, Sequence[int]]]) -> bool:
+        """Plans these as the blocks' graphs, if that leaves room to replay them."""
+        self._look(hidden)
+        self._chosen = {n: [(KEEP, _cost(*call, KEEP, hidden.nbytes))] for n, call in enumerate(calls)}
+        if not (fits := self.has_room_to_replay()):
+            self._chosen = {}
+        return fits
+
+    def has_room_to_replay(self) -> bool:
+        """CUDA graphs hold the memory for longer batches too, or for two calls in flight."""
+        chosen = [x for own in self._chosen.values() for x in own]
+        if not chosen or any(policy is not KEEP for policy, _ in chosen):
+            return not chosen
+        return 2 * self._need([cost for _, cost in chosen]) <= self._room()
+
+    def describe(self) -> list[str]:
+        """Nothing if no block has asked."""
+        policies, lines = [(n, own[0][0]) for n, own in sorted(self._chosen.items()) if own], []
+        for policy, run in itertools.groupby(policies, lambda pair: pair[1]):
+            numbers = [n for n, _ in run]
+            held = sum(cost.host or cost.held for n in numbers for _, cost in self._chosen[n])
+            lines.append(f"blocks {numbers[0]} to {numbers[-1]} {policy.text}: {spell(held)}")
+        return lines and [f"the budget is {spell(self.budget)}", *lines]
+
+    def _look(self, hidden: Tensor) -> Surroundings:
+        self._surroundings = self._surroundings or self._survey(hidden)
+        return self._surroundings
+
+    def _room(self) -> float:
+        assert self._surroundings is not None
+        return USABLE * self.budget - sum(self._surroundings.lasting.values())
+
+    def _need(self, costs: Sequence[Cost]) -> int:
+        assert self._surroundings is not None
+        return sum(cost.held for cost in costs) + max(self._surroundings.passing, costs[-1].passing)
+
+    def _choose(self, number: int, hidden: Tensor, variants: Variants, args: Sequence[Any]) -> tuple[Policy, Cost]:
+        surroundings, sizes = self._look(hidden), variants[Saving.ALL].sizes(args)
+        earlier = [cost for n, own in self._chosen.items() if n <= number for _, cost in own]
+        needs = []
+        for policy in POLICIES:
+            cost = _cost(variants[policy.saving], sizes, policy, hidden.nbytes)
+            costs = [*earlier, *[cost] * (len(self._numbers) - number)]
+            need, host = self._need(costs), sum(x.host for x in costs)
+            if need <= self._room() and host <= surroundings.host:
+                return policy, cost
+            needs.append((need, host))
+        raise ValueError(self._refusal(surroundings, needs))
+
+    def _run(self, policy: Policy, hidden: Tensor, variants: Variants, args: Sequence[Any]) -> Sequence[Any]:
+        graph = variants[policy.saving]
+        if not policy.offloads:
+            self._offloader.release()
+            return graph(*args)
+        given = (x for x in (*args, *graph.convention.constants) if isinstance(x, Tensor))
+        with self._offloader.block({id(x) for x in given if x.data_ptr() != hidden.data_ptr()}):
+            return graph(*args)
+
+    def _refusal(self, surroundings: Surroundings, needs: Sequence[tuple[int, int]]) -> str:
+        parts = {**surroundings.lasting, "activations": min(need for need, host in needs if host <= surroundings.host)}
+        least = spell(sum(parts.values()) / USABLE + 1)
+        takers = ", ".join(f"{spell(size)} for {name}" for name, size in parts.items() if size)
+        message = f"memory is {spell(self.budget)}, but a step on this batch needs at least {least}: {takers}."
+        if hosts := [host for need, host in needs if need <= self._room()]:
+            message += f" Offloading would fit, but takes {spell(min(hosts))} on the host"
+            message += f", which can spare {spell(surroundings.host)}."
+        return f"{message} Raise the budget, or take a smaller batch."
+
+
+def _cost(graph: CompiledGraph, sizes: Sequence[int], policy: Policy, hidden: int) -> Cost:
+    """A block's result is the next one's input, so it stands for its own input here."""
+    held, forward = footprint(graph.program.forward.schedule)(sizes)
+    backward = footprint(graph.program.backward.schedule)(sizes)[1] if graph.program.backward else 0
+    passing = max(forward - held, backward) + 2 * hidden
+    if not policy.offloads:
+        return Cost(held, 0, passing)
+    # Pinned memory comes in powers of two.
+    return Cost(0, 1 << (held - 1).bit_length(), passing + 2 * held)

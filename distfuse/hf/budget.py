@@ -1,0 +1,100 @@
+"""Runs a model's forward within its memory budget, and works out what the step takes beside its blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from distfuse.capture.budget.planner import Planner, Surroundings, current_planner
+from distfuse.capture.budget.sizes import AUTO
+from distfuse.capture.log import CompileLog
+from distfuse.compile.library.loss import CHUNK_BYTES
+from distfuse.compile.runtime.memory import limit_memory
+from distfuse.hf.forwards import BlockForward
+from distfuse.hf.patches import temporarily
+from distfuse.hf.structure import heads_of
+from distfuse.internals.distributed_api import local_tensor, managed_by_fsdp
+
+HOST_SHARE = 0.8  # Of the host's memory, for all ranks on it together.
+# After the blocks: the norm's result, the scored rows of that, and the gradients of each on their way back.
+_HIDDEN_STATES_AT_THE_HEAD = 6
+_GATHERED_BLOCKS = 3  # Under FSDP: the running one, the next, and the gradients of the last.
+
+_blocks: weakref.WeakKeyDictionary[nn.Module, list[nn.Module]] = weakref.WeakKeyDictionary()
+
+
+def call_within_budget(
+    log: CompileLog, model: nn.Module, run: Callable[[Any, Any], Any], args: Any, kwargs: Any
+) -> Any:
+    if log.memory is None or current_planner():
+        return run(args, kwargs)
+    device = next(model.parameters()).device
+    if log.memory == AUTO:
+        log.memory = _available(device)
+    assert isinstance(log.memory, int)
+    limit_memory(device, log.memory)
+    _stepped()
+    if (blocks := _blocks.get(model)) is None:
+        blocks = _blocks[model] = [x for x in model.modules() if isinstance(vars(x).get("forward"), BlockForward)]
+    planner = Planner(log.memory, blocks, functools.partial(_surroundings, model, blocks))
+    with contextlib.ExitStack() as stack:
+        for block in (x for x in blocks if getattr(x, "gradient_checkpointing", False)):
+            stack.enter_context(temporarily(block, gradient_checkpointing=False))
+        if torch.is_grad_enabled():
+            stack.enter_context(planner.planning())
+        outputs = run(args, kwargs)
+    log.memory_plan = planner.describe() or log.memory_plan
+    return outputs
+
+
+def _available(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _host_memory()
+    # Kernels that are yet to be loaded take memory too, which torch does not count.
+    return int(0.98 * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)))
+
+
+def _host_memory() -> int:
+    ranks = os.environ.get("LOCAL_WORLD_SIZE") or 1
+    return int(HOST_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / int(ranks))
+
+
+@functools.cache
+def _stepped() -> weakref.WeakSet[Optimizer]:
+    """The optimizers that have made their state since the first call."""
+    found = weakref.WeakSet[Optimizer]()
+    register_optimizer_step_post_hook(lambda x, *_: None if torch.compiler.is_compiling() else found.add(x))
+    return found
+
+
+def _bytes(tensors: Iterable[Any]) -> int:
+    return sum(local_tensor(x).nbytes for x in tensors if isinstance(x, Tensor))
+
+
+def _surroundings(model: nn.Module, blocks: list[nn.Module], hidden: Tensor) -> Surroundings:
+    parameters = list(model.parameters())
+    trained, optimizers = [x for x in parameters if x.requires_grad], list(_stepped())
+    seen = {id(x) for optimizer in optimizers for group in optimizer.param_groups for x in group["params"]}
+    states = (x for each in optimizers for p in trained for x in each.state.get(p, {}).values())
+    weights, state = _bytes([*parameters, *model.buffers()]), _bytes(states)
+    lasting = {"weights": weights, "gradients": _bytes(trained)}
+    lasting["the optimizer"] = state + 2 * _bytes(x for x in trained if id(x) not in seen)
+    allocated = torch.cuda.memory_allocated(hidden.device) if hidden.is_cuda else 0
+    lasting["other tensors"] = max(allocated - weights - state - _bytes(x.grad for x in trained), hidden.nbytes)
+    if blocks and managed_by_fsdp(blocks[0]):
+        lasting["gathered weights"] = _GATHERED_BLOCKS * max(sum(p.nbytes for p in x.parameters()) for x in blocks)
+    heads: list[Any] = [x.weight for x in heads_of(model) if isinstance(getattr(x, "weight", None), Tensor)]
+    logits = sum(min(CHUNK_BYTES * (1 + x.requires_grad), 2 * hidden[..., 0].nbytes * len(x)) for x in heads)
+    # A head that trains is copied, and its gradient is summed in fp32.
+    of_heads = logits + sum(x.numel() * (4 + x.itemsize) for x in heads if x.requires_grad)
+    passing = max(of_heads + _HIDDEN_STATES_AT_THE_HEAD * hidden.nbytes, lasting["gradients"])
+    return Surroundings(lasting, passing, _host_memory())
