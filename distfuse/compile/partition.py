@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from distfuse.compile import ops, tensors
 from distfuse.compile.ir import Graph, Origin, Value, ancestors, rebuild, with_args
 from distfuse.compile.layout import densely, in_memory, natural_strides, own_strides, views_of
+from distfuse.compile.lowering.table import is_quantized
 from distfuse.compile.ops import Kind, kind_of
 from distfuse.compile.schedule.stores import decide_stores
 
@@ -144,9 +145,8 @@ def _recomputing_cost(value: Value, read_from_memory: bool) -> dict[str, int]:
         # Casting a weight again costs less than holding a second copy of it.
         of_weight = value.op == "cast" and value.nbytes > 2**20 and not _depends_on_data(value.args[0])
         return {"capacity": value.nbytes * (80 if read_from_memory and not of_weight else 1)}
-    asked = (
-        value.origin is not None and value.origin.checkpoint and not (value.origin.kept or value.attrs.get("ordered"))
-    )
+    once = value.attrs.get("ordered") and not is_quantized(str(value.attrs["target"]))
+    asked = value.origin is not None and value.origin.checkpoint and not (value.origin.kept or once)
     return {"capacity": 64 * value.nbytes} if asked and value.op != "input" else {}
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from distfuse.capture.patterns.experts import GROUPED_PRODUCTS, through_experts
-from distfuse.compile.lowering.table import QUANTIZED_NAMESPACES
+from distfuse.compile.lowering.table import LINEAR_CALLS, QUANTIZED_NAMESPACES
 from distfuse.compile.verifying.evaluating import CALL_REFERENCES, grouped_mm
 
 
@@ -29,6 +29,7 @@ def zeros_after_experts(x: Tensor, weights: Tensor, ends: Tensor, *adapting: Any
 
 def register_ops() -> None:
     QUANTIZED_NAMESPACES.add("bitsandbytes")
+    LINEAR_CALLS.add("bitsandbytes.gemm_4bit.default")
     # transformers calls this for the dtypes in which torch cannot trace its own grouped product.
     GROUPED_PRODUCTS["transformers.grouped_mm_fallback"] = zeros_after_experts
     CALL_REFERENCES["transformers.grouped_mm_fallback.default"] = grouped_mm

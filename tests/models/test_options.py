@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import distfuse
-from tests.support import FEW_ADAPTERS
+from tests.support import FEW_ADAPTERS, distance, tokens, train_step
 
 TWO_LAYERS = {"num_hidden_layers": 2}
 OPTIONS = {
@@ -160,4 +160,14 @@ def test_a_four_bit_base_trains_through_its_own_kernels(zoo, tmp_path, bitsandby
     zoo.agree(compiled, quantized(), zoo.batch())
     (block,) = zoo.graphs(compiled, "Layer")
     assert "bitsandbytes.dequantize_4bit" in block.stages["backward"]
+    assert "gemm_4bit" not in block.stages["backward"]
     zoo.assert_whole(compiled)
+
+    compiled.gradient_checkpointing_enable()
+    batch = tokens(3, 90, padded=True)
+    batch["attention_mask"][1:, 30:], batch["labels"][1:, 30:] = 0, -100
+    batch["input_ids"], batch["labels"] = batch["input_ids"].clamp(max=50), batch["labels"].clamp(max=50)
+    assert distance(train_step(compiled, batch)[1], train_step(quantized(), batch)[1]) < 1e-3
+    explained = distfuse.explain(compiled)
+    assert explained.tokens_given - explained.tokens_computed == 3 * 90 - 160
+    assert "gemm_4bit" in zoo.graphs(compiled, "Layer")[-1].stages["backward"]

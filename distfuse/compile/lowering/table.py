@@ -11,6 +11,7 @@ F = TypeVar("F", bound=Lowering)
 LOWERINGS: dict[str, Lowering] = {}
 
 QUANTIZED_NAMESPACES: set[str] = set()  # Those of the libraries whose ops work on quantized weights.
+LINEAR_CALLS: set[str] = set()  # The targets that multiply each row of their first operand by a weight.
 
 LIBRARY_CALLS = frozenset(
     [
@@ -44,7 +45,7 @@ def is_collective(name: str) -> bool:
 
 def is_quantized(name: str) -> bool:
     """Such calls are never merged: a weight that is unpacked once for both directions would be held in between."""
-    return name.partition("::")[0] in QUANTIZED_NAMESPACES
+    return name.replace("::", ".").partition(".")[0] in QUANTIZED_NAMESPACES
 
 
 def is_library_call(name: str) -> bool:
