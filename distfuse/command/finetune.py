@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from distfuse.capture.budget.sizes import BudgetError
 from distfuse.hf.finetune import options
 from distfuse.hf.finetune.errors import InputError, printable
 from distfuse.jitting import jit
@@ -18,7 +19,7 @@ def execute(arguments: argparse.Namespace) -> int:
         except ModuleNotFoundError as error:
             raise InputError(f"Fine-tuning needs {error.name}. Install distfuse with its extra [train].") from None
         finetune(chosen, jit)
-    except InputError as error:
+    except (InputError, BudgetError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 1
     return 0

@@ -7,7 +7,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from distfuse.capture.budget.sizes import read_budget
+from distfuse.capture.budget.sizes import BudgetError, read_budget
 from distfuse.capture.log import PADDINGS
 from distfuse.hf.accelerate_config import Refusal
 from distfuse.hf.startup import settings_of, start
@@ -26,7 +26,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     try:
         _run(options)
-    except Refusal as refusal:
+    except (Refusal, BudgetError) as refusal:
         print(f"distfuse: error: {refusal}", file=sys.stderr)
         return 2
     return 0
@@ -38,10 +38,7 @@ def _run(options: argparse.Namespace) -> None:
         raise Refusal("Name a script: distfuse run train.py ARGS")
     if not options.module and not Path(line[0]).is_file():
         raise Refusal(f"There is no script {line[0]}. Put distfuse's options before the script, and its own after it.")
-    try:
-        memory = read_budget(options.memory)
-    except ValueError as error:
-        raise Refusal(f"--{error}.") from None
+    memory = read_budget(options.memory)
     settings = settings_of(options.config)
     rank = start(settings)
     adopted = adopt_models(settings, options.strict, speaks=rank == 0, padding=options.padding, memory=memory)

@@ -250,6 +250,13 @@ def test_distfuse_trains_as_eager_does(job, unbroken, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("memory", "message"), [("10KiB", "needs at least"), ("lots", "such as '24GiB'")])
+def test_a_budget_that_will_not_do_is_an_error_without_a_traceback(job, tmp_path, memory, message):
+    done = run(*COMMAND, *job, "--compile", "distfuse", "--memory", memory, "--output", tmp_path)
+    assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr, done.stderr
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("padding", ["skip", "compute"])
 def test_what_happens_to_padding_changes_no_result(job, unbroken, tmp_path, padding):
     finish(*job, "--padding", padding, "--output", tmp_path)

@@ -303,6 +303,21 @@ def test_padded_batches_train_as_one_process_whatever_each_rank_packs(axis, worl
     assert explained.tokens_computed < explained.tokens_given if axis == "dp" else "padding" in explained.declined[0]
 
 
+@pytest.mark.long
+def test_a_budget_changes_no_gradient_under_fsdp(monkeypatch):
+    monkeypatch.setattr("distfuse.hf.budget.limit_memory", lambda *_: None)
+    mesh, alone = mesh_of(dict(fsdp=-1)), lora_model(num_hidden_layers=8)
+    model = distfuse.jit(distfuse.shard(lora_model(num_hidden_layers=8), mesh), strict=True, memory="10KiB")
+    with pytest.raises(ValueError, match="gathered weights") as refusal:
+        model(**batch(0, mesh))
+    least = re.search(r"at least (.*?iB)", str(refusal.value))[1]
+    model = distfuse.jit(distfuse.shard(lora_model(num_hidden_layers=8), mesh), strict=True, memory=least)
+    alone(**batch(0)).loss.backward()
+    model(**batch(0, mesh)).loss.backward()
+    assert_close(gradients(model), gradients(alone))
+    assert "recompute" in distfuse.explain(model).memory[1]
+
+
 def test_jit_follows_an_adapter_on_a_split_parameter():
     model = lora_model(lora=dict(target_modules=[], target_parameters=["down_proj.weight"]))
     assert_same_gradients(model, mesh_of(dict(tp=-1)), then=lambda model: distfuse.jit(model, strict=True))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from distfuse.capture.backend import INTERCEPTION, Variants
 from distfuse.capture.budget.offloading import Offloader
-from distfuse.capture.budget.sizes import spell
+from distfuse.capture.budget.sizes import BudgetError, spell
 from distfuse.capture.calling import CompiledGraph
 from distfuse.compile.partition import Saving
 from distfuse.compile.schedule.footprint import footprint
@@ -152,7 +152,7 @@ class Planner:
             if need <= self._room() and host <= surroundings.host:
                 return policy, cost
             needs.append((need, host))
-        raise ValueError(self._refusal(surroundings, needs))
+        raise BudgetError(self._refusal(surroundings, needs))
 
     def _run(self, policy: Policy, hidden: Tensor, variants: Variants, args: Sequence[Any]) -> Sequence[Any]:
         graph = variants[policy.saving]

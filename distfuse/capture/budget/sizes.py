@@ -8,6 +8,10 @@ AUTO = "auto"
 _POWERS = "kmgt"
 
 
+class BudgetError(ValueError):
+    """A budget that is no size, or that cannot be met."""
+
+
 def read_budget(memory: object) -> int | str | None:
     """A number of bytes, `AUTO`, or None for no budget."""
     if memory is None or (isinstance(memory, str) and memory.strip().lower() == AUTO):
@@ -17,7 +21,7 @@ def read_budget(memory: object) -> int | str | None:
         unit = (1024 if found[3] else 1000) ** (1 + _POWERS.index(found[2].lower())) if found[2] else 1
         if (size := int(float(found[1]) * unit)) >= 1024:
             return size
-    raise ValueError(f"memory is {memory!r}: give a size with its unit, such as '24GiB', a number of bytes, or 'auto'")
+    raise BudgetError(f"memory is {memory!r}: give a size with its unit, such as '24GiB', a number of bytes, or 'auto'")
 
 
 def spell(size: float) -> str:

@@ -171,7 +171,7 @@ def _hints(shape: Sequence[Any]) -> list[int]:
     return [*map(hint, shape)]
 
 
-def _is_mask(thing: Any, hidden: Sequence[Any]) -> Any:
+def _is_mask(thing: Any, hidden: Sequence[Any]) -> bool:
     rows, length = _hints(hidden[:2])
     fits = isinstance(thing, Tensor) and _hints(thing.shape) in ([n, 1, length, length] for n in (1, rows))
     return fits and (thing.dtype == torch.bool or thing.is_floating_point()) and not thing.requires_grad

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from distfuse.capture.budget.sizes import read_budget
 from distfuse.capture.log import PADDINGS
 from distfuse.hf.finetune.errors import InputError
 from distfuse.hf.finetune.records import FIELDS
@@ -131,6 +132,7 @@ class Options:
     load_in_4bit: bool = _switch("hold the frozen weights as NF4 (QLoRA)")
     gradient_checkpointing: bool = _switch("recompute activations, to save memory")
     padding: str = _option("auto", "as for distfuse.jit", choices=PADDINGS)
+    memory: str | None = _option(None, "a budget for each GPU, such as 24GiB, or auto")
     compile: str = _option("distfuse", "eager is plain PyTorch", choices=["distfuse", "eager"])
 
 
@@ -160,6 +162,8 @@ def resolve(arguments: argparse.Namespace) -> Options:
         raise InputError("Name a model and data, here or in --config: distfuse finetune MODEL DATA")
     if options.steps and options.epochs:
         raise InputError("--steps and --epochs both say how long to train. Give one of them.")
+    if read_budget(options.memory) and options.compile == "eager":
+        raise InputError("--memory needs the compiler. With --compile eager, use --gradient-checkpointing.")
     if options.lora_targets == ["all-linear"]:
         options.lora_targets = None
     if options.lora_targets and options.lora_routers:
