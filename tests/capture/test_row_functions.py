@@ -2,6 +2,7 @@
 
 import functools
 import math
+import random
 import re
 import sys
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from distfuse.compile.target import Target
 from distfuse.hf import trl_losses
 from distfuse.kernels.binary import disassemble
 from distfuse.mesh import chunks
+from distfuse.mesh.chunks import evaluate
 from tests.support import DEVICE, TOLERANCE
 
 ROWS, LENGTH, CLASSES = 3, 50, 97
@@ -29,7 +31,7 @@ ROWS, LENGTH, CLASSES = 3, 50, 97
 def products(monkeypatch):
     """Chunks have 128 rows at most. Gives the number of rows in each one's product."""
     monkeypatch.setattr(loss_module, "CHUNK_BYTES", 1)
-    seen, evaluate = [], chunks.evaluate
+    seen = []
     monkeypatch.setattr(chunks, "evaluate", lambda parts: seen.append(len(parts[0].hidden)) or evaluate(parts))
     return seen
 
@@ -172,6 +174,78 @@ def test_sizes_and_numbers_that_change_compile_nothing_further():
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
         counts.append(len(log.compilations))
     assert counts == [1, 2, 2, 2, 2]
+
+
+def like(x, *shape):
+    return torch.randn(shape, device=DEVICE).to(x.dtype)
+
+
+def without_gradients(x, _other):
+    with torch.no_grad():
+        return x * 2
+
+
+STEPS = [
+    *(lambda x, _, f=f: f(x) for f in (torch.tanh, torch.Tensor.detach, torch.Tensor.contiguous, torch.Tensor.double)),
+    lambda x, _: x / 3,
+    lambda x, _: 1 - x,
+    lambda x, _: x.log_softmax(-1),
+    lambda x, _: x.softmax(x.dim() - 1),
+    lambda x, _: x[..., 1:, :],
+    lambda x, _: x[..., ::2],
+    lambda x, _: x[:1],
+    lambda x, _: x[0] if x.dim() > 2 and len(x) else x[None],
+    lambda x, _: x.flatten(0, -2),
+    lambda x, _: x[like(x, *x.shape[:-1]) > -1],
+    lambda x, _: x[..., torch.arange(x.shape[-2], device=DEVICE).flip(0), :],
+    lambda x, _: x.split(2)[-1],
+    lambda x, _: x.mT.mT,
+    lambda x, _: x + like(x, x.shape[-1]),
+    lambda x, _: x * like(x, x.shape[-2], 1),
+    lambda x, _: like(x, *x.shape) - x,
+    lambda x, _: x.masked_fill(like(x, *x.shape[:-1], 1) > 0, 0),
+    lambda x, _: x - x.mean(-1, keepdim=True),
+    lambda x, _: (x * 1).mul_(2),
+    without_gradients,
+    *[lambda x, other: x * other.sigmoid() if x.shape == other.shape else x] * 4,
+]
+ENDS = [
+    lambda x: x.sum(-1),
+    lambda x: x.logsumexp((0, -1), keepdim=True),
+    lambda x: x.gather(-1, torch.randint(x.shape[-1], (*x.shape[:-1], 1), device=DEVICE)),
+    lambda x: F.cross_entropy(x.flatten(0, -2), torch.randint(x.shape[-1], (x.shape[:-1].numel(),), device=DEVICE)),
+    lambda x: x.clone(),
+]
+
+
+class Uncompiled(LazyHead):
+    def __init__(self):
+        super().__init__(CompileLog())
+        self._project = evaluate
+        self._loss = lambda parts, steps, target, options: F.cross_entropy(evaluate(parts, steps), target, **options)
+
+    def compiled(self, _program):
+        return None
+
+
+@pytest.mark.long(but=["0"])
+@pytest.mark.parametrize("first", range(0, 1500, 30))
+def test_random_programs_on_them_agree_with_eager(first):
+    def loss(x, given):
+        choose, made = random.Random(seed).choice, [x, x, given.teacher]
+        for _ in range(7):
+            if (step := choose(STEPS)(choose(made[-3:]), choose(made))).numel():
+                made.append(step)
+        return tuple(choose(ENDS)(x) for x in (made[-1], choose(made), choose(made)))
+
+    def without_bias(head):
+        return lambda layer, x: head(layer if seed % 3 else setattr(layer, "bias", None) or layer, x)
+
+    for seed in range(first, first + 30):
+        heads = map(without_bias, (Uncompiled(), lambda layer, x: layer(x)))
+        got, want = (outcome(loss, head, trained=seed % 2 == 0) for head in heads)
+        for a, b in zip(got, want, strict=True):
+            assert a is b is None or (a - b).norm() <= 1e-3 * max(b.norm(), 1), seed
 
 
 WHOLE = {

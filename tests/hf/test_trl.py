@@ -79,14 +79,14 @@ def train(tiny_llama, tmp_path):
             model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["v_proj"]))
         if compiled == "before":
             distfuse.jit(model, strict=True)
-        if kind in ("GRPO", "Distillation"):
+        if kind in ("GRPO", "RLOO", "Distillation"):
             settings |= dict(max_completion_length=4)
-        if kind == "GRPO":
+        if kind in ("GRPO", "RLOO"):
             settings, more = settings | dict(num_generations=2), dict(reward_funcs=number_of_ones)
         quiet = dict(logging_steps=1, save_strategy="no", report_to="none", disable_tqdm=True, use_cpu=DEVICE == "cpu")
         usual = dict(learning_rate=0.1, optim="sgd", max_steps=2, per_device_train_batch_size=4, bf16=False)
         config = getattr(trl, f"{kind}Config")(str(tmp_path), **quiet | usual | settings)
-        data = datasets.Dataset.from_list(list(records(kind, 2 if kind == "GRPO" else rows)))
+        data = datasets.Dataset.from_list(list(records(kind, 2 if kind in ("GRPO", "RLOO") else rows)))
         trainer = getattr(trl, f"{kind}Trainer")(
             model=model, args=config, train_dataset=data, eval_dataset=data, processing_class=tokenizer(), **more
         )
@@ -124,6 +124,8 @@ CASES = {
     "DPO, all weights": dict(kind="DPO", compiled="after", lora=False, other=True),
     "KTO, with a reference": dict(kind="KTO", compiled="before", other=True),
     "GRPO, generating": dict(kind="GRPO", compiled="before", generates=True, beta=0.1, entropy_coef=0.1),
+    "RLOO": dict(kind="RLOO", compiled="after"),
+    "SFT, smoothed": dict(kind="SFT", compiled="after", loss_type="nll", label_smoothing_factor=0.1),
     "Distillation, all weights": dict(kind="Distillation", compiled="before", lora=False, generates=True, beta=1.0),
 }
 
@@ -137,7 +139,8 @@ def test_a_trainer_logs_what_it_does_without_jit(case, train):
     assert not explained.fallbacks and not explained.graph_breaks
     assert "LlamaDecoderLayer" in regions_of(trainer.model)
     assert (ROWS_FUNCTION in regions_of(trainer.model)) == (case != "Reward")
-    assert case == "Reward" or explained.tokens_computed < 0.8 * explained.tokens_given
+    assert not any("all the logits" in note for note in explained.declined)
+    assert case in ("Reward", "SFT, smoothed") or explained.tokens_computed < 0.8 * explained.tokens_given
     for other in filter(None, [getattr(trainer, "ref_model", None), *getattr(trainer, "teacher_models", {}).values()]):
         assert "LlamaDecoderLayer" in regions_of(other)
 

@@ -51,3 +51,11 @@ def test_alone(kind, train):
 def test_under_tp_and_with_a_reference_model(kind, lora, train, tmp_path):
     launcher = [*MPIRUN, *RUN, "--config", in_fp32("tensor_parallel.yaml", tmp_path)]
     assert_compiled_and_equal(train(launcher, kind, "--use_peft", lora), train(PYTHON, kind, "--use_peft", lora))
+
+
+@needs_mpirun
+@pytest.mark.parametrize("config", ["cpu.yaml", "fsdp2.yaml"])
+def test_on_two_ranks_of_data_with_a_reference_model(config, train, tmp_path):
+    stock = [*PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    launchers = [*MPIRUN, *RUN, "--config", in_fp32(config, tmp_path)], stock
+    assert_compiled_and_equal(*(train(launcher, "dpo", "--use_peft", "false") for launcher in launchers))
