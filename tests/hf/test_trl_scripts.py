@@ -38,6 +38,8 @@ def train(tiny_llama, tmp_path_factory):
 def assert_compiled_and_equal(got, want):
     assert "a function of the logits" in got[1] and got[1].endswith(" 0 fallbacks")
     assert len(want[0]) == 3 and all(row["grad_norm"] > 0 for row in want[0])
+    for log, _ in (got, want):  # At first the model is its reference, and this counts the signs of rounding errors.
+        log[0].pop("rewards/accuracies", None)
     assert got[0] == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in want[0]]
 
 
