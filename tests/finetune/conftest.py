@@ -53,7 +53,7 @@ def prepare(tmp_path, tokenizer):
             name.parent.mkdir(parents=True, exist_ok=True)
             name.write_bytes(content if isinstance(content, bytes) else content.encode())
         run.said = []
-        chosen, template = Options(**options), Template(tokenizer, datetime(2026, 3, 4))
+        chosen, template = Options(**{"data": str(name)} | options), Template(tokenizer, datetime(2026, 3, 4))
         (scratch := tmp_path / ".scratch").mkdir(exist_ok=True)
         rows = preparing.prepare(str(name), chosen.split, chosen, template, scratch / "rows", run.said.append).rows
         return [preparing.marked(row, tokenizer, None) for row in rows]

@@ -53,6 +53,24 @@ def test_a_target_that_the_model_lacks_is_refused_with_those_that_it_has(targets
         models.adapt(tiny("llama"), Options(lora_targets=targets))
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [("llama", ["lm_head"]), ("llama", ["embed_tokens"]), ("llama", None), ("gpt2", None), ("mixtral", None)],
+)
+def test_the_merged_model_computes_what_the_adapted_one_does(family, targets, tokenizer, tmp_path):
+    tiny(family, tie_word_embeddings=True).save_pretrained(tmp_path / "model")
+    options = Options(str(tmp_path / "model"), output=tmp_path, dtype="fp32", lora_targets=targets)
+    model = models.load_adapted(options, torch.device("cpu")).eval()
+    for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+        torch.nn.init.normal_(weight, std=0.1)
+    model.save_pretrained(tmp_path)
+    models.merge(options, tokenizer, tmp_path / "merged")
+    merged, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(1, 9)[None]
+    torch.testing.assert_close(merged(ids).logits, model(ids).logits, rtol=1e-4, atol=1e-4)
+    assert merged.config.tie_word_embeddings == (targets is None)
+
+
 def test_a_folder_without_a_tokenizer_or_with_cut_off_weights_is_named(tmp_path):
     transformers.Qwen2Config(**SIZES).save_pretrained(tmp_path)
     (tmp_path / "model.safetensors").write_bytes(b"cut off")

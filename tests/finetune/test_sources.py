@@ -169,6 +169,29 @@ def test_plain_text_keeps_its_paragraphs_and_loses_its_wrapping(prepare, encodin
     assert prepare("notes.txt", content) == ["[⟦1] Na\u00efve \n\ntext\nSo, text, then</s>⟧"]
 
 
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "# Data\n\n| prompt | response |\n|---|---|\n| a | b |\n\nMore",
+        "Each row has an id, prompt, response, and label\nand more, and more, and more",
+        "Contents\nText\t3\nIndex\t4",
+    ],
+)
+def test_prose_that_names_the_columns_is_no_table(prepare, prose):
+    assert prepare("a.txt", prose) == [f"{prose[0]}⟦{prose[1:]}</s>⟧"]
+
+
+@pytest.mark.parametrize("options", [{"split": "train[:1]"}, {"split": "test"}, {"subset": "easy"}])
+def test_a_part_of_one_file_is_refused_and_not_taken_for_the_whole(prepare, options):
+    with pytest.raises(InputError, match="is one file"):
+        prepare("a.csv", table(), **options)
+
+
+def test_the_datas_subset_is_not_asked_of_the_evaluation_data(prepare, tmp_path):
+    prepare("held/a.csv", table())
+    assert prepare(tmp_path / "held", data="someone/sums", subset="easy") == PAIR_ROWS
+
+
 def test_the_format_can_be_named(prepare):
     assert prepare("a.csv", "prompt,completion", data_format="text") == ["p⟦rompt,completion</s>⟧"]
     assert prepare("a.txt", "text\nab", data_format="csv") == ["a⟦b</s>⟧"]
@@ -176,6 +199,8 @@ def test_the_format_can_be_named(prepare):
 
 
 def test_a_text_that_may_be_a_table_with_other_columns_gets_a_warning(prepare):
+    prepare("a.txt", "Prompt,Response\nb,c")
+    assert "read as a table" in prepare.said[0]
     prepare("a.txt", "Q\tA\nb\tc\nd\te")
     assert "read as prose. If it is a table, pass --columns" in prepare.said[0]
 

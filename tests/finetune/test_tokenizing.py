@@ -130,6 +130,26 @@ def test_a_call_that_the_template_leaves_out_is_a_bad_record(prepare, content):
         prepare("a.json", calling({}, content=content))
 
 
+def chat_of(*turns):
+    return json.dumps({"messages": [{"role": role, "content": content} for role, content in turns]})
+
+
+@pytest.mark.parametrize("known", ["system", "developer"])
+def test_a_message_that_the_template_would_skip_is_renamed_or_refused(prepare, tokenizer, known):
+    loop = f"for m in messages if m.role in ('{known}', 'user', 'assistant')"
+    tokenizer.chat_template = tokenizer.chat_template.replace("for m in messages", loop)
+    rows = prepare("a.json", chat_of(("developer", "d"), ("user", "u"), ("assistant", "a")))
+    assert rows == [f"[{known}]d</s>[user]u</s>[assistant]⟦a</s>⟧"]
+    with pytest.raises(InputError, match='leaves out its "tool" message'):
+        prepare("a.json", chat_of(("user", "u"), ("tool", "t"), ("assistant", "a")))
+
+
+def test_a_question_is_not_scored_when_the_template_writes_the_last_turn_otherwise(prepare, tokenizer):
+    writes(tokenizer, "{{ '!' if loop.last }}{{ m.content }}")
+    rows = prepare("a.json", chat_of(("user", "Why"), ("assistant", "So")))
+    assert rows == ["[user]Why</s>[assistant]!⟦So</s>⟧"]
+
+
 def test_a_chat_that_the_template_refuses_is_named_by_its_line(prepare, tokenizer):
     tokenizer.chat_template = "{{ raise_exception('no') }}"
     with pytest.raises(InputError, match="lines 2, 3: the chat template refuses it: no"):

@@ -43,8 +43,14 @@ class Template:
             return len(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]) > length
 
         messages = chat.messages[: chat.scored[-1] + 1]
+        if any(message["role"] == "developer" for message in messages) and not _knows_developers(render):
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         if any("tool_calls" in message for message in messages):
             messages = _with_calls_as_wanted(messages, render)
+        if role := _left_out(messages, render):
+            raise BadRecord(
+                f'the chat template leaves out its "{role}" message; use a model or a --chat-template that writes it'
+            )
         chat = replace(chat, messages=messages)
         if len(chat.scored) > SHORT_CHAT:
             with contextlib.suppress(BadRecord):  # The template may refuse a part of a chat that it takes whole.
@@ -56,7 +62,28 @@ class Template:
 def _answer(messages: list[Message], render: Render) -> tuple[str, int]:
     """The text, and where the last message starts in it: after what a model would be given to go on from."""
     answered, asked = render(messages, False), render(messages[:-1], True)
-    return answered, shared_start(asked, answered)
+    start, before = shared_start(asked, answered), (messages[-2]["content"] or "").strip()
+    if before and asked.rfind(before) + len(before) > start:  # The template writes earlier turns otherwise by now.
+        other = render([*messages[:-1], {"role": "assistant", "content": "\ue000"}], False)
+        start = max(start, shared_start(other, answered))
+    return answered, start
+
+
+def _left_out(messages: list[Message], render: Render) -> str | None:
+    """The role of a message that the template skips, as many do with one that they do not know."""
+    # Some templates take the words beside a call for reasoning, and drop them on purpose.
+    marks = {f"mark{at}ed": m for at, m in enumerate(messages) if m["content"] and "tool_calls" not in m}
+    marked = [m | {"content": f"mark{at}ed"} if f"mark{at}ed" in marks else m for at, m in enumerate(messages)]
+    written = set(re.findall(r"mark\d+ed", render(marked, False)))
+    return next((message["role"] for mark, message in marks.items() if mark not in written), None)
+
+
+def _knows_developers(render: Render) -> bool:
+    """That role is OpenAI's newer name for "system"."""
+    try:
+        return not _left_out([{"role": role, "content": "?"} for role in ("developer", "user")], render)
+    except BadRecord:
+        return False
 
 
 def shared_start(a: str, b: str) -> int:

@@ -1,7 +1,7 @@
 """Streams the values of a file of text: prose, JSON or a table.
 
-The JSON and CSV loaders of `datasets` infer a type for each column, which changes answers ("1.50" becomes 1.5, "None"
-nothing, "2024-01-01" a time), and they give up a whole file for one bad line. So `json` and `csv` parse these.
+The loaders of `datasets` change answers: in JSON, "2024-01-01" becomes a time and 4 may become 4.0, and a table's rows
+with a cell too many move into other columns. Nor can they name or skip a bad line. So `json` and `csv` parse these.
 """
 
 import csv
@@ -27,6 +27,8 @@ BLOCK = 1 << 16
 GAP = re.compile(r"[\s,\ufeff\x1a]*")
 STARTS_AS_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
 GOES_ON_INDENTED = re.compile(r".*\n[ \t]+\S")
+# A table in Markdown, or a sentence with commas.
+READS_AS_PROSE = re.compile(r"\s*\||[^\t]*(\b\w+ ){3}\w[^\t]*$|.*[.:?!]\s*$")
 IF_PROSE = "if the file is plain text, pass --data-format text"
 
 
@@ -74,6 +76,8 @@ def values(file: TextFile, suffix: str, form: str, columns: Mapping[str, str], n
     if form == "json" or (form == "auto" and STARTS_AS_RECORDS.match("".join(head.values()))):
         yield from _json_values(file)
     elif form != "text" and (header := _header(head, columns, is_table=form == "csv" or bool(columns))):
+        if form == "auto" and not columns:
+            notify(f"{file.name} is read as a table, with line {header[0] + 1} as its header; {IF_PROSE}.")
         yield from _table_rows(file, *header)
     else:
         if form == "auto" and len(head) > 2 and all("\t" in line.strip() for line in list(head.values())[-3:]):
@@ -106,8 +110,9 @@ def _header(head: dict[int, str], columns: Mapping[str, str], is_table: bool) ->
         names = _names(head[index].rstrip("\n").split(separator))
         known = max((len(form) for form in forms if form <= set(names)), default=0)
         several = sum(map(bool, names)) > 1
-        # Prose may well have the word "text" alone on a line, or between two commas.
-        if not is_table and known == 1 and not (separator == "\t" and several):
+        # Prose may well have the word "text" alone on a line, between two commas, or before a page's number.
+        alone = known == 1 and (separator != "\t" or not several or any(map(str.isdigit, names)))
+        if known and not is_table and (alone or READS_AS_PROSE.match(head[index][:1000])):
             known = 0
         return known, several and not known, -index, len(names)
 

@@ -99,9 +99,7 @@ def _prepare(options: Options, template: Template, scratch: Path) -> tuple[Rows,
         )
     kept, held_out = rows.split(data.rows, options.held_out)
     if not options.held_out:
-        name, split = options.eval_data or options.data, options.eval_split or "train"
-        if (name, split) != (options.data, options.split) and name == options.data and Path(name).is_file():
-            raise InputError(f"{name} is one file, and has no split {split}. Name another with --eval-data.")
+        name, split = options.eval_data or options.data, options.eval_split or "all"
         held_out = preparing.prepare(name, split, options, template, scratch / "evaluation", say).rows
     shown = preparing.marked(data.first, template.tokenizer, None if options.dry_run else 400)
     say(f"The first row, with what is scored in ⟦ ⟧:\n\n{shown}\n")

@@ -127,7 +127,13 @@ def _without(routers: list[str], lora: Any, model: Any) -> Any:
 def merge(options: Options, tokenizer: Any, folder: Path) -> None:
     """From the saved adapter and the model's own weights, on the CPU: the one in training may be sharded or 4-bit."""
     base = load(transformers.AutoModelForCausalLM, options.model, dtype=DTYPES[options.dtype])
-    merged = peft.PeftModel.from_pretrained(base, str(options.output), torch_device="cpu").merge_and_unload()
+    head, embedding = base.get_output_embeddings(), base.get_input_embeddings()
+    model = peft.PeftModel.from_pretrained(base, str(options.output), torch_device="cpu")
+    adapted = base.get_output_embeddings() is not head or base.get_input_embeddings() is not embedding
+    if adapted and head.weight is embedding.weight:  # The adapter of one would be merged into both.
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
+    merged = model.merge_and_unload()
     with writing(folder):
         merged.save_pretrained(folder)
         tokenizer.save_pretrained(folder)

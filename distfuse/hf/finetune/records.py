@@ -23,7 +23,9 @@ FORMS = (
 RIVALS = {("messages",), ("prompt", "completion"), ("text",)}
 DECIDING = {name for form in FORMS for name in form}
 FIELDS = DECIDING | {"system", "input", "context", "tools"}
-MESSAGE_FIELDS = {"role", "content", "from", "value", "weight", "tool_calls", "function_call"}
+# Other trainers' names for a message's "weight".
+SWITCHES = ("loss", "train", "training")
+MESSAGE_FIELDS = {"role", "content", "from", "value", "weight", "tool_calls", "function_call", *SWITCHES}
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 OTHER_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 OTHER_ROLES |= {"function": "tool", "model": "assistant"}
@@ -123,10 +125,15 @@ def _take(form: tuple[str, ...], fields: dict[str, Any]) -> Record:
     if len(form) == 1:
         return _chat([], _messages(fields.pop(form[0]), form[0]), fields)
     asked, answer = (fields.pop(name) for name in form)
-    if isinstance(asked, list) and any(isinstance(item, dict) and _role_of(item) for item in asked):
-        answer = answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
+    if _are_messages(_unquoted(asked)) and _are_messages(_unquoted(answer)):  # One alone may be text about a chat.
+        asked, answer = _unquoted(asked), _unquoted(answer)
+    if _are_messages(asked) or _are_messages(answer):
+        asked = asked if _are_messages(asked) else [{"role": "user", "content": asked}]
+        answer = answer if _are_messages(answer) else [{"role": "assistant", "content": answer}]
         return _chat(_messages(asked, form[0]), _messages(answer, form[1]), fields)
     asked, answer = _text(asked, f'"{form[0]}"'), _text(answer, f'"{form[1]}"')
+    if _is_blank(answer):
+        raise BadRecord(f'"{form[1]}" is empty; fill it in or remove the record')
     if form == ("prompt", "completion") and "system" not in fields:
         return Pair(asked, answer)
     given = [_text(fields.pop(name), f'"{name}"') for name in ("input", "context") if name in fields]
@@ -182,6 +189,10 @@ def _role_of(message: Message) -> Any:
     return named.get("role") or named.get("from")
 
 
+def _are_messages(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) and _role_of(item) for item in value)
+
+
 def _messages(value: Any, key: str) -> list[Message]:
     messages = _unquoted(value)
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
@@ -208,7 +219,7 @@ def _message(given: Message, what: str) -> Message:
         raise BadRecord(f'in {what}, "content" is empty; fill it in or remove the record')
     if message.get("weight", 1) not in (0, 1):
         raise BadRecord(f'in {what}, "weight" is {_shown(message["weight"])}; make it 0 or 1')
-    return message
+    return message | {"weight": 0} if any(message.get(name) == 0 for name in SWITCHES) else message
 
 
 def _call(call: Any, what: str) -> dict[str, Any]:
@@ -234,7 +245,8 @@ def _chat(prompt: list[Message], rest: list[Message], fields: dict[str, Any]) ->
         if index >= max(len(prompt), 1) and message["role"] == "assistant" and message.get("weight", 1)
     ]
     if not scored:
-        raise BadRecord('there is no answer to learn; end it with an "assistant" message whose "weight" is not 0')
+        cure = f'end it with an "assistant" message whose "weight" is not 0, or, {USE_TRL}'
+        raise BadRecord(f"there is no answer to learn; {cure}")
     tools = _unquoted(fields.pop("tools", None))
     if not isinstance(tools, list | None):
         raise BadRecord(f'"tools" is {_shown(tools)}; make it a list')

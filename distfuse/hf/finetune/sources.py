@@ -17,7 +17,8 @@ from distfuse.hf.finetune.errors import InputError, Place
 from distfuse.hf.finetune.formats import Values
 from distfuse.hf.finetune.options import Options
 
-COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip", ".tar", ".tgz"}
+ARCHIVES = {".zip", ".tar", ".tgz"}
+COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4", *ARCHIVES}
 WORKBOOKS = {".xls", ".xlsx", ".ods", ".numbers"}
 DATA_SUFFIXES = {*formats.SUFFIXES, *COMPRESSED, *WORKBOOKS, ".parquet", ".arrow", ".txt", ".md"}
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -33,15 +34,22 @@ class Reader:
 
     def values(self, name: str) -> Values:
         path = Path(name).expanduser()
-        if os.path.isdir(path) and not self.options.subset:
+        subset = self.options.subset if name == self.options.data else None
+        if os.path.isdir(path) and not subset:
             yield from self._folder(path, name)
         elif os.path.exists(path) and not os.path.isdir(path):
+            is_archive = not ARCHIVES.isdisjoint(suffix.lower() for suffix in path.suffixes)
+            if subset or not (is_archive or self.split in ("train", "all")):
+                part = f"subset {subset}" if subset else f"split {self.split}"
+                raise InputError(
+                    f"{name} is one file, and has no {part}. Drop that option; --eval-data names a second."
+                )
             yield from self._file(path, name)
         elif os.path.isdir(path) or (HUB_NAME.fullmatch(name) and path.suffix.lower() not in DATA_SUFFIXES):
             with _reading(
                 name, "Give a file, a folder, or a dataset on the Hub with its --subset and --split."
             ) as datasets:
-                yield from _rows(datasets.load_dataset(name, self.options.subset, split=self.split), name)
+                yield from _rows(datasets.load_dataset(name, subset, split=self.split), name)
         else:
             raise InputError(f"Cannot read {name}: there is no such file or folder. Check the path.")
 
