@@ -22,6 +22,12 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # Importing bitsandbytes asks the Hub for a 
 gc.set_threshold(50_000)  # Tracing makes so many objects that collecting at the usual rate takes a tenth of the time.
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test's random numbers do not depend on which tests ran before it."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(params=["triton"] if torch.cuda.is_available() else ["interpreter", "reference"])
 def executor(request, monkeypatch):
     monkeypatch.setenv("DISTFUSE_EXECUTOR", request.param)

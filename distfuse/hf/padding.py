@@ -38,7 +38,8 @@ def request_for(module: nn.Module, log: CompileLog) -> Request:
     if log not in _local.calls:
         return Request()
     root, outermost, requests = _local.calls[log]
-    requests.append(Request(outermost.padded, _local.read.get(module, outermost.kept if module is root else None)))
+    kept = _local.read.get(module, outermost.kept if module is root else None)
+    requests.append(Request(outermost.padded and (module is root or kept is not None), kept))
     return requests[-1]
 
 
@@ -65,7 +66,7 @@ def call_model(
         del _local.calls[log]
     log.tokens_given += count
     log.tokens_computed += count - sum(request.skipped for request in requests)
-    if outermost.padded and log.padding != "compute" and not any(request.looked for request in requests):
+    if outermost.padded and log.padding != "compute" and not any(x.padded and x.looked for x in requests):
         log.declined[f"{COMPUTED}the model does not run as a whole step"] = None
     if outermost.kept is None:
         return outputs

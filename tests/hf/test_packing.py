@@ -155,6 +155,29 @@ def test_logits_that_are_read_are_eagers_everywhere_even_after_the_optimizer_has
     assert computed_by(pair[0], lambda: train_step(pair[0], batch)) == 300
 
 
+@pytest.mark.long
+def test_logits_are_those_from_before_the_update_if_only_the_code_after_the_blocks_is_trained():
+    eager, logits = llama(layers=2, lora=False, sizes={"hidden_size": 32}).requires_grad_(False), []
+    eager.model.norm.requires_grad_()
+    for each in (eager, model := distfuse.jit(copy.deepcopy(eager))):
+        outputs = each(**chats(100, 9, 31))
+        outputs.loss.backward()
+        each.model.norm.weight.data.mul_(2)
+        logits.append(outputs.logits + 0)
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
+    assert distfuse.explain(model).tokens_computed == 160
+
+
+@pytest.mark.long
+def test_a_second_pass_under_autocast_may_differ_by_the_rounding_of_half_precision(pair):
+    with torch.autocast(DEVICE, torch.bfloat16):
+        outputs, want = (each(**chats(100, 9, 31)) for each in pair)
+    # A CPU rounds both passes alike, and a GPU does not.
+    pair[0].base_model.model.model.layers[0].mlp.down_proj.weight.data.mul_(1.06)
+    assert distance(outputs.logits + 0, want.logits) < 0.05
+    assert "its logits are read" in notes(pair[0])
+
+
 def test_a_second_loss_on_the_logits_has_gradients_at_padding_too(pair):
     for each in pair:
         outputs = each(**chats(100, 9, 31))
@@ -216,6 +239,43 @@ def test_skip_packs_hidden_states_without_gradients():
         got, want = (each.base_model.model.model(**batch).last_hidden_state for each in (model, eager))
     torch.testing.assert_close(got, want * batch["attention_mask"][..., None], rtol=1e-4, atol=1e-4)
     assert distfuse.explain(model).tokens_computed == 160
+
+
+@pytest.mark.long
+def test_a_classifier_of_tokens_is_packed_only_under_skip_and_its_scored_padding_is_computed():
+    config = transformers.LlamaConfig(use_cache=False, classifier_dropout=0.0, **SMALL)
+    eager, batch = transformers.LlamaForTokenClassification(config).to(DEVICE), chats(100, 9, 31)
+    batch["labels"].clamp_(max=1)[1, 70] = 0
+    auto, skip = (distfuse.jit(copy.deepcopy(eager), padding=x) for x in ("auto", "skip"))
+    assert [assert_trains_alike(model, eager, batch) for model in (auto, skip)] == [300, 160]
+    assert "pass padding='skip'" in notes(auto)
+
+
+@pytest.mark.long
+def test_a_head_with_an_adapter_is_packed():
+    eager, model = (llama(layers=2, sizes={"hidden_size": 32}, target_modules=["q_proj", "lm_head"]) for _ in range(2))
+    batch = chats(100, 9, 31, left=True)
+    assert assert_trains_alike(distfuse.jit(model), eager, batch) == 160
+    torch.testing.assert_close(model(**batch).logits + 0, eager(**batch).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.long
+def test_equal_rows_of_trained_embeddings_each_get_their_own_gradient(pair):
+    batch, found = chats(100, 100, 9), []
+    embeddings = pair[1].get_input_embeddings()(batch.pop("input_ids")[[0, 0, 2]])
+    for each in pair:
+        found.append(torch.nn.Parameter(embeddings.clone()))
+        each(inputs_embeds=found[-1], **batch).loss.backward()
+    assert distance(*(x.grad for x in found)) < 1e-4
+
+
+@pytest.mark.long
+def test_packing_resumes_once_a_hook_in_a_block_is_removed():
+    model, seen, batch = distfuse.jit(lora()), [], chats(100, 9, 31)
+    with model.base_model.model.model.layers[1].mlp.register_forward_hook(lambda *given: seen.append(given[2].shape)):
+        assert computed_by(model, lambda: train_step(model, batch)) == 300
+    assert seen == [(3, 100, 32)]
+    assert [computed_by(model, lambda: train_step(model, batch)) for _ in range(5)][-1] == 160
 
 
 def test_an_unknown_padding_is_refused_with_the_choices():

@@ -159,6 +159,14 @@ def test_a_prompt_that_rows_share_is_computed_once(kind, train, monkeypatch):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("kind", "module"), [("SFT", "utils"), ("Distillation", "distillation_trainer")])
+def test_the_head_takes_only_the_scored_rows_as_trl_passes_them_on_a_gpu(kind, module, train, monkeypatch):
+    monkeypatch.setattr(f"trl.trainer.{module}._use_triton", lambda _device: True)
+    (_, want), (_, got) = train(kind), train(kind, "after")
+    assert_same_logs(got, want)
+
+
+@pytest.mark.long
 def test_with_trls_default_precision_the_logs_are_close(train):
     (_, want), (_, got) = (train("SFT", compiled, bf16=True) for compiled in (None, "after"))
     assert_same_logs(got, want, tolerance=2e-2)

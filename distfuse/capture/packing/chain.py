@@ -196,8 +196,10 @@ def _keys(graph: StepGraph) -> list[int]:
         if name_of(node) == "embedding":
             return is_key(node.all_input_nodes[0]) or not has_rows(node.all_input_nodes[0])
         if name_of(node) == "mul":
-            return sum(map(has_rows, node.all_input_nodes)) == 1
-        return name_of(node) in ("add", "clone", "contiguous", *CASTS) or isinstance(example(node), nn.Parameter)
+            return [example(x).requires_grad for x in node.all_input_nodes if has_rows(x)] in ([], [True])
+        if isinstance(example(node), nn.Parameter):  # Such as `inputs_embeds` that are trained.
+            return example(node).dim() < 3 or not has_rows(node)
+        return name_of(node) in ("add", "clone", "contiguous", *CASTS)
 
     trained = (x for x in front if getattr(example(x), "requires_grad", False))
     keys = [n for n, x in enumerate(graph.source.graph.find_nodes(op="placeholder")) if x in front and is_key(x)]

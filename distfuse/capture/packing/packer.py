@@ -37,6 +37,7 @@ MOST_WAITS = 256
 STEADY = 8  # Sizes that come so often in a row no longer count as changing.
 HOST_BOUND = 2**32  # Below this many tokens times the square of their width, launches outlast kernels.
 COMPUTED = "padding is computed, as "
+NOT_ONLY_A_LOSS = "its outputs may be read there: for a loss that ignores padding, pass padding='skip' to distfuse.jit"
 
 
 @dataclass
@@ -56,9 +57,10 @@ class Request:
 
 @dataclass
 class _History:
-    """Of one step graph."""
+    """Of one step graph. What keeps its blocks from being packed may go away, so it is `barred` for some calls."""
 
-    refused: bool = False
+    refusals: int = 0
+    barred: int = 0
     shares: bool = True
     fruitless: int = 0
     waits: int = 0
@@ -86,7 +88,8 @@ class Packer:
     def run(self, step: Step, args: Sequence[Any], request: Request) -> Sequence[Any] | None:
         """The step's outputs, or None if it is to run as it is."""
         request.looked, history = True, self._histories.setdefault(step, _History())
-        if step.log.padding == "compute" or history.refused:
+        history.barred -= 1
+        if step.log.padding == "compute" or history.barred >= 0:
             return None
         if isinstance(chain := step.chain, str):
             step.log.declined.update({COMPUTED + chain: None} if request.padded else {})
@@ -102,7 +105,8 @@ class Packer:
         try:
             outputs = self._try(step, chain, args, request, history, anyway)
         except (Declined, NotTokenwise, CompileError) as reason:
-            outputs, history.refused = None, True
+            history.refusals += 1
+            outputs, history.barred = None, 4**history.refusals
             step.log.declined[f"{COMPUTED}its blocks cannot be packed: {reason}"] = None
         history.fruitless = 0 if outputs is not None else history.fruitless + 1
         if outputs is None:
@@ -133,7 +137,10 @@ class Packer:
     ) -> Sequence[Any] | None:
         values = [*args, *chain.front.forward(step.call_part, *args)]
         inputs = [values[n] for n in chain.inputs]
-        scores = chain.scores if request.kept is not None or self._may_postpone("logits") else None
+        postpones = self._may_postpone("logits") and chain.scores and not chain.scores.returns_more
+        scores = chain.scores if request.kept is not None or postpones else None
+        if request.padded and request.kept is None and any(chain.stack.masks) and not postpones:
+            step.log.declined.update({COMPUTED + NOT_ONLY_A_LOSS: None} if self._may_postpone("logits") else {})
         batch = survey_batch(chain.stack, inputs, args, scores, chain.keys if history.shares else (), request.kept)
         if isinstance(batch, str):
             step.log.declined[COMPUTED + batch] = None

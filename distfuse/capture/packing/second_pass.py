@@ -14,7 +14,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from distfuse.capture.calling import refuse_second_derivative
 from distfuse.capture.invoking import random_state
 from distfuse.capture.packing.layout import Flags
-from distfuse.compile.ir import HALVES
 from distfuse.internals.torch_api import alias, apply_function, copies_of, counted_version
 
 LARGEST_SHARE = 1 / 16  # Of a GPU's memory, for copies of the trained weights.
@@ -28,7 +27,8 @@ _waiting: weakref.WeakSet[SecondPass] = weakref.WeakSet()
 class SecondPass:
     """It lives as long as the outputs that it can complete. `rewind` takes the generators to where the blocks began.
 
-    `hidden` is the first pass's result, which is right where tokens are `live`. `on_need` hears why it has to run.
+    `hidden` is the first pass's result, which is right where tokens are `live`. If it `has_halves`, it computes in 16
+    bits, whatever the dtype of that. `on_need` hears why it has to run.
     """
 
     def __init__(
@@ -38,20 +38,23 @@ class SecondPass:
         rewind: Callable[[], object],
         hidden: Tensor,
         live: Flags,
+        has_halves: bool,
         on_need: Callable[[str], None],
     ) -> None:
         self._function, self._inputs, self._rewind, self._on_need = function, list(inputs), rewind, on_need
         self._hidden, self.live = alias(hidden), live
+        self._tolerance = 0.1 if has_halves or torch.get_float32_matmul_precision() != "highest" else 0.01
         self._needing = [n for n, x in enumerate(inputs) if x.requires_grad]
         self._state = self._state_now()
         self._results: Sequence[Tensor] | None = None
-        if hidden.requires_grad:
+        if self._needing:
             _watch_optimizers()
             _waiting.add(self)
-            hidden.register_hook(_keep_all_weights)
+        _notice_backward([hidden])
 
     def attach(self, blanks: Sequence[Tensor]) -> Sequence[Tensor]:
         """Stand-ins for the postponed results, in the memory of these, whose gradients flow through a second pass."""
+        _notice_backward(blanks)  # Perhaps only the code after the blocks is trained.
         return apply_function(_Postponed, self, [*map(alias, blanks)], *map(self._inputs.__getitem__, self._needing))
 
     def results(self, reason: str) -> Sequence[Tensor]:
@@ -63,9 +66,7 @@ class SecondPass:
                 first, second = self._hidden[live].float(), hidden[live].float()
                 # A weight that is written to through `.data` keeps its version. Rounding may reroute a few tokens.
                 distance = ((first - second).norm(dim=1) / second.norm(dim=1)).nanmedian()
-                if distance > (
-                    0.1 if hidden.dtype in HALVES or torch.get_float32_matmul_precision() != "highest" else 0.01
-                ):
+                if distance > self._tolerance:
                     raise _changed()
             self._results = results
             _waiting.discard(self)
@@ -114,6 +115,12 @@ def _changed() -> RuntimeError:
         "distfuse skipped this batch's padding, and cannot compute its logits or key-value cache now, as the model's "
         "weights or inputs have changed since. Read them before that, or pass padding='compute' to distfuse.jit."
     )
+
+
+def _notice_backward(tensors: Sequence[Tensor]) -> None:
+    for x in tensors:
+        if x.requires_grad:
+            x.register_hook(_keep_all_weights)
 
 
 def _keep_all_weights(*_details: Any) -> None:

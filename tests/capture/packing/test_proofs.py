@@ -108,11 +108,17 @@ def test_a_block_that_mixes_tokens_is_not_packed(name):
     assert MIXING[name][1] in why
 
 
+def mix_in_place(x):
+    copied = x.clone()
+    copied.add_(x.flip(1))
+    return copied
+
+
 @pytest.mark.long(but=["mean"])
 @pytest.mark.parametrize(
     "finish",
-    [lambda x: x - x.mean(1, keepdim=True), lambda x: x.flip(1), lambda x: x.cumsum(1)],
-    ids=["mean", "flip", "sum"],
+    [lambda x: x - x.mean(1, keepdim=True), lambda x: x.flip(1), lambda x: x.cumsum(1), mix_in_place],
+    ids=["mean", "flip", "sum", "in place"],
 )
 def test_all_tokens_are_computed_if_the_code_after_the_blocks_mixes_them(finish):
     assert run(finish=finish)[0] == 4 * 96
