@@ -26,6 +26,9 @@ class Distance:
     worst_tensor: str
 
 
+FP8_NOISE = Distance(0, 0.3, 0.4, "")  # What rounding every large product to 8 bits may add.
+
+
 def take_probe(model: torch.nn.Module, loss: torch.Tensor) -> Probe:
     gradients = {}
     for name, parameter in model.named_parameters():

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from agreement import distance, objection
+from agreement import FP8_NOISE, distance, objection
 from chart import draw_chart
 from harness import BenchmarkError, default_device, make_report, positive, read_report, write_report
 from table import make_table
@@ -62,6 +62,7 @@ def parse_arguments() -> argparse.Namespace:
         add("--timeout", type=positive, default=900, help="seconds that a row may take to warm up, and to be timed")
         add("--profile", action="store_true", help="also give the time of a step's GPU kernels, and list them")
         add("--time-anyway", action="store_true", help="time rows that disagree with eager too; they stay failures")
+        add("--untimed-eager", action="store_true", help="eager's rows take one step each, in turn, for the check")
         add("--peers", type=Path, help="a folder with Liger and Unsloth, which only their rows import from")
         add("--tokenizer", default="openai-community/gpt2", help="any tokenizer: Unsloth loads no model without one")
     add = modes.add_parser("chart", help="draw reports as SVG").add_argument
@@ -85,7 +86,7 @@ def unfit(name: str, system: str, peers: Path | None) -> str | None:
         return "it is not installed (see --peers)"
     if not torch.cuda.is_available():
         return "it needs a GPU"
-    return "it runs the plain workloads only" if system == "unsloth" and workload.variant else None
+    return "it runs the plain workloads only" if system == "unsloth" and workload.variants else None
 
 
 def list_rows(mode: str, requests: list[str], peers: Path | None) -> list[Row]:
@@ -110,6 +111,10 @@ def list_rows(mode: str, requests: list[str], peers: Path | None) -> list[Row]:
 
 def probe_path(scratch: Path, workload: str, system: str) -> Path:
     return scratch / f"{workload}-{system}.pt"
+
+
+def is_untimed(row: Row, options: argparse.Namespace) -> bool:
+    return options.mode == "accuracy" or (options.untimed_eager and row["system"] == "eager")
 
 
 @contextlib.contextmanager
@@ -139,7 +144,8 @@ def start(row: Row, options: argparse.Namespace, scratch: Path) -> Iterator[Runn
     try:
         ours.send(
             row
-            | {"steps": 0 if options.mode == "accuracy" else options.steps, "trainer": options.mode == "trainer"}
+            | {"steps": 0 if is_untimed(row, options) else options.steps, "trainer": options.mode == "trainer"}
+            | {"lock": scratch / "eager.lock" if options.untimed_eager and row["system"] == "eager" else None}
             | {"profile": options.profile, "tokenizer": options.tokenizer}
             | {"probe": probe_path(scratch, row["workload"], row["system"])}
         )
@@ -182,7 +188,10 @@ def check(row: Row, mode: str, scratch: Path) -> None:
     reference, *again = torch.load(probe_path(scratch, row["workload"], basis))
     found = distance(torch.load(probe_path(scratch, row["workload"], row["system"]))[0], reference)
     row[f"from_{basis}"] = asdict(found)
-    if basis == "eager" and (problem := objection(found, distance(again[0], reference) if again else None)):
+    noise = distance(again[0], reference) if again else None
+    if row["system"] == "distfuse" and "fp8" in find_workload(row["workload"]).variants:
+        noise = FP8_NOISE
+    if basis == "eager" and (problem := objection(found, noise)):
         row["disagreement"] = problem
 
 
@@ -234,7 +243,7 @@ def run_wave(rows: list[Row], options: argparse.Namespace, scratch: Path) -> Ite
             row["warmed_up_alone"] = len(wave) == 1
             if not failed(row):
                 check(row, options.mode, scratch)
-            if options.mode != "accuracy" and "error" not in row and (options.time_anyway or not failed(row)):
+            if not is_untimed(row, options) and "error" not in row and (options.time_anyway or not failed(row)):
                 with contextlib.suppress(ConnectionError):  # A row that died meanwhile is reported just below.
                     running.connection.send("your turn")
                 receive(running, options.timeout)

@@ -66,6 +66,19 @@ def random_model(
         )
 
 
+def quantize(model: Any, device: torch.device) -> None:
+    """To NF4 with double quantization, as `from_pretrained` would, without the trip to the disk."""
+    import bitsandbytes as bnb
+
+    for name in linear_names(model):
+        old = model.get_submodule(name)
+        new = bnb.nn.Linear4bit(old.in_features, old.out_features, False, old.weight.dtype, True, "nf4", device="meta")
+        new.weight = bnb.nn.Params4bit(old.weight.data, False, quant_type="nf4", module=new).to(device)
+        new.bias = old.bias
+        model.set_submodule(name, new)
+    model.is_loaded_in_4bit = True
+
+
 def linear_names(model: Any) -> list[str]:
     head = model.get_output_embeddings()
     return [

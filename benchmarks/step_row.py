@@ -3,8 +3,10 @@
 It warms up, reports, and waits for its turn. Then it times its steps and reports again.
 """
 
+import fcntl
 import functools
 import importlib
+import os
 import sys
 import tempfile
 from multiprocessing.connection import Connection
@@ -81,6 +83,8 @@ def run_system(order: dict[str, Any], driver: Connection) -> None:
     import models
     import systems
 
+    if order["lock"]:  # It is held until the process ends, and has given back its memory.
+        fcntl.flock(os.open(order["lock"], os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)
     dtype = torch.float32 if system == "fp32" else torch.bfloat16
     model = systems.build(workload, system, device, order["tokenizer"])
     optimizer = adamw(model)
@@ -93,7 +97,7 @@ def run_system(order: dict[str, Any], driver: Connection) -> None:
     loss = accumulate_gradients(model, batches[:1], dtype)
     first_s = clock(device) - start
     probes = [take_probe(model, loss)]
-    if system == "eager" and workload.variant == "dropout":
+    if system == "eager" and "dropout" in workload.variants:
         optimizer.zero_grad()
         probes.append(take_probe(model, accumulate_gradients(model, batches[:1], dtype)))
     torch.save(probes, order["probe"])
@@ -106,6 +110,8 @@ def run_system(order: dict[str, Any], driver: Connection) -> None:
     torch.cuda.empty_cache()
     explain = functools.partial(systems.explanation, model) if system == "distfuse" else dict
     driver.send({"first_step_s": first_s, "first_loss": probes[0]["loss"], "versions": versions(), **explain()})
+    if order["lock"]:
+        os._exit(0)
 
     driver.recv()
     step(batches[0])

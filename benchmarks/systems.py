@@ -37,16 +37,19 @@ def build(workload: Workload, system: str, device: torch.device, tokenizer: str)
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
         _apply_liger_kernel_to_instance(model=base)
-    if workload.variant == "checkpoint":
+    if "nf4" in workload.variants and system != "fp32":
+        models.quantize(base, device)
+    if checkpoints := "checkpoint" in workload.variants or (workload.memory is not None and system != "distfuse"):
         base.gradient_checkpointing_enable()
-    if workload.variant != "full":
-        model = models.add_lora(base, **VARIANTS[workload.variant])
+    if "full" not in workload.variants:
+        changes = {key: value for name in workload.variants for key, value in VARIANTS.get(name, {}).items()}
+        model = models.add_lora(base, **changes)
         models.randomize_adapters(model)
     model.train()
 
     match system:
         case "distfuse":
-            return distfuse.jit(model)
+            return distfuse.jit(model, memory=workload.memory, precision="fp8" if "fp8" in workload.variants else None)
         case "fp32":
             return model.float()
         case "inductor":
@@ -55,7 +58,7 @@ def build(workload: Workload, system: str, device: torch.device, tokenizer: str)
             model.compile(mode="reduce-overhead")
         case "inductor-blocks" | "inductor-tuned":
             # Without this, torch.compile captures nothing inside transformers' checkpointed layers.
-            torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = workload.variant == "checkpoint"
+            torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = checkpoints
             for block in base.model.layers:
                 block.compile()
     if system == "inductor-tuned":

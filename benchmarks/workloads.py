@@ -1,5 +1,6 @@
 """The training steps that are compared: a model, the shape of its batches, and a variant."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,12 +22,14 @@ class Workload:
     layers: int | None = None
     attention: str = "sdpa"
     has_floor: bool = True
-    variant: str = ""
+    variants: tuple[str, ...] = ()
+    memory: str | None = None
 
 
 WORKLOADS = {
     "llama-1b": Workload("meta-llama/Llama-3.2-1B", 2, 2048, "inductor-blocks"),
     "llama-8b": Workload("meta-llama/Llama-3.1-8B", 2, 2048, "inductor-tuned"),
+    "long-8b": Workload("meta-llama/Llama-3.1-8B", 1, 32768, "inductor-tuned"),
     "qwen-short": Workload("Qwen/Qwen2.5-0.5B", 1, 512, "inductor-graphs"),
     "gemma-1b": Workload("google/gemma-3-1b-pt", 2, 2048, "inductor-tuned", has_floor=False),
     "ragged-1b": Workload("meta-llama/Llama-3.2-1B", 8, 768, "inductor-tuned", shortest=64, has_floor=False),
@@ -40,21 +43,28 @@ WORKLOADS = {
 }
 # What each variant changes in the LoRA configuration.
 VARIANTS: dict[str, dict[str, Any]] = {
-    "": {},
     "dropout": {"lora_dropout": 0.05},
     "r64": {"r": 64},
     "qv": {"target_modules": ["q_proj", "v_proj"]},
     "checkpoint": {},
     "full": {},
+    "nf4": {},
+    "fp8": {},
 }
 
 
 def find_workload(name: str) -> Workload:
-    base, _, variant = name.partition("+")
-    if base not in WORKLOADS or variant not in VARIANTS:
-        suffixes = ", ".join(f"+{suffix}" for suffix in VARIANTS if suffix)
+    base, *variants = name.split("+")
+    if base not in WORKLOADS or not all(x in VARIANTS or re.fullmatch(r"[1-9]\d*(GiB)?", x) for x in variants):
+        suffixes = (
+            ", ".join(f"+{suffix}" for suffix in VARIANTS) + ", a length such as +8192 or a budget such as +24GiB"
+        )
         raise BenchmarkError(f"Unknown workload {name}. Choose from {', '.join(WORKLOADS)}, alone or with {suffixes}.")
-    return replace(WORKLOADS[base], variant=variant, rival="inductor-tuned") if variant else WORKLOADS[base]
+    workload = WORKLOADS[base]
+    longest = next((int(x) for x in variants if x.isdigit()), workload.longest)
+    memory = next((x for x in variants if x.endswith("GiB")), None)
+    rival = "inductor-tuned" if variants else workload.rival
+    return replace(workload, variants=tuple(variants), longest=longest, memory=memory, rival=rival)
 
 
 def make_batches(workload: Workload, vocabulary: int, count: int, device: torch.device) -> list[Batch]:

@@ -15,19 +15,31 @@ Budget = int | str | None
 
 
 @overload
-def jit(target: T, *, strict: bool = False, padding: str = "auto", memory: Budget = None) -> T: ...
+def jit(
+    target: T, *, strict: bool = False, padding: str = "auto", memory: Budget = None, precision: str | None = None
+) -> T: ...
 @overload
-def jit(*, strict: bool = False, padding: str = "auto", memory: Budget = None) -> Callable[[T], T]: ...
-def jit(target: Any = None, *, strict: bool = False, padding: str = "auto", memory: Budget = None) -> Any:
+def jit(
+    *, strict: bool = False, padding: str = "auto", memory: Budget = None, precision: str | None = None
+) -> Callable[[T], T]: ...
+def jit(
+    target: Any = None,
+    *,
+    strict: bool = False,
+    padding: str = "auto",
+    memory: Budget = None,
+    precision: str | None = None,
+) -> Any:
     """Compile a function, or a module in place, at its next calls. Also a decorator, with or without arguments.
 
     A region that cannot be compiled runs eagerly, with one warning; with `strict`, it raises `CompileError`.
     A model's `padding` is skipped where nothing reads it ("auto"), gives zeros ("skip"), or is computed ("compute").
     With `memory`, such as "24GiB" or "auto", its blocks recompute or offload what would not fit.
+    With `precision="fp8"`, the large linears of its blocks round their operands to 8 bits, which changes results.
     """
-    log = CompileLog(strict, padding, memory)
+    log = CompileLog(strict, padding, memory, precision)
     if target is None:
-        return functools.partial(jit, strict=strict, padding=padding, memory=memory)
+        return functools.partial(jit, strict=strict, padding=padding, memory=memory, precision=precision)
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"distfuse.jit takes a function or an instance of torch.nn.Module, not {target!r}")
     # These import Dynamo, which takes a second or two.

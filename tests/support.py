@@ -101,7 +101,7 @@ def train_step(model, batch, autocast=None):
 
 
 def distance(got, want):
-    return float((got.float() - want.float()).norm() / want.float().norm())
+    return ((got.float() - want.float()).norm() / want.float().norm()).item()
 
 
 def waits_before_it_touches_memory(machine_code):

@@ -32,7 +32,7 @@ def imported(folder):
 
 
 @pytest.mark.parametrize(
-    ("folder", "extra"), [("distfuse", "qlora"), ("launch", "train"), ("benchmarks", "train"), ("tests", "dev")]
+    ("folder", "extra"), [("distfuse", "qlora"), ("launch", "train"), ("benchmarks", "qlora"), ("tests", "dev")]
 )
 def test_every_package_that_is_imported_is_declared(folder, extra):
     ours = {"distfuse", "tests"} | {path.stem for name in ("launch", "benchmarks") for path in (ROOT / name).iterdir()}

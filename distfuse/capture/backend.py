@@ -125,6 +125,7 @@ class Backend:
     replays: bool = False
     waits: bool = True
     excused: Excuse = no_excuse
+    fp8: bool = False
     why: str = ""
     at_the_start: bool = False  # Whether Dynamo is capturing the region's own code, and not what follows a break.
     graphs_received: int = 0
@@ -222,7 +223,7 @@ class Backend:
     def _plan(
         self, lowered: Lowered, device: torch.device, saving: Saving
     ) -> tuple[CompiledGraph, bool, dict[str, float]]:
-        started, convention, target = time.perf_counter(), lowered.convention, target_for(device)
+        started, convention, target = time.perf_counter(), lowered.convention, target_for(device, self.fp8)
         joint = checkpointed(lowered.graph, saving)
         mutated = [convention.tensors.index(position) for position in convention.mutated]
         with leaving_script(lambda: script_of(joint, target, lowered.forward_outputs, mutated)):

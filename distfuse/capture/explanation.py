@@ -27,7 +27,10 @@ class FusionInfo:
 
 @dataclass(frozen=True)
 class GraphInfo:
-    """One captured graph. `stages` has its IR after each stage, and then its launchers' source."""
+    """One captured graph. `stages` has its IR after each stage, and then its launchers' source.
+
+    Under `DISTFUSE_VERIFY`, `errors` has the largest relative error that each FP8 product has had.
+    """
 
     region: str
     recompiled_because: str
@@ -35,6 +38,7 @@ class GraphInfo:
     fusions: tuple[FusionInfo, ...]
     declined: tuple[str, ...]
     stages: Mapping[str, str] = field(repr=False)
+    errors: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,6 +78,7 @@ class Explanation:
             lines += ["", f"Graph {number}: {graph.region}{' (plans from the cache)' * graph.cached}"]
             lines += [f"  recompiled because {graph.recompiled_because}"] * bool(graph.recompiled_because)
             lines += [f"  declined: {note}" for note in graph.declined]
+            lines += [f"  {product}: off by up to {error:.1%}" for product, error in graph.errors.items()]
             for fusion in graph.fusions:
                 lines += [
                     f"  {fusion.direction} {fusion.name}: {', '.join(fusion.ops)}",
@@ -115,8 +120,11 @@ def _log_of(compiled: Any) -> CompileLog:
 
 def _describe(compilation: Compilation) -> GraphInfo:
     graphs, stages, fusions = compilation.graphs or (), dict(compilation.stages), list[FusionInfo]()
+    errors: dict[str, float] = {}
     for number, graph in enumerate(graphs):
-        plans = {name: x.plan for name, x in (("forward", graph.forward), ("backward", graph.backward)) if x}
+        directions = {name: x for name, x in (("forward", graph.forward), ("backward", graph.backward)) if x}
+        plans = {name: x.plan for name, x in directions.items()}
+        errors |= {f"{name} {call}": error for name, x in directions.items() for call, error in x.errors.items()}
         fusions += [x for direction, plan in plans.items() for x in _fusions_of(plan, compilation.region, direction)]
         texts = {**graph.program.stages, **{f"{name} launcher": plan.launcher for name, plan in plans.items()}}
         stages |= {f"part {number}: " * bool(compilation.stages) + name: text for name, text in texts.items()}
@@ -127,6 +135,7 @@ def _describe(compilation: Compilation) -> GraphInfo:
         tuple(fusions),
         tuple(dict.fromkeys(compilation.notes)),
         stages,
+        errors,
     )
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 LOG = "_distfuse_log"  # The attribute of compiled functions and modules that holds theirs.
 PADDINGS = ("auto", "skip", "compute")
+PRECISIONS = ("fp8",)
 LOGS: weakref.WeakSet[CompileLog] = weakref.WeakSet()  # For a profiler.
 
 
@@ -66,6 +67,7 @@ class CompileLog:
     strict: bool = False
     padding: str = "auto"
     memory: int | str | None = None
+    precision: str | None = None
     memory_plan: list[str] = field(default_factory=list)
     tokens_given: int = 0
     tokens_computed: int = 0
@@ -85,6 +87,8 @@ class CompileLog:
                 f"padding is {self.padding!r}: pass 'auto' to skip what nothing reads, 'skip' to get zeros where "
                 "attention_mask is 0, or 'compute' to compute every position"
             )
+        if self.precision not in (None, *PRECISIONS):
+            raise ValueError(f"precision is {self.precision!r}: pass 'fp8', or leave it out for the model's own")
         self.memory = read_budget(self.memory)
         LOGS.add(self)
 
@@ -106,4 +110,4 @@ class CompileLog:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompileLog, (self.strict, self.padding, self.memory)
+        return CompileLog, (self.strict, self.padding, self.memory, self.precision)

@@ -67,7 +67,7 @@ class Region:
 
         training = copy()
         self._functions = (copy() if evaluates else training), training  # By grad mode.
-        self._backend = backend or Backend(log, name, replays=True)
+        self._backend = backend or Backend(log, name, replays=True, fp8=log.precision == "fp8")
         self._captures: Counter[types.CodeType] = Counter()
         self._optional: dict[types.CodeType, OptionalTensors] = defaultdict(OptionalTensors)
         self._starts_uncompiled = False
@@ -108,7 +108,8 @@ class Region:
 
     @functools.cached_property
     def _for_any_sizes(self) -> Region:
-        backend = TracingBackend(self.log, self.name, self._backend.owns_weights, excused=self._backend.excused)
+        own = self._backend
+        backend = TracingBackend(self.log, self.name, own.owns_weights, excused=own.excused, fp8=own.fp8)
         return _RegionForAnySizes(self._function, self.name, self.log, backend)
 
     @functools.cached_property

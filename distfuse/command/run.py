@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from distfuse.capture.budget.sizes import BudgetError, read_budget
-from distfuse.capture.log import PADDINGS
+from distfuse.capture.log import PADDINGS, PRECISIONS
 from distfuse.hf.accelerate_config import Refusal
 from distfuse.hf.startup import settings_of, start
 from distfuse.hf.unmodified import adopt_models
@@ -19,6 +19,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="fail where a region would run eagerly")
     parser.add_argument("--padding", choices=PADDINGS, default="auto", help="as for distfuse.jit (default: auto)")
     parser.add_argument("--memory", metavar="SIZE", help="a budget for each GPU, such as 24GiB, or auto")
+    parser.add_argument("--precision", choices=PRECISIONS, help="run the blocks' large linears in 8 bits")
     parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module's name")
     parser.add_argument("line", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
 
@@ -41,7 +42,9 @@ def _run(options: argparse.Namespace) -> None:
     memory = read_budget(options.memory)
     settings = settings_of(options.config)
     rank = start(settings)
-    adopted = adopt_models(settings, options.strict, speaks=rank == 0, padding=options.padding, memory=memory)
+    adopted = adopt_models(
+        settings, options.strict, speaks=rank == 0, padding=options.padding, memory=memory, precision=options.precision
+    )
     sys.argv = list(line)
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if options.module else str(Path(line[0]).resolve().parent)

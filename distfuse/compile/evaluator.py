@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,10 @@ import torch
 from torch import Tensor
 
 from distfuse.compile.extents import Polynomial, evaluate
-from distfuse.compile.ir import HALVES, Value
+from distfuse.compile.ir import NARROW_FLOATS, Value
 from distfuse.compile.pointwise import POINTWISE
 
-FLOATS = (*HALVES, torch.float32, torch.float64)
+FLOATS = (*NARROW_FLOATS, torch.float32, torch.float64)
 
 
 def _broadcast(x: Tensor, shape: Sequence[int], dims: Sequence[int]) -> Tensor:
@@ -37,6 +38,12 @@ def _checked(table: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple(indices)
 
 
+def _dequantize(codes: Tensor, scales: Tensor, table: Tensor, shape: Sequence[int], block: int, **_: Any) -> Tensor:
+    count = math.prod(shape)
+    codes = torch.stack([codes >> 4, codes & 15], 1).flatten() if len(table) == 16 else codes
+    return (table[codes[:count].int()] * scales.repeat_interleave(block)[:count]).view(shape)
+
+
 def reduce(x: Tensor, how: str, dims: tuple[int, ...]) -> Tensor:
     if how == "prod":
         for dim in reversed(dims):
@@ -53,6 +60,7 @@ _MEANINGS: dict[str, Callable[..., Tensor]] = {
     "reshape": lambda x, shape: x.reshape(shape),
     "slice": _slice,
     "gather": lambda table, *indices: table[_checked(table, indices)],
+    "dequantize": _dequantize,
     "scatter": lambda table, new, *indices, accumulate: table.index_put(_checked(table, indices), new, accumulate),
     **dict.fromkeys(("cast", "store", "from_host"), lambda x, **_: x),
     **dict.fromkeys(("cat", "pack", "assemble"), lambda *pieces, dim: torch.cat(pieces, dim)),
@@ -73,9 +81,9 @@ def meaning(op: str, operands: Sequence[Tensor], attrs: Mapping[str, Any], devic
 
 
 def held_as(dtype: torch.dtype, floats: torch.dtype | None = None) -> torch.dtype:
-    """The dtype to compute in: `floats` for every float, or without that float32 for half precision, as in a kernel."""
+    """The dtype to compute in: `floats` for every float, or without that float32 for narrower ones, as in a kernel."""
     if floats is None:
-        return torch.float32 if dtype in HALVES else dtype
+        return torch.float32 if dtype in NARROW_FLOATS else dtype
     return floats if dtype in FLOATS else floats.to_complex() if dtype.is_complex else dtype
 
 

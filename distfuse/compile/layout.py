@@ -113,7 +113,7 @@ def natural_strides(graph: Graph) -> Mapping[Value, Shape]:
             layout = through([value], Layout(natural[x])) or through([value], Layout(densely(x.shape, natural[x])))
             natural[value] = layout.strides if layout else dense_strides(value.shape)
         else:
-            models = () if value.op in ("gather", "thin_matmul") else value.args
+            models = () if value.op in ("gather", "dequantize", "thin_matmul") else value.args
             model = next((x for x in models if not repeats(x.shape, natural[x])), None)
             natural[value] = dense_strides(value.shape, order_of(model.shape, natural[model]) if model else None)
     return natural

@@ -226,6 +226,21 @@ def gather(table: Value, *indices: Value) -> Value:
     return _value("gather", (table, *indices), indices[0].shape, table.dtype)
 
 
+@op(Kind.INLINE)
+def dequantize(
+    codes: Value, scales: Value, table: Value, *, shape: Sequence[Extent], block: int, dtype: torch.dtype
+) -> Value:
+    """`table[code] * scale` in float32, then rounded. Each run of `block` elements shares a scale.
+
+    The codes are bytes. With a table of 16 numbers, each byte holds two, the first in its high bits.
+    """
+    count, in_a_byte = product(shape), 2 if table.shape == (16,) else 1
+    fit = codes.dtype == torch.uint8 and scales.dtype == table.dtype == torch.float32 and codes.rank == scales.rank == 1
+    fit = fit and hint(count) <= min(in_a_byte * hint(codes.numel), block * hint(scales.numel))
+    _require(fit and table.rank == 1, f"{codes}, {scales} and {table} do not hold {list(shape)} in blocks of {block}")
+    return _value("dequantize", (codes, scales, table), shape, dtype, shape=tuple(shape), block=block, dtype=dtype)
+
+
 @op(Kind.STORED)
 def scatter(table: Value, updates: Value, *indices: Value, accumulate: bool) -> Value:
     """`table` with `updates` written to, or added to, `table[indices]`."""

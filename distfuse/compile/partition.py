@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from distfuse.compile import ops, tensors
-from distfuse.compile.ir import Graph, Origin, Value, ancestors, rebuild, with_args
+from distfuse.compile.ir import FP8, Graph, Origin, Value, ancestors, rebuild, with_args
 from distfuse.compile.layout import densely, in_memory, natural_strides, own_strides, views_of
-from distfuse.compile.lowering.table import is_quantized
 from distfuse.compile.ops import Kind, kind_of
 from distfuse.compile.schedule.stores import decide_stores
+from distfuse.compile.weights import from_weights
 
 CHECKPOINTED = 1000  # How much dearer it is to save what the user asked to have recomputed.
 
@@ -99,6 +99,7 @@ def _cut(joint: Graph, outputs: Sequence[Value], gradients: Sequence[Value]) -> 
     read_from_memory = {
         views_of(x)[0] for user in joint.values if user not in in_forward for x in _memory_operands(user)
     }
+    second_copies = _second_copies(joint)
 
     # Value n is the edge from n to n + 1: cutting it saves the value. An edge without a capacity cannot be cut.
     source, sink = -1, -2
@@ -107,7 +108,7 @@ def _cut(joint: Graph, outputs: Sequence[Value], gradients: Sequence[Value]) -> 
     for value, n in number.items():
         checkpointed = _is_checkpointed(value, users[value], in_forward)
         network.add_edge(n, n + 1, **_saving_cost(value, in_memory(value) or value in written, checkpointed))
-        network.add_edge(source, n, **_recomputing_cost(value, value in read_from_memory))
+        network.add_edge(source, n, **_recomputing_cost(value, value in read_from_memory, value in second_copies))
         network.add_edges_from((number[arg] + 1, n) for arg in value.args)
         if value in gradients or any(user not in in_forward for user in users[value]):
             network.add_edge(n + 1, sink)
@@ -138,20 +139,26 @@ def _saving_cost(value: Value, written: bool, checkpointed: bool) -> dict[str, i
     return {"capacity": 64 * (value.nbytes + 64) * (1 if written else 2) * (CHECKPOINTED if checkpointed else 1)}
 
 
-def _recomputing_cost(value: Value, read_from_memory: bool) -> dict[str, int]:
-    if kind_of(value) is Kind.VIEW or value.op in ("pack", "constant", "iota", "item"):
+def _second_copies(joint: Graph) -> set[Value]:
+    """Casting or dequantizing a weight again costs less than holding it in two forms. An adapter's is too small."""
+    weights, found = from_weights(joint), set[Value]()
+    for value in joint.values:
+        if value in weights and kind_of(value) in (Kind.INLINE, Kind.VIEW):
+            converted = value.op == "dequantize" or value.dtype == FP8 or not found.isdisjoint(value.args)
+            found.update([value] * (converted or value.nbytes > 2**20))
+        elif value in weights and value.attrs.get("aliases"):
+            found.add(value)
+    return found
+
+
+def _recomputing_cost(value: Value, read_from_memory: bool, is_second_copy: bool) -> dict[str, int]:
+    if is_second_copy or kind_of(value) is Kind.VIEW or value.op in ("pack", "constant", "iota", "item"):
         return {"capacity": 0}
     if kind_of(value) is Kind.INLINE:
-        # Casting a weight again costs less than holding a second copy of it.
-        of_weight = value.op == "cast" and value.nbytes > 2**20 and not _depends_on_data(value.args[0])
-        return {"capacity": value.nbytes * (80 if read_from_memory and not of_weight else 1)}
-    once = value.attrs.get("ordered") and not is_quantized(str(value.attrs["target"]))
+        return {"capacity": value.nbytes * (80 if read_from_memory else 1)}
+    once = value.attrs.get("ordered")
     asked = value.origin is not None and value.origin.checkpoint and not (value.origin.kept or once)
     return {"capacity": 64 * value.nbytes} if asked and value.op != "input" else {}
-
-
-def _depends_on_data(value: Value) -> bool:
-    return value.op != "pack" and value.attrs.get("role") not in ("weight", "parameter")
 
 
 def without_tangents(backward: Graph, absent: Sequence[int]) -> tuple[Graph, list[bool]]:

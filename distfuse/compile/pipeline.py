@@ -16,6 +16,7 @@ from distfuse.compile.extents import atoms_of
 from distfuse.compile.ir import Graph, with_args
 from distfuse.compile.partition import Split, partition
 from distfuse.compile.passes.contractions import merge_contractions
+from distfuse.compile.passes.fp8 import multiply_in_fp8
 from distfuse.compile.passes.linears import merge_linears
 from distfuse.compile.passes.rounding import pin_rounding
 from distfuse.compile.passes.seeds import share_seeds
@@ -84,6 +85,11 @@ def _compile(graph: Graph, text: str, target: Target, results: int | None, mutat
         "simplified": [partial(merge_contractions, notes=notes), simplify],
         "linears merged": [partial(merge_linears, notes=notes), simplify],
         "thin products fused": [partial(fuse_thin_products, target=target, notes=notes), simplify],
+        **(
+            {"products in FP8": [partial(multiply_in_fp8, verifies=target.verifies, notes=notes), simplify]}
+            if target.fp8
+            else {}
+        ),
         "seeds shared": [share_seeds],
         "rounding pinned": [pin_rounding],
     }

@@ -20,9 +20,10 @@ class Target:
     shared_memory: int = 227 * 1024
     deterministic: bool = False
     verifies: bool = False
+    fp8: bool = False  # Whether large products may be rounded to it.
 
 
-def target_for(device: torch.device) -> Target:
+def target_for(device: torch.device, fp8: bool = False) -> Target:
     on_gpu = device.type == "cuda"
     executor = os.environ.get("DISTFUSE_EXECUTOR") or ("triton" if on_gpu else "reference")
     if executor not in EXECUTORS:
@@ -35,7 +36,12 @@ def target_for(device: torch.device) -> Target:
     if (verify := os.environ.get("DISTFUSE_VERIFY") or "0") not in ("0", "1"):
         raise ValueError(f"DISTFUSE_VERIFY is {verify!r}: set it to 0 or 1, or unset it")
     target = Target(executor, *_gpu(device)) if on_gpu else Target(executor)
-    return replace(target, deterministic=torch.are_deterministic_algorithms_enabled(), verifies=verify == "1")
+    if fp8 and target.arch < 89:
+        raise ValueError(
+            f"precision='fp8' needs a GPU with FP8 (sm_89 or later: RTX 40, L4, H100), and {device} is "
+            f"sm_{target.arch}: leave that option out"
+        )
+    return replace(target, deterministic=torch.are_deterministic_algorithms_enabled(), verifies=verify == "1", fp8=fp8)
 
 
 @functools.cache

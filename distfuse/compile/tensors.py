@@ -169,6 +169,7 @@ def call(
     keywords: Sequence[tuple[str, Any]] = (),
     ordered: bool = False,
     label: str = "",
+    aliases: bool = False,
 ) -> list[Value]:
     """Call a torch op on contiguous operands. Values may stand among `arguments`, also in lists."""
     operands: list[Value] = []
@@ -190,5 +191,6 @@ def call(
         operand_strides=tuple(dense_strides(operand.shape) for operand in operands),
         ordered=ordered,
         label=label,
+        aliases=aliases,
     )
     return [ops.item(made, index=index) for index in range(len(results))]

@@ -1,4 +1,4 @@
-"""The torch ops of transformers and bitsandbytes, entered by name into the compiler's tables."""
+"""The torch ops of transformers, entered by name into the compiler's tables."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from distfuse.capture.patterns.experts import GROUPED_PRODUCTS, through_experts
-from distfuse.compile.lowering.table import LINEAR_CALLS, QUANTIZED_NAMESPACES
 from distfuse.compile.verifying.evaluating import CALL_REFERENCES, grouped_mm
+from distfuse.hf.four_bits import lower_bitsandbytes
 
 
 class _GradientOfRows(torch.autograd.Function):
@@ -28,8 +28,7 @@ def zeros_after_experts(x: Tensor, weights: Tensor, ends: Tensor, *adapting: Any
 
 
 def register_ops() -> None:
-    QUANTIZED_NAMESPACES.add("bitsandbytes")
-    LINEAR_CALLS.add("bitsandbytes.gemm_4bit.default")
+    lower_bitsandbytes()
     # transformers calls this for the dtypes in which torch cannot trace its own grouped product.
     GROUPED_PRODUCTS["transformers.grouped_mm_fallback"] = zeros_after_experts
     CALL_REFERENCES["transformers.grouped_mm_fallback.default"] = grouped_mm

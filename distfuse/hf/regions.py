@@ -15,6 +15,7 @@ from distfuse.capture.backend import Backend
 from distfuse.capture.heads import HeadCompiler, LazyHead, OpaqueHead
 from distfuse.capture.log import LOG, CompileLog
 from distfuse.capture.region import Region
+from distfuse.compile.target import target_for
 from distfuse.hf.blocks import Collecting, InsideCheckpoint, checkpoints_itself
 from distfuse.hf.budget import call_within_budget
 from distfuse.hf.device_map import drop_hooks, is_lifted, lift_hook, move_arguments_at, spans_devices
@@ -39,6 +40,9 @@ def compile_module(model: nn.Module, log: CompileLog) -> None:
         raise ValueError(
             f"memory= needs a model with repeated blocks on one device: omit it for {type(model).__name__}"
         )
+    if log.precision == "fp8":
+        for device in {weight.device for weight in model.parameters() if weight.is_cuda}:
+            target_for(device, fp8=True)  # Refuses an older GPU now, and not in the first step.
     _uncompile(model)
     regions = _Regions(log, not any(map(_is_sharded, model.modules())), FlashAsSdpa(log))
     if reason := ZERO_3 if is_partitioned(model) else DATA_PARALLEL if is_replicated(model) else None:
@@ -67,6 +71,8 @@ def _install_regions(model: nn.Module, regions: _Regions) -> None:
     in_steps = regions.owns_weights and not obstacle_in(model) and not sdpa_would_differ(model)
     heads = {layer for head in heads_of(model) for layer in linears_of(head)}
     parts = [*_parts(model, "", heads, roots * in_steps, log)] if has_blocks else [("", model, "model")]
+    if has_blocks and log.precision == "fp8":
+        log.declined["FP8 is for the blocks' linears: attention, the head and other layers keep their precision"] = None
     if has_blocks and spans_devices(model):
         log.outside[f"the code around the parts of {type(model).__name__}, as device_map spreads them"] = None
     obstacles = {module: reason for _, module, _ in parts if (reason := obstacle_in(module))}
@@ -159,7 +165,8 @@ class _Regions:
             return HeadForward(module, eager, LazyHead(log))
         if (key := (eager, type(module))) not in self.known:
             replays = self.owns_weights and not stacked  # Blocks replay together, in their step.
-            backend = Backend(log, name, self.owns_weights, replays, excused=only_fills)
+            fp8 = log.precision == "fp8" and (stacked or role == "model")
+            backend = Backend(log, name, self.owns_weights, replays, excused=only_fills, fp8=fp8)
             self.known[key] = Region(eager, name, log, backend, evaluates=role != "model")
         compiled: Callable[..., Any] = self.known[key]
         if role == "head":

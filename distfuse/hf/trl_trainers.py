@@ -57,7 +57,7 @@ def _adopt(trainer: Any, compile_module: Compile) -> Iterator[contextlib.Abstrac
     others = [x for x in (*others, *getattr(trainer, "teacher_models", {}).values()) if isinstance(x, nn.Module)]
     for other in others:
         if LOG not in vars(other):
-            compile_module(other, CompileLog(log.strict, log.padding))
+            compile_module(other, CompileLog(log.strict, log.padding, precision=log.precision))
     models = [_without_adapters(x) for x in (trainer.model, *others) if _is_compiled(x)]
     for model in models:
         if vars(model).get(COMPILER) is None or vars(model)[COMPILER].log is not vars(model)[LOG]:

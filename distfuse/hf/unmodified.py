@@ -77,9 +77,9 @@ def _is_compiled(model: nn.Module) -> bool:
 
 
 def adopt_models(
-    settings: Settings, strict: bool, speaks: bool, padding: str = "auto", memory: int | str | None = None
+    settings: Settings, strict: bool, speaks: bool, memory: int | str | None = None, **options: Any
 ) -> Adopted:
-    """Call before the script starts, and after `init` if there are several ranks."""
+    """Call before the script starts, and after `init` if there are several ranks. The options are `jit`'s."""
     adopted = Adopted(speaks)
     mesh = device_mesh(**settings.mesh) if settings.mesh else None
 
@@ -92,7 +92,7 @@ def adopt_models(
             from distfuse.hf.regions import compile_module  # It imports Dynamo.
 
             if not _is_compiled(model):
-                compile_module(model, CompileLog(strict, padding, memory if _has_blocks(model) else None))
+                compile_module(model, CompileLog(strict, memory=memory if _has_blocks(model) else None, **options))
             adopted.add(model)
 
     def accelerator_init(original: Method, accelerator: Any, *args: Any, **kwargs: Any) -> None:

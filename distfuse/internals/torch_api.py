@@ -141,6 +141,12 @@ def outside_inference_mode() -> Iterator[None]:
         yield
 
 
+def scaled_mm(
+    a: torch.Tensor, b: torch.Tensor, a_scales: torch.Tensor, b_scales: torch.Tensor, fast: bool
+) -> torch.Tensor:
+    return torch._scaled_mm(a, b, a_scales, b_scales, out_dtype=torch.bfloat16, use_fast_accum=fast)
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -1,4 +1,4 @@
-"""What Triton's interpreter lacks or gets wrong: bf16, libdevice, fast custom reductions and bounds checks."""
+"""What Triton's interpreter lacks or gets wrong: bf16, FP8, libdevice, fast custom reductions and bounds checks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,9 @@ _Stock = type(BUILDER)
 
 
 def _numbers(handle: Handle) -> np.ndarray:
-    """The handle's values. bf16 is held as its bits."""
+    """The handle's values. bf16 and FP8 are held as their bits."""
+    if handle.dtype.scalar.is_fp8():
+        return torch.from_numpy(handle.data.copy()).view(torch.float8_e4m3fn).float().numpy()
     if handle.dtype.scalar.name == "bf16":
         return (handle.data.astype(np.uint32) << 16).view(np.float32)
     return handle.data
@@ -29,6 +31,9 @@ def _numbers(handle: Handle) -> np.ndarray:
 
 def _handle(numbers: np.ndarray, dtype: tl.dtype) -> Handle:
     """`numbers` as `dtype`, rounded to nearest even."""
+    if dtype.is_fp8():  # A GPU saturates, where torch would give NaN.
+        saturated = torch.from_numpy(np.clip(numbers, -448, 448))
+        return Handle(saturated.to(torch.float8_e4m3fn).view(torch.uint8).numpy(), dtype)
     if dtype.name != "bf16":
         return Handle(numbers.astype(numpy_dtype(dtype), copy=False), dtype)
     bits = numbers.astype(np.float32).view(np.uint32)
@@ -117,6 +122,7 @@ def corrections() -> list[Patch]:
     """Patches to apply over the stock interpreter's."""
     return [
         (BUILDER, "cast_impl", lambda source, dtype: _handle(_numbers(source), dtype.scalar)),
+        (BUILDER, "create_fp_to_fp", lambda source, dtype, _rounding: _handle(_numbers(source), dtype.scalar)),
         (BUILDER, "get_bf16", lambda value: _handle(np.array([value], np.float32), tl.bfloat16)),
         (BUILDER, "binary_op", _binary),
         (BUILDER, "unary_op", lambda x, op: _handle(op(_numbers(x)), x.dtype.scalar)),

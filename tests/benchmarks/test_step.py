@@ -39,12 +39,20 @@ def test_rows_are_checked_and_timed_bare_and_under_a_stock_trainer(run_script):
     assert f"| `tiny` | {eager['step_ms']:.1f} | {ours['step_ms']:.1f} |" in make_table([report])
 
 
+@pytest.mark.long
+def test_an_untimed_eager_row_still_checks_a_four_bit_one_under_a_budget(run_script):
+    report, _ = run_script("benchmark_step.py", "time", "tiny+nf4+4GiB:distfuse", "--untimed-eager", "--steps", 1)
+    eager, ours = report["rows"]
+    assert "step_ms" not in eager and "error" not in eager
+    assert ours["step_ms"] > 0 and ours["from_eager"]["overall"] < 0.03 and not ours["fallbacks"]
+
+
 def test_the_floor_is_the_gemms_and_the_fastest_attention():
     found = floor.measure_floor(models.known_config("tiny"), find_workload("tiny"), harness.default_device())
     assert found["step_ms"] == found["gemm_ms"] + min(found["attention_ms"].values()) > found["gemm_ms"] > 0
 
 
-@pytest.mark.parametrize("name", ["tiny", "tiny-ragged", "tiny+r64", "tiny+qv", "tiny+checkpoint", "tiny+full"])
+@pytest.mark.parametrize("name", ["tiny", "tiny-ragged", "tiny+r64", "tiny+qv", "tiny+checkpoint", "tiny+full+48"])
 def test_bf16_rounding_passes_the_check_and_no_gradient_is_zero(name):
     reference = probe(name, "fp32")
     found = distance(probe(name), reference)

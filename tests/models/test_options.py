@@ -5,10 +5,9 @@ import copy
 import peft
 import pytest
 import torch
-import transformers
 
 import distfuse
-from tests.support import FEW_ADAPTERS, distance, tokens, train_step
+from tests.support import FEW_ADAPTERS
 
 TWO_LAYERS = {"num_hidden_layers": 2}
 OPTIONS = {
@@ -145,29 +144,3 @@ def test_gradient_checkpointing_keeps_the_blocks_compiled(zoo, reentrant):
     zoo.agree(compiled, eager, zoo.batch())
     assert 1 <= len(zoo.graphs(compiled, "Layer")) <= 2
     zoo.assert_whole(compiled)
-
-
-def test_a_four_bit_base_trains_through_its_own_kernels(zoo, tmp_path, bitsandbytes):
-    zoo.build("llama", settings={"hidden_size": 64, "intermediate_size": 128}).unload().save_pretrained(tmp_path)
-
-    def quantized():
-        how = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
-        base = transformers.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=how, device_map=zoo.device)
-        torch.manual_seed(0)
-        return zoo.randomise_adapters(peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))).train()
-
-    compiled = distfuse.jit(quantized(), strict=True)
-    zoo.agree(compiled, quantized(), zoo.batch())
-    (block,) = zoo.graphs(compiled, "Layer")
-    assert "bitsandbytes.dequantize_4bit" in block.stages["backward"]
-    assert "gemm_4bit" not in block.stages["backward"]
-    zoo.assert_whole(compiled)
-
-    compiled.gradient_checkpointing_enable()
-    batch = tokens(3, 90, padded=True)
-    batch["attention_mask"][1:, 30:], batch["labels"][1:, 30:] = 0, -100
-    batch["input_ids"], batch["labels"] = batch["input_ids"].clamp(max=50), batch["labels"].clamp(max=50)
-    assert distance(train_step(compiled, batch)[1], train_step(quantized(), batch)[1]) < 1e-3
-    explained = distfuse.explain(compiled)
-    assert explained.tokens_given - explained.tokens_computed == 3 * 90 - 160
-    assert "gemm_4bit" in zoo.graphs(compiled, "Layer")[-1].stages["backward"]

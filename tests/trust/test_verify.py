@@ -99,11 +99,11 @@ def test_a_wrong_setting_is_named(monkeypatch):
         distfuse.jit(lambda x: x + 1)(data(3))
 
 
-def first_line(function, arguments, culprit):
+def first_line(function, arguments, culprit, **options):
     """The line that is blamed in a training step."""
     torch.manual_seed(0)
     with pytest.raises(ArithmeticError, match=culprit) as caught:
-        distfuse.jit(function, strict=True)(*arguments()).float().square().sum().backward()
+        distfuse.jit(function, strict=True, **options)(*arguments()).float().square().sum().backward()
     line = str(caught.value).splitlines()[1]
     assert Path(__file__).name in line
     return line
@@ -257,6 +257,10 @@ def test_verify_names_a_wrong_pass(name, uncached, monkeypatch):
     assert line in first_line(Layer(), lambda: [leaf(6, 16, dtype=BF16)], f"rewrite {name} ")
 
 
+def projects(x, weight):
+    return F.linear(x, weight)
+
+
 wide_heads, wide_head = functools.partial(heads, torch.float32), functools.partial(head, dtype=torch.float32)
 # Which result to break, and a program that makes the call.
 CALLS = {
@@ -267,6 +271,7 @@ CALLS = {
     "softmax_statistics": (1, scores_logits, lambda: wide_head(9000)),
     "grouped_matmul": (0, routes, routing),
     "grouped_outer": (0, routes, routing),
+    "fp8_matmul": (0, projects, lambda: (leaf(8, 256, dtype=BF16), torch.nn.Parameter(leaf(256, 256, dtype=BF16)))),
 }
 
 
@@ -282,8 +287,8 @@ def test_verify_names_a_wrong_library_call(name, monkeypatch):
         return results
 
     monkeypatch.setitem(LIBRARY, name, dataclasses.replace(LIBRARY[name], run=wrong))
-    line = first_line(program, arguments, f"library call {name} ")
-    assert re.search("dot_product_attention|cross_entropy|grouped_mm", line)
+    line = first_line(program, arguments, f"library call {name} ", precision="fp8" if name == "fp8_matmul" else None)
+    assert re.search("linear|dot_product_attention|cross_entropy|grouped_mm", line)
 
 
 def test_verify_accepts_ties_cancellation_and_hidden_rows_and_leaves_no_trace(monkeypatch):

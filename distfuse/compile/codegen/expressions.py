@@ -20,15 +20,16 @@ from distfuse.compile.extents import (
     with_remainders,
 )
 from distfuse.compile.indexing import Index, pieces_of, without_views
-from distfuse.compile.ir import HALVES, Value
+from distfuse.compile.ir import FP8, NARROW_FLOATS, Value
 from distfuse.compile.layout import in_memory, views_of
 from distfuse.compile.ops import KERNEL_DTYPES
 from distfuse.compile.pointwise import POINTWISE
 from distfuse.compile.schedule.spaces import AXES, product_axes
 from distfuse.compile.schedule.steps import Fusion, Schedule
 from distfuse.compile.schedule.tiling import power_of_two
+from distfuse.kernels.signature import pointer_type
 
-SHORT_NAMES = {"int": "i", "uint": "u", "float": "fp", "bfloat": "bf"}
+TRITON_DTYPES = KERNEL_DTYPES | {FP8: "float8e4nv"}
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,11 @@ class Signature:
         return self.parameters.setdefault((type, source), made).name
 
     def pointer(self, buffer: Value) -> str:
-        name = KERNEL_DTYPES[buffer.dtype]
-        kind = name.rstrip("0123456789")
-        return self.name("p", f"*{SHORT_NAMES[kind]}{name.removeprefix(kind)}", buffer)
+        return self.name("p", pointer_type(buffer.dtype), buffer)
 
 
 def held_as(dtype: torch.dtype) -> str:
-    return "tl.float32" if dtype in HALVES else f"tl.{KERNEL_DTYPES[dtype]}"
+    return "tl.float32" if dtype in NARROW_FLOATS else f"tl.{TRITON_DTYPES[dtype]}"
 
 
 def literal(number: float, dtype: torch.dtype, shape: Iterable[int] = ()) -> str:
@@ -156,9 +155,9 @@ class Emitter:
         return Term(f"{self.signature.pointer(buffer)} + ({offset.code})", offset.axes)
 
     def rounded(self, term: Term, dtype: torch.dtype) -> Term:
-        if dtype not in HALVES or term.raw:
+        if dtype not in NARROW_FLOATS or term.raw:
             return term
-        raw = self.let(f"P.narrow({term.code}, tl.{KERNEL_DTYPES[dtype]})", term)
+        raw = self.let(f"P.narrow({term.code}, tl.{TRITON_DTYPES[dtype]})", term)
         return Term(f"P.widen({raw.code})", term.axes, raw.code)
 
     def padded(self, term: Term, dtype: torch.dtype) -> Term:
@@ -213,7 +212,7 @@ class Emitter:
         pointer = address.code if address.axes or not mask else f"{address.code} + tl.zeros([1, 1], tl.int32)"
         code = f"tl.load({pointer}, mask={mask}, other=0)" if mask else f"tl.load({pointer})"
         loaded = self.let(code, address, *([guard] if guard else []))
-        if value.dtype in HALVES:
+        if value.dtype in NARROW_FLOATS:
             return Term(f"P.widen({loaded.code})", loaded.axes, loaded.code, padded=True)
         return Term(loaded.code, loaded.axes, padded=True)
 
@@ -249,8 +248,8 @@ class Emitter:
     def _bitcast(self, value: Value, index: Index, guard: Term | None) -> Term:
         term = self.element(value.args[0], index, guard)
         bits = self.in_own_dtype(term, value.args[0].dtype)
-        cast = self.let(f"{bits}.to(tl.{KERNEL_DTYPES[value.dtype]}, bitcast=True)", term)
-        return Term(f"P.widen({cast.code})", cast.axes, cast.code) if value.dtype in HALVES else cast
+        cast = self.let(f"{bits}.to(tl.{TRITON_DTYPES[value.dtype]}, bitcast=True)", term)
+        return Term(f"P.widen({cast.code})", cast.axes, cast.code) if value.dtype in NARROW_FLOATS else cast
 
     def _within(self, position: Extent, size: Extent, low: bool = True, high: bool = True) -> list[Term]:
         """The conditions that keep a position in range, less those that always hold."""

@@ -44,6 +44,7 @@ class LibraryOp:
     # On tensors, for `DISTFUSE_VERIFY`, by the result's number.
     doubt: Callable[..., Sequence[Tensor]] | None = None  # Errors that rounding may cause beyond the reference's own.
     undefined: Callable[..., Mapping[int, slice]] | None = None  # Rows that may hold anything.
+    intended_error: Callable[..., float] | None = None  # From its results and operands, if it approximates on request.
 
     remembers_operands: bool = False  # It keeps what it derives from a tensor, so must know a view of one as such.
 

@@ -19,7 +19,7 @@ from distfuse.compile.ir import Origin, TensorType, Value, located
 from distfuse.compile.layout import densely, order_of, own_strides, same_layout
 from distfuse.compile.lowering.indexing import scattered
 from distfuse.compile.lowering.movement import strided, strided_positions
-from distfuse.compile.lowering.table import is_collective, is_library_call, is_quantized, lowering_for
+from distfuse.compile.lowering.table import is_collective, is_library_call, lowering_for
 from distfuse.internals.torch_api import OpOverload, schema_of, storage_identity, tree_leaves, tree_map
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n\s*(.*)')
@@ -267,11 +267,7 @@ class Lowerer:
             else (),
             strides=tuple(() if leaf is None else self.dense_strides(leaf) for leaf in leaves),
             operand_strides=tuple(map(self._strides_for_torch, operands)),
-            ordered=seeded
-            or has_effect
-            or not name
-            or is_quantized(name)
-            or (is_collective(name) and "wait_tensor" not in name),
+            ordered=seeded or has_effect or not name or (is_collective(name) and "wait_tensor" not in name),
             label=self._label(node) if is_collective(name) and "wait_tensor" not in name else "",
             aliases=any(leaf is not None and storage_identity(leaf) in shared for leaf in leaves),
         )

@@ -10,9 +10,6 @@ F = TypeVar("F", bound=Lowering)
 # extents for sizes. It may return a wider dtype or another shape of the same elements, or NotImplemented.
 LOWERINGS: dict[str, Lowering] = {}
 
-QUANTIZED_NAMESPACES: set[str] = set()  # Those of the libraries whose ops work on quantized weights.
-LINEAR_CALLS: set[str] = set()  # The targets that multiply each row of their first operand by a weight.
-
 LIBRARY_CALLS = frozenset(
     [
         *("sort", "topk", "kthvalue", "cumsum", "cumprod", "logcumsumexp", "searchsorted", "histc", "bincount"),
@@ -43,15 +40,8 @@ def is_collective(name: str) -> bool:
     return name.startswith(("_c10d_functional::", "_c10d_functional_autograd::", "_dtensor::"))
 
 
-def is_quantized(name: str) -> bool:
-    """Such calls are never merged: a weight that is unpacked once for both directions would be held in between."""
-    return name.replace("::", ".").partition(".")[0] in QUANTIZED_NAMESPACES
-
-
 def is_library_call(name: str) -> bool:
     namespace, _, op = name.partition(".")[0].partition("::")
-    return (
-        is_collective(name)
-        or is_quantized(name)
-        or (namespace == "aten" and (op in LIBRARY_CALLS or op.startswith("_scaled_dot_product")))
+    return is_collective(name) or (
+        namespace == "aten" and (op in LIBRARY_CALLS or op.startswith("_scaled_dot_product"))
     )

@@ -7,6 +7,7 @@ from distfuse.compile.extents import Extent
 from distfuse.compile.ir import Graph, Value, rebuild
 from distfuse.compile.passes.thin import is_thin
 from distfuse.compile.tensors import dense_strides
+from distfuse.compile.weights import is_weight
 
 Group = tuple[Value, ...]
 
@@ -69,12 +70,14 @@ def _transposed(value: Value) -> Value | None:
 
 
 def _weight(matrix: Value | None) -> Value | None:
-    """The parameter that a matrix is, or is a cast of."""
+    """The parameter, or the dequantized one, that a matrix is or is a cast of."""
     weight = matrix.args[0] if matrix and matrix.op == "cast" else matrix
-    return weight if weight and weight.op == "input" and weight.attrs["role"] in ("weight", "parameter") else None
+    return weight if weight and is_weight(weight) else None
 
 
 def _obstacle(weights: list[Value], taken: set[Value | None]) -> str | None:
+    if any(dequantized := [weight.op == "dequantize" for weight in weights]):
+        return None if all(dequantized) else "only some of their weights are quantized"
     if any(weight.attrs["role"] != "weight" for weight in weights):
         return "their weights cannot be moved side by side: only those of an unsharded module under distfuse.jit can"
     if any(weight.attrs["strides"] != dense_strides(weight.shape) for weight in weights):
@@ -87,6 +90,8 @@ def _obstacle(weights: list[Value], taken: set[Value | None]) -> str | None:
 
 
 def _stacked(matrices: list[Value]) -> Value:
+    if _weight(matrices[0]).op == "dequantize":  # type: ignore[union-attr]
+        return ops.cat(*matrices, dim=0)
     return tensors.to(ops.pack(*map(_weight, matrices)), matrices[0].dtype)  # type: ignore[arg-type]
 
 

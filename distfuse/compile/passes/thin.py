@@ -16,6 +16,7 @@ from distfuse.compile.layout import views_of
 from distfuse.compile.ops import Kind, kind_of
 from distfuse.compile.passes.simplify import constant_of
 from distfuse.compile.target import Target
+from distfuse.compile.weights import is_weight
 
 LONGEST_INNER = 64
 # A wider result needs more accumulators than a tile leaves registers for, and partial sums as large as the tile.
@@ -53,7 +54,7 @@ def fuse_thin_products(graph: Graph, target: Target, notes: list[str]) -> Graph:
             return ops.thin_matmul(*operands) if fusable and _feeds_arithmetic(value, users) else None
         tiled = int(dim == ROWS)
         large = views_of(value.args[tiled])[0]
-        if large.op == "pack" or large.attrs.get("role") in ("weight", "parameter"):
+        if is_weight(large):
             return None  # A few tokens times a large weight: the library's own business.
         operands[tiled], factor = _unscaled(operands[tiled])
         if fusable and hint(value.shape[1 - tiled]) <= WIDEST_RESULT:

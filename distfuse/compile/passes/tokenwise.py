@@ -16,7 +16,6 @@ import torch
 
 from distfuse.compile.extents import Extent, Polynomial, Shape, atoms_of, divide_exactly
 from distfuse.compile.ir import Graph, Value, ancestors
-from distfuse.compile.lowering.table import LINEAR_CALLS
 from distfuse.compile.pointwise import POINTWISE
 
 
@@ -237,9 +236,6 @@ _ELEMENTWISE = ("view_as_real.default", "view_as_complex.default", "_to_copy.def
 @rule("call")
 def _call(value: Value, forms: Forms, batch: Batch) -> Form | None:
     (library, _, name), form = str(value.attrs["target"]).partition("."), _joined(value.args, forms)
-    if value.attrs["target"] in LINEAR_CALLS:
-        by_rows = all(forms[x] == FIXED for x in value.args[1:]) and not batch.varies(value.args[0].shape[-1])
-        return form if by_rows else None
     if form is None or value.attrs["ordered"] or library != "aten":
         return None
     if name not in _ALONG:

@@ -46,6 +46,7 @@ class Executable:
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan, self.device = plan, device
+        self.errors: dict[str, float] = {}  # Of approximate calls, if it verifies.
         compiles = plan.target.executor == "triton"
         self._building = start_building(list(plan.kernels.values()), plan.target) if compiles else []
         self.run: Run = self._first_run
@@ -99,7 +100,7 @@ class Executable:
         if plan.target.verifies:
             symbols = plan.schedule.graph.symbols
             names["verifiers"] = [verifier(x, kernel.name, symbols, device) for x, kernel in plan.kernels.items()]
-            names["verified"] = verified
+            names["verified"] = functools.partial(verified, self.errors)
         path = f"<distfuse launcher {hashlib.sha256(plan.launcher.encode()).hexdigest()[:16]}>"
         linecache.cache[path] = (len(plan.launcher), None, plan.launcher.splitlines(keepends=True), path)
         source = re.sub(r"(?m)^    # step (\d+)$", r"    mark(\1)", plan.launcher) if mark else plan.launcher

@@ -12,6 +12,7 @@ from distfuse.compile.extents import Extent, substitute
 from distfuse.compile.ir import Graph, Value, rebuild
 from distfuse.compile.layout import Layout, in_memory, own_strides
 from distfuse.compile.ops import Kind, kind_of
+from distfuse.compile.passes.dequantizing import expand_dequantization
 from distfuse.compile.schedule.grouping import Group, group, sources_of, unplaceable_products
 from distfuse.compile.schedule.spaces import Mapped, Space
 from distfuse.compile.schedule.stores import assemble_operands, place_stores, split_reductions
@@ -65,7 +66,7 @@ class Schedule:
 
 
 def schedule(graph: Graph, target: Target, notes: list[str]) -> Schedule:
-    graph = split_reductions(assemble_operands(graph), target)
+    graph = split_reductions(assemble_operands(expand_dequantization(graph)), target)
     placed = place_stores(graph)
     while stuck := unplaceable_products(placed):
         notes.append("a thin product stays a library call, as its users do not read it tile by tile")

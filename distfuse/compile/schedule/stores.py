@@ -65,12 +65,17 @@ def assemble_operands(graph: Graph) -> Graph:
     """The pieces of a concatenated matrix are written straight into it, and their other users read them there."""
     strides: dict[Value, Shape] = {}
     assembled: set[Value] = set()
-    for cat in (x for value in graph.values if value.op == "matmul" for x in value.args if x.op == "cat"):
+    dense = {x for x in graph.values if x.op == "store" and own_strides(x) == dense_strides(x.shape)} - {*graph.outputs}
+    for cat in (
+        x for value in graph.values if value.op == "matmul" or value in dense for x in value.args if x.op == "cat"
+    ):
         if len({piece for piece in cat.args if piece not in strides and not in_memory(piece)}) == len(cat.args):
             strides |= dict.fromkeys(cat.args, dense_strides(cat.shape))
             assembled.add(cat)
 
     def replace(value: Value, new: Mapping[Value, Value]) -> Value:
+        if value in dense and value.args[0] in assembled:
+            return new[value.args[0]]
         result = with_args(value, [new[arg] for arg in value.args])
         if value in assembled:
             result = ops.assemble(*result.args, dim=value.attrs["dim"], strides=dense_strides(value.shape))

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from distfuse.compile.ir import Origin
+from distfuse.compile.ir import FP8, Origin
 
 # Of an element's size plus the tensor's typical one: a few roundings, or for float32 a long sum in another order.
-TOLERANCE = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2**-15, torch.float64: 2**-36}
+TOLERANCE = {FP8: 2**-3, torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2**-15, torch.float64: 2**-36}
 SLACK = 8  # How many times torch's own error a result may have on top, which is what counts where terms cancel.
 
 
@@ -22,6 +22,8 @@ def off(
     With `by_rows`, what is typical of an element's row counts too: a row of a product is as exact as its terms.
     `doubt` is an error that torch's own need not show.
     """
+    if got.dtype == FP8:  # torch has no arithmetic on it.
+        got, usual = got.bfloat16(), usual.to(FP8)
     usual = usual.to(got.dtype)
     agrees = (got == usual) | (got == exact.to(got.dtype))
     if not got.is_floating_point():

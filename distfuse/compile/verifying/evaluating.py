@@ -27,7 +27,6 @@ from distfuse.compile.ir import Graph, Value
 from distfuse.compile.library import LIBRARY
 from distfuse.compile.library.grouped import GROUPED_MATMUL, GROUPED_OUTER
 from distfuse.compile.library.table import apply_rule
-from distfuse.compile.lowering.table import is_quantized
 from distfuse.compile.runtime.memory import conform
 from distfuse.internals.torch_api import tree_leaves
 
@@ -110,7 +109,7 @@ class Evaluation(Evaluator):
     def _call(self, value: Value, operands: list[Tensor]) -> list[Any]:
         target = str(value.attrs["target"])
         torchs, pure = target.startswith("aten."), not value.attrs["ordered"] and "c10d" not in target
-        if not value.types or not (torchs or pure or is_quantized(target.replace(".", "::", 1))):
+        if not value.types or not (torchs or pure):
             return [kind and self._stand_in(kind.shape, kind.dtype, operands) for kind in value.types]
         function = CALL_REFERENCES.get(target) or operator.attrgetter(target)(torch.ops)
         with _seeded(self._next_seed(value), self.device):

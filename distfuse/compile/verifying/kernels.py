@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from distfuse.compile.evaluator import reduce
-from distfuse.compile.ir import Value
+from distfuse.compile.ir import FP8, Value
 from distfuse.compile.ops import Kind, kind_of
 from distfuse.compile.pointwise import POINTWISE
 from distfuse.compile.runtime.reference import reference_results
@@ -23,8 +23,12 @@ def verifier(launch: Launch, name: str, symbols: Sequence[str], device: torch.de
     """Takes the sizes and what the launch reads, before it runs. What that gives takes what it wrote."""
     values = [value for fusion in launch for value in fusion.values]
     written = [value for fusion in launch for value in fusion.written]
-    kept = {fusion: [TOLERANCE.get(value.dtype, 0) for value in fusion.values] for fusion in launch}
-    tolerance = {value: max(kept[fusion]) for fusion in launch for value in fusion.written}
+    kept = {
+        fusion: [TOLERANCE.get(value.dtype, 0) for value in fusion.values if value.dtype != FP8] for fusion in launch
+    }
+    tolerance = {
+        value: max(TOLERANCE.get(value.dtype, 0), *kept[fusion], 0) for fusion in launch for value in fusion.written
+    }
     unchecked = {value for fusion in launch if _finds_a_stored_float(fusion) for value in fusion.written}
     flips = MOST_FLIPPED * any(map(_can_flip, values))
     plain, precise = (reference_results(launch, symbols, device, floats) for floats in (None, torch.float64))

@@ -28,6 +28,7 @@ NEEDED = ("adapter_config.json", "adapter_model.safetensors", "optimizer.pt", "s
 # What decides the weights at the end, beside the data and the number of steps. The rest may change when a run resumes.
 DECISIVE: tuple[str, ...] = ("model", "batch_size", "length", "learning_rate", "rank", "dtype", "seed", "held_out")
 DECISIVE += ("warmup", "schedule", "lora_alpha", "lora_dropout", "lora_targets", "lora_routers", "load_in_4bit")
+DECISIVE += ("precision",)
 
 
 @dataclass(frozen=True)

@@ -154,7 +154,7 @@ def finetune(options: Options, jit: Callable[..., Any]) -> None:
         except ValueError as error:
             raise InputError(f"--mesh does not suit {options.model}. {error}") from None
         if options.compile == "distfuse":
-            model = jit(model, padding=options.padding, memory=options.memory)
+            model = jit(model, padding=options.padding, memory=options.memory, precision=options.precision)
         before = training.held_out_loss(model, held_out, options, world, tp)
         say(f"Held-out loss before: {before:.4f}")
         trainer = training.Trainer(model, kept, held_out, options, settings, world, tp)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from distfuse.capture.budget.sizes import read_budget
-from distfuse.capture.log import PADDINGS
+from distfuse.capture.log import PADDINGS, PRECISIONS
 from distfuse.hf.finetune.errors import InputError
 from distfuse.hf.finetune.records import FIELDS
 
@@ -133,6 +133,7 @@ class Options:
     gradient_checkpointing: bool = _switch("recompute activations, to save memory")
     padding: str = _option("auto", "as for distfuse.jit", choices=PADDINGS)
     memory: str | None = _option(None, "a budget for each GPU, such as 24GiB, or auto")
+    precision: str | None = _option(None, "fp8 runs the blocks' large linears in 8 bits", choices=PRECISIONS)
     compile: str = _option("distfuse", "eager is plain PyTorch", choices=["distfuse", "eager"])
 
 
@@ -164,6 +165,8 @@ def resolve(arguments: argparse.Namespace) -> Options:
         raise InputError("--steps and --epochs both say how long to train. Give one of them.")
     if read_budget(options.memory) and options.compile == "eager":
         raise InputError("--memory needs the compiler. With --compile eager, use --gradient-checkpointing.")
+    if options.precision and options.compile == "eager":
+        raise InputError("--precision needs the compiler. Leave out one of it and --compile eager.")
     if options.lora_targets == ["all-linear"]:
         options.lora_targets = None
     if options.lora_targets and options.lora_routers:

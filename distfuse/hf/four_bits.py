@@ -1,0 +1,71 @@
+"""bitsandbytes' ops on 4-bit weights, lowered to `dequantize` and a plain product, with the same roundings."""
+
+from collections.abc import Sequence
+
+import torch
+
+from distfuse.compile import ops, tensors
+from distfuse.compile.extents import Extent, product
+from distfuse.compile.ir import TensorType, Value
+from distfuse.compile.lowering.table import lowers
+
+_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+_FP4 = tuple(sign * level / 12 for sign in (1, -1) for level in (0.0, 0.0625, 8, 12, 4, 6, 2, 3))
+_LEVELS = {"nf4": _NF4, "fp4": _FP4}
+_SCALES_IN_A_BLOCK = 256  # Of double quantization.
+
+
+def _flat(x: Value) -> Value:
+    return tensors.view(x, [x.numel])
+
+
+def _table(levels: Sequence[float]) -> Value:
+    table, places = tensors.full([len(levels)], levels[0], torch.float32), ops.iota(size=len(levels))
+    for place, level in list(enumerate(levels))[1:]:
+        table = tensors.where(tensors.apply("eq", places, place), level, table)
+    return table
+
+
+def _dequantize_4bit(
+    _: object, codes: Value, scales: Value, block: int, kind: str, shape: Sequence[Extent], dtype: torch.dtype
+) -> Value:
+    if (codes := _flat(codes)).dtype != torch.uint8:  # FSDP wants them stored as floats.
+        as_bytes = TensorType((codes.numel * codes.dtype.itemsize,), torch.uint8)
+        (codes,) = tensors.call("aten.view.dtype", [codes, torch.uint8], [as_bytes], aliases=True)
+    return ops.dequantize(codes, _flat(scales), _table(_LEVELS[kind]), shape=shape, block=block, dtype=dtype)
+
+
+def _dequantize_8bit(_: object, codes: Value, scales: Value, table: Value, block: int, dtype: torch.dtype) -> Value:
+    return ops.dequantize(_flat(codes), _flat(scales), table, shape=codes.shape, block=block, dtype=dtype)
+
+
+def _linear_4bit(
+    _: object,
+    x: Value,
+    codes: Value,
+    shape: Sequence[Extent],
+    scales: Value,
+    block: int,
+    kind: str,
+    bias: Value | None = None,
+    absmax_8bit: Value | None = None,
+    absmax_code: Value | None = None,
+    absmax_offset: Value | None = None,
+) -> Value:
+    if absmax_8bit and absmax_code and absmax_offset:
+        centred = _dequantize_8bit(None, absmax_8bit, scales, absmax_code, _SCALES_IN_A_BLOCK, torch.float32)
+        scales = tensors.add(centred, absmax_offset)
+    weight = _dequantize_4bit(None, codes, scales, block, kind, shape, x.dtype)
+    result = ops.matmul(tensors.view(x, [product(x.shape[:-1]), shape[1]]), tensors.transpose(weight))
+    return tensors.add(result, bias) if bias else result
+
+
+def lower_bitsandbytes() -> None:
+    lowers("bitsandbytes::dequantize_4bit.default")(_dequantize_4bit)
+    lowers("bitsandbytes::dequantize_blockwise.default")(_dequantize_8bit)
+    lowers("bitsandbytes::gemm_4bit.default")(_linear_4bit)
