@@ -1,6 +1,7 @@
 """Fine-tune a causal language model with LoRA. Run the same command again to resume."""
 
 import argparse
+import io
 import sys
 
 from distfuse.capture.budget.sizes import BudgetError
@@ -12,6 +13,8 @@ declare = options.declare
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The job shows a row, which the locale's encoding may not hold.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
             chosen = options.resolve(arguments)

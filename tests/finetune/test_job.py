@@ -135,8 +135,9 @@ def test_a_run_shows_a_row_first_and_its_speed_and_memory_last(unbroken):
 def test_a_dry_run_loads_no_weights_and_writes_nothing(job, tmp_path):
     shutil.copytree(job[0], tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     (tmp_path / "job.yaml").write_text(f"data: {job[1]}\noutput: {tmp_path}/out\nepochs: 2\nbatch-size: 4")
-    said = finish(tmp_path / "model", "--config", tmp_path / "job.yaml", "--dry-run")
-    assert "Count to 1:⟦ one</s>⟧" in said and "27 rows, 3 more held out" in said and "14 steps of 4 rows" in said
+    said = finish(tmp_path / "model", "--config", tmp_path / "job.yaml", "--dry-run", PYTHONIOENCODING="ascii")
+    assert r"Count to 1:\u27e6 one</s>\u27e7" in said
+    assert "27 rows, 3 more held out" in said and "14 steps of 4 rows" in said
     assert not (tmp_path / "out").exists()
 
 

@@ -156,6 +156,12 @@ def test_a_chat_that_the_template_refuses_is_named_by_its_line(prepare, tokenize
         prepare("a.json", "\n".join(["", json.dumps({"messages": talk(12)}), calling({})]))
 
 
+def test_a_broken_template_is_not_blamed_on_the_records(prepare, tokenizer):
+    tokenizer.chat_template = "{% for m in messages %}"
+    with pytest.raises(InputError, match=r"^Mend line 1 of the chat template"):
+        prepare("a.json", json.dumps({"messages": talk(1)}), skip_bad_records=True)
+
+
 def test_a_template_writes_the_date_on_which_the_run_started(prepare, tokenizer):
     tokenizer.chat_template = "{{ strftime_now('%d %b %Y') if strftime_now is defined }}" + tokenizer.chat_template
     assert prepare("a.json", json.dumps({"messages": talk(1)}))[0].startswith("04 Mar 2026[user]")

@@ -10,7 +10,7 @@ from typing import Any
 
 import jinja2
 
-from distfuse.hf.finetune.errors import BadRecord
+from distfuse.hf.finetune.errors import BadRecord, InputError
 from distfuse.hf.finetune.records import Chat, Message
 
 Span = tuple[int, int]
@@ -36,6 +36,8 @@ class Template:
                 return self.tokenizer.apply_chat_template(
                     messages, tools=chat.tools, chat_template=source, tokenize=False, add_generation_prompt=asking
                 )
+            except jinja2.TemplateSyntaxError as error:
+                raise InputError(f"Mend line {error.lineno} of the chat template: {error.message}") from None
             except (jinja2.TemplateError, TypeError, ValueError) as error:
                 raise BadRecord(f"the chat template refuses it: {str(error).rstrip('.')}") from None
 
