@@ -59,6 +59,12 @@ prepare = preparing.prepare
 preparing.prepare = lambda *given: print("Tokenizing", flush=True) or time.sleep(7) or prepare(*given)
 runpy.run_path({str(SCRIPT)!r}, run_name="__main__")
 """
+# Runs the script as under a locale that has no ⟦.
+IN_ASCII = f"""
+import runpy, sys
+sys.stdout.reconfigure(encoding="ascii", errors="strict")
+runpy.run_path({str(SCRIPT)!r}, run_name="__main__")
+"""
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun", path=PATH), reason="needs mpirun")
 
 
@@ -135,7 +141,9 @@ def test_a_run_shows_a_row_first_and_its_speed_and_memory_last(unbroken):
 def test_a_dry_run_loads_no_weights_and_writes_nothing(job, tmp_path):
     shutil.copytree(job[0], tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     (tmp_path / "job.yaml").write_text(f"data: {job[1]}\noutput: {tmp_path}/out\nepochs: 2\nbatch-size: 4")
-    said = finish(tmp_path / "model", "--config", tmp_path / "job.yaml", "--dry-run", PYTHONIOENCODING="ascii")
+    said = run(
+        forking.PYTHON, "-c", IN_ASCII, tmp_path / "model", "--config", tmp_path / "job.yaml", "--dry-run"
+    ).stdout
     assert r"Count to 1:\u27e6 one</s>\u27e7" in said
     assert "27 rows, 3 more held out" in said and "14 steps of 4 rows" in said
     assert not (tmp_path / "out").exists()
