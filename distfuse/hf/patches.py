@@ -30,6 +30,9 @@ PATCHES = {
     "transformers.masking_utils:find_packed_sequence_indices": "While a step is traced, it would build a mask in vain.",
     "transformers.masking_utils:_ignore_causal_mask_sdpa": "So would this.",
     "transformers.masking_utils:_ignore_bidirectional_mask_sdpa": "And this.",
+    "transformers.models.qwen3_5.modeling_qwen3_5:causal_conv1d_fn": "In any model's file, while traced: a library op.",
+    "transformers.models.qwen3_5.modeling_qwen3_5:torch_chunk_gated_delta_rule": "So is this.",
+    "transformers.models.mamba.modeling_mamba:mamba_selective_scan": "Like any loop over a size, it stays one call.",
     f"{PRETRAINED}.enable_input_require_grads": "Dynamo cannot trace its hook, which a step does without.",
     "transformers.configuration_utils:PreTrainedConfig": "On the instance, during a call: sdpa stands in for flash.",
     "accelerate.hooks:AlignDevicesHook": "On the instance. It runs around a compiled forward, and not inside it.",
@@ -86,6 +89,19 @@ def trace_instead(target: str, wrapper: Callable[..., Any]) -> None:
             comptime_api.trace_instead(function, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
     when_imported(target.partition(":")[0], install)
+
+
+def while_traced(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """For a function in a model's own file. Only where distfuse traces a call of it, that is one of `replacement`."""
+    from distfuse.internals.comptime_api import is_traced_by_distfuse
+
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if is_traced_by_distfuse() else original)(*args, **kwargs)
+
+    setattr(owner, name, wrapped)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

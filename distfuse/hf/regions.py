@@ -25,6 +25,7 @@ from distfuse.hf.forwards import OWN_FORWARD, BlockForward, CompiledForward, Hea
 from distfuse.hf.kv_cache import WithoutCache, number_of, only_fills
 from distfuse.hf.obstacles import DATA_PARALLEL, FLASH, ZERO_3, is_partitioned, is_replicated, obstacle_in
 from distfuse.hf.padding import call_model
+from distfuse.hf.recurrent import make_loops_traceable
 from distfuse.hf.steps import StepForward, step_region
 from distfuse.hf.structure import blocks_of, heads_of, linears_of, step_roots
 from distfuse.hf.trl_trainers import patch_for_trl
@@ -60,6 +61,7 @@ def compile_module(model: nn.Module, log: CompileLog) -> None:
     for layer in (x for head in heads_of(model) for x in head.modules() if hasattr(x, "tp_share")):
         vars(layer)[COMPILER] = HeadCompiler(log)
     make_adapters_traceable(model)
+    make_loops_traceable(model)
     if "transformers" in sys.modules:
         patch_training_step()
         patch_for_trl(compile_module)

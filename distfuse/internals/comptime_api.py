@@ -22,6 +22,20 @@ def _answer(context: Any) -> None:
     variables["answer"] = ConstantVariable.create(source is not None and source.name.endswith(f".{name}"))
 
 
+def is_traced_by_distfuse() -> bool:
+    """Whether Dynamo is tracing for one of our regions, and not for torch.compile or torch.export."""
+    answer = False
+    comptime(_answer_for_backend)
+    return answer
+
+
+def _answer_for_backend(context: Any) -> None:
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    frame.symbolic_locals["answer"] = ConstantVariable.create(
+        type(frame.output.compiler_fn).__module__.startswith("distfuse.")
+    )
+
+
 def trace_instead(function: Any, replacement: Any) -> None:
     """Where Dynamo meets a call of `function`, it traces `replacement`."""
     function._torchdynamo_inline = replacement

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -19,6 +20,7 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from distfuse.internals.masks_api import MaskedWrites
 from distfuse.internals.torch_api import is_in_backward
@@ -87,6 +89,34 @@ def fake_tensors() -> Iterator[FakeTensorMode]:
     mode = context.fake_mode if context and context.fake_mode else FakeTensorMode(shape_env=ShapeEnv())
     with contextlib.nullcontext() if context else tracing(TracingContext(mode)):
         yield mode
+
+
+class _NotingOps(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.called: list[Any] = []
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.called += [op] * (op.namespace != "prim")
+        return op(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def trying_out() -> Iterator[list[Any]]:
+    """Runs code on tensors without data, as if nothing were being traced. Gives the ops that it calls."""
+    with (
+        _disable_current_modes(),
+        mock.patch.object(torch.compiler, "_is_compiling_flag", False),
+        FakeTensorMode(),
+        _NotingOps() as noted,
+    ):
+        yield noted.called
+
+
+def at_small_sizes(sizes: Sequence[Any], first: int) -> dict[str, int]:
+    """Each symbolic size, by its text, if their symbols are numbered from `first` on. It adds no guard."""
+    symbols = sorted({symbol for size in sizes for symbol in size.node.expr.free_symbols}, key=str)
+    return {str(size): int(size.node.expr.subs({x: n for n, x in enumerate(symbols, first)})) for size in sizes}
 
 
 def as_non_leaf(tensor: Tensor) -> Tensor:

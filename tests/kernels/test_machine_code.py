@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from distfuse.kernels import cross_entropy, mask_tiles, sparse_attention
+from distfuse.kernels import convolution, cross_entropy, delta_rule, mask_tiles, sparse_attention
 from distfuse.kernels.binary import disassemble
 from distfuse.kernels.launch import compile_for
 from distfuse.kernels.masks import Mask
@@ -21,7 +21,7 @@ def binaries(monkeypatch):
         compiled.append(compile_for(function, args, constants, arch=90, warps=warps, stages=stages))
         assert waits_before_it_touches_memory(disassemble(compiled[-1]))
 
-    for module in (cross_entropy, mask_tiles, sparse_attention):
+    for module in (convolution, cross_entropy, delta_rule, mask_tiles, sparse_attention):
         monkeypatch.setattr(module, "launch", launch)
     return compiled
 
@@ -74,3 +74,16 @@ def test_attention_pipelines_wide_loads_into_wgmma_without_spills(binaries, size
             assert "LDGSTS.E.BYPASS.128" in code and ".U16" not in "".join(re.findall(r"LDG\S*|STG\S*", code))
             # When ptxas serialises them, each matrix instruction has a wait of its own.
             assert code.count("HGMMA") > code.count("WARPGROUP.DEPBAR"), binary.name
+
+
+@pytest.mark.long
+def test_the_recurrences_load_widely_and_use_no_wgmma(binaries):
+    q, beta = torch.empty(1, 8, 2, 128, dtype=torch.bfloat16), torch.empty(1, 8, 2)
+    delta_rule.forward(q, q, q, beta, beta, None, None)
+    delta_rule.backward(q, None, q, q, q, beta, beta, None)
+    convolution.convolve(q.flatten(2), q[0, :4].flatten(1), None, False)
+    assert len(binaries) == 7
+    for binary in binaries:
+        code = disassemble(binary)
+        assert binary.spills <= 256 * (binary.name == "chunk_gradients") and binary.shared <= 99 * 1024, binary.name
+        assert "HGMMA" not in code and ".U16" not in "".join(re.findall(r"LDG\S*|STG\S*", code)), binary.name

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import distfuse
+from distfuse.capture import recurrences
 from distfuse.capture.patterns import (
     attention,
     complex_numbers,
@@ -151,6 +152,12 @@ def routes(x, weights, scores):
     return out.cos()
 
 
+def recurs(q, k, v):
+    k = recurrences.causal_convolution(k[0].sin(), v[0, 0, :3], None)[None] / 4
+    out = recurrences.delta_rule(q, k, v, -q[..., 0].mT.exp(), v[..., 0].mT.sigmoid(), None, False)[0]
+    return out.cos()
+
+
 def rotates(x, turn):
     turned = torch.view_as_real(torch.view_as_complex(x) * torch.view_as_complex(turn))
     return turned.cos()
@@ -266,6 +273,9 @@ wide_heads, wide_head = functools.partial(heads, torch.float32), functools.parti
 CALLS = {
     "attention": (0, attends, wide_heads),
     "attention_backward": (1, attends, wide_heads),
+    "causal_convolution": (0, recurs, wide_heads),
+    "delta_rule": (0, recurs, wide_heads),
+    "delta_rule_backward": (1, recurs, wide_heads),
     "linear_cross_entropy": (1, scores_a_head, wide_head),
     "linear_cross_entropy_weight_grads": (0, scores_a_head, wide_head),
     "softmax_statistics": (1, scores_logits, lambda: wide_head(9000)),
@@ -288,7 +298,7 @@ def test_verify_names_a_wrong_library_call(name, monkeypatch):
 
     monkeypatch.setitem(LIBRARY, name, dataclasses.replace(LIBRARY[name], run=wrong))
     line = first_line(program, arguments, f"library call {name} ", precision="fp8" if name == "fp8_matmul" else None)
-    assert re.search("linear|dot_product_attention|cross_entropy|grouped_mm", line)
+    assert re.search("linear|dot_product_attention|cross_entropy|grouped_mm|recurrences", line)
 
 
 def test_verify_accepts_ties_cancellation_and_hidden_rows_and_leaves_no_trace(monkeypatch):

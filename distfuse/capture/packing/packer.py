@@ -234,6 +234,8 @@ def _units(tokens: int) -> int:
 def _why_apart(packed: PackedBlocks, inputs: Sequence[Any], layout: Layout) -> str:
     if packed.has_dropout:
         return "dropout is on"
+    if packed.has_recurrence:
+        return "a recurrence needs each row's tokens side by side"
     alike = packed.are_alike(inputs, torch.from_numpy(layout.owners()).to(packed.device))
     return "" if alike else "equal tokens come to the blocks with different values"
 

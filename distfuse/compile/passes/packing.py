@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,8 +13,8 @@ from distfuse.compile import ops, tensors
 from distfuse.compile.extents import Extent, Polynomial, divide_exactly, substitute, symbol
 from distfuse.compile.ir import Graph, TensorType, Value, located
 from distfuse.compile.library import LIBRARY
-from distfuse.compile.passes.tokenwise import Batch, counter_of, prove_tokenwise
-from distfuse.kernels.mask_tiles import SPAN_ROWS
+from distfuse.compile.passes.tokenwise import RECURRENCES, Batch, counter_of, prove_tokenwise
+from distfuse.kernels.mask_tiles import COLUMN, LOW, SPAN_ROWS
 
 UNIT = 32  # A packed row's length is a multiple of this, which kernels can then rely on.
 
@@ -47,11 +48,29 @@ def pack_tokens(
                     *operands, spans, slots=[True] * len(attrs["slots"]), options=options
                 )
                 continue
+            if value.op in RECURRENCES:
+                new[value] = _in_segments(value, args, spans)
+                continue
             if value.op == "uniform" and (counter := counter_of(value)) and batch.dims(value.shape):
                 args[1] = tensors.view(_numbers(places, divide_exactly(new[counter].numel, tokens)), args[1].shape)
             new[value] = Value(value.op, tuple(args), attrs, types)
     inputs = [spans, places, *(new[value] for value in joint.inputs if value is not mask)]
     return ops.check(Graph.of(inputs, [new[value] for value in joint.outputs], ["s0"]))
+
+
+def _in_segments(recurrence: Value, args: list[Value], spans: Value) -> Value:
+    """It starts anew at each row of the batch. The tokens of a row stand together, from its first one on."""
+
+    def line(number: int) -> Value:
+        return tensors.view(ops.slice_(spans, dim=2, start=number, size=1, step=1), (1, spans.shape[3]))
+
+    slots = list(recurrence.attrs["slots"])
+    if recurrence.op == "causal_convolution":
+        args, slots = [*args, line(LOW.value)], [True] * 3
+    else:
+        is_first = tensors.view(tensors.apply("eq", line(COLUMN.value), 0), (*args[-2].shape[:2], 1))
+        args[-2] = tensors.where(is_first, -math.inf, args[-2])
+    return LIBRARY[recurrence.op].build(*args, slots=slots, options=recurrence.attrs["options"])
 
 
 def _numbers(places: Value, width: Any) -> Value:

@@ -78,6 +78,8 @@ class Mixed:
 Forms = Mapping[Value, Form | Mixed]
 Rule = Callable[[Value, Forms, Batch], Form | None]
 RULES: dict[str, Rule] = {}
+# These read all earlier tokens of a row, as causal attention does, but need them to stand right before their own.
+RECURRENCES = ("causal_convolution", "delta_rule", "delta_rule_backward")
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -94,6 +96,8 @@ def prove_tokenwise(joint: Graph, batch: Batch, mask: Value | None) -> None:
     for value in joint.values:
         if value.op.startswith("attention"):
             _check_mask(value, mask)
+        if value.op in RECURRENCES and mask is not None:
+            raise NotTokenwise(f"{_describe(value)} also reads the tokens that the block's mask hides")
         form = None if value is mask else _form(value, forms, batch)
         causes = (found for arg in value.args if isinstance(found := forms[arg], Mixed))
         forms[value] = form or next(causes, Mixed(value))
@@ -210,6 +214,24 @@ def _attention(value: Value, forms: Forms, batch: Batch) -> Form | None:
     operands = value.args[: len(value.attrs["slots"]) - 1]
     fit = all((x.shape[0], x.shape[2]) == (batch.rows, batch.length) for x in operands)
     return TOKENS if fit and _joined(operands, forms) == TOKENS else None
+
+
+@rule("causal_convolution")
+def _convolution(value: Value, forms: Forms, batch: Batch) -> Form | None:
+    x, taps, *segments = value.args
+    fit = x.shape[:2] == (batch.rows, batch.length) and forms[taps] == FIXED and not segments
+    return TOKENS if fit and forms[x] == TOKENS else None
+
+
+@rule("delta_rule", "delta_rule_backward")
+def _delta_rule(value: Value, forms: Forms, batch: Batch) -> Form | None:
+    """A state that comes in or goes out is one for each row, and so has no form."""
+    fit = (value.args[0].shape[0], value.args[0].shape[2]) == (batch.rows, batch.length)
+    return (
+        TOKENS
+        if fit and all(batch.has_each_token_once(x.shape) for x in value.args) and _joined(value.args, forms) == TOKENS
+        else None
+    )
 
 
 def _check_mask(attention: Value, mask: Value | None) -> None:
@@ -371,7 +393,7 @@ _ALL_OF = {"add": slice(2), "sub": slice(2), "where": slice(1, 3), "cat": slice(
 _ANY_OF = dict.fromkeys(("mul", "matmul", "grouped_outer", "call"), slice(2)) | dict.fromkeys(
     itertools.chain(
         ("div", "neg", "cast", "store", "item", "reduce", "gather", "grouped_matmul", "attention_backward"),
-        ("broadcast", "reshape", "permute", "slice"),
+        ("broadcast", "reshape", "permute", "slice", "causal_convolution", "delta_rule_backward"),
     ),
     slice(1),
 )
