@@ -30,8 +30,8 @@ PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, 
 def mesh_sizes(text: str) -> dict[str, int]:
     pairs = [part.strip().partition("=") for part in text.split(",")]
     sizes = {axis: int(size) for axis, _, size in pairs if size.removeprefix("-").isdecimal()}
-    if len(sizes) < len(pairs) or not sizes.keys() <= {"dp", "fsdp", "tp"}:
-        raise argparse.ArgumentTypeError("give dp, fsdp and tp at most once each, as in dp=2,tp=2")
+    if len(sizes) < len(pairs) or not sizes.keys() <= {"dp", "fsdp", "ep", "cp", "tp"}:
+        raise argparse.ArgumentTypeError("give dp, fsdp, ep, cp and tp at most once each, as in dp=2,tp=2")
     return sizes
 
 
@@ -122,7 +122,7 @@ def data_stream(mesh: Any) -> tuple[int, int]:
     """Which stream of data this rank reads, and how many there are."""
     stream, streams = 0, 1
     for axis in mesh.mesh_dim_names if mesh is not None else ():
-        if axis != "tp":
+        if axis not in ("cp", "tp"):
             stream, streams = stream * mesh[axis].size() + mesh.get_local_rank(axis), streams * mesh[axis].size()
     return stream, streams
 

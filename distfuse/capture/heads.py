@@ -126,7 +126,8 @@ class LazyHead(_CompiledHead):
             return logits
         if input.shape[-2] == 1 and not torch.is_grad_enabled():  # Generating, so the logits will be read.
             return self.project([Product(filled(input), weight, bias, dtype)])
-        return deferred(self, Product(input, weight, bias, dtype), len(weight), managed_by_fsdp(module), scored)
+        product, cp = Product(input, weight, bias, dtype), vars(module).get("cp_group")
+        return deferred(self, product, len(weight), managed_by_fsdp(module), scored, cp)
 
 
 class OpaqueHead(_CompiledHead):

@@ -46,7 +46,7 @@ _CHOICES: dict[str, tuple[tuple[str, ...], str]] = {
     "fsdp_auto_wrap_policy": (("transformer_based_wrap",), "Use TRANSFORMER_BASED_WRAP."),
     "fsdp_state_dict_type": (("full_state_dict",), "Set FULL_STATE_DICT: those checkpoints resume on any mesh."),
     "fsdp_sharding_strategy": (("full_shard", "1"), "Use fsdp_reshard_after_forward and parallelism_config."),
-    **dict.fromkeys(["parallelism_config_cp_size", "parallelism_config_sp_size"], (("1",), "Set it to 1.")),
+    "parallelism_config_sp_size": (("1",), "Set it to 1, and use parallelism_config_cp_size."),
     **dict.fromkeys(
         [
             "fsdp_offload_params",
@@ -72,7 +72,7 @@ _CHOICES: dict[str, tuple[tuple[str, ...], str]] = {
 }
 _COUNTS = {"num_processes", "num_machines", "gradient_accumulation_steps"}
 _AXES = {"parallelism_config_dp_replicate_size": "dp", "parallelism_config_dp_shard_size": "fsdp"}
-_AXES |= {"parallelism_config_tp_size": "tp"}
+_AXES |= {f"parallelism_config_{axis}_size": axis for axis in ("ep", "cp", "tp")}  # accelerate itself has no ep.
 _TEXTS = {"gpu_ids", "main_process_ip", "fsdp_transformer_layer_cls_to_wrap"}
 # How to start the ranks, which the launcher has done.
 _OF_THE_LAUNCHER = {"machine_rank", "main_process_port", "rdzv_backend", "same_network", "mpirun_config"}

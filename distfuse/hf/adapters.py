@@ -35,11 +35,20 @@ def _weight_of(layer: nn.Module) -> Any:
 class ParamWrapper(lora.ParamWrapper):
     """A class and not an instance's own `forward`, which would give each block a graph. PEFT looks for the name."""
 
+    holds_part = False  # Under ep. PEFT would take a part with one expert for a plain matrix.
+
+    def merge(self, *args: Any, **kwargs: Any) -> None:
+        if self.holds_part:
+            raise RuntimeError(
+                "Adapters on experts that ep splits cannot be merged. Save them, and merge in one process."
+            )
+        super().merge(*args, **kwargs)
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         layer, name = self.get_base_layer(), self.parameter_name
         weight = getattr(layer, name)
         plain = weight.dtype in _DTYPES and name in layer._parameters and kwargs.get("adapter_names") is None
-        if not (torch.compiler.is_compiling() and plain) or self.disable_adapters or self.merged:
+        if not ((torch.compiler.is_compiling() or self.holds_part) and plain) or self.disable_adapters or self.merged:
             return super().forward(x, *args, **kwargs)
         kwargs.pop("adapter_names", None)
         adapted = weight

@@ -14,6 +14,7 @@ from typing import Any
 
 ACCELERATOR, TRAINER = "accelerate.accelerator:Accelerator", "transformers.trainer:Trainer"
 PRETRAINED = "transformers.modeling_utils:PreTrainedModel"
+ATTENTIONS = "transformers.modeling_utils:AttentionInterface"
 TRL_DISTILLATION = "trl.trainer.distillation_trainer"
 TRL_SCORES, TRL_DIVERGENCE = (
     "trl.trainer.utils:_ChunkedLogProbFunction",
@@ -47,20 +48,21 @@ PATCHES = {
     "accelerate.state:PartialState.wait_for_everyone": "Its barrier would ask for a GPU that is not there.",
     "accelerate.state:set_numa_affinity": "So would its choice of cores.",
     # Under `shard`.
-    f"{ACCELERATOR}.prepare": "Data loaders must know of tp before they are split.",
+    f"{ACCELERATOR}.prepare": "Data loaders must know of cp and tp before they are split.",
     f"{ACCELERATOR}.prepare_model": "A sharded model is neither moved nor wrapped in DDP.",
     f"{ACCELERATOR}.prepare_optimizer": "Each rank loads its part of a whole optimizer state.",
-    f"{ACCELERATOR}.prepare_data_loader": "The ranks of tp get one batch.",
-    f"{ACCELERATOR}.gather_for_metrics": "The samples that the ranks of tp share count once.",
+    f"{ACCELERATOR}.prepare_data_loader": "The ranks of cp and tp get one batch.",
+    f"{ACCELERATOR}.gather_for_metrics": "The samples that those ranks share count once.",
     f"{ACCELERATOR}.get_state_dict": "Checkpoints hold whole tensors.",
     f"{ACCELERATOR}.save_state": "So do optimizers' states.",
     f"{ACCELERATOR}.load_state": "It finds tied parameters by their addresses, and a DTensor has none.",
     f"{TRAINER}.__init__": "It prepares its data before its model. Under `distfuse run`, it must get a sharded one.",
     f"{TRAINER}._move_model_to_device": "A sharded model stays where it is.",
-    f"{TRAINER}.get_total_train_batch_size": "The ranks of tp get one batch.",
+    f"{TRAINER}.get_total_train_batch_size": "The ranks of cp and tp get one batch.",
     f"{TRAINER}.save_model": "Checkpoints hold whole tensors.",
     f"{TRAINER}._save_optimizer_and_scheduler": "So do optimizers' states.",
     f"{PRETRAINED}.save_pretrained": "On the instance, and on PEFT's. It writes whole tensors.",
+    f"{ATTENTIONS}.get_interface": "Under cp, the function that it gives exchanges heads for tokens.",
     "torch.amp:GradScaler.unscale_": "In DTensor's rule for its op. All ranks of tp must skip a step, or none.",
     # Under `distfuse run`, which also compiles the models that `prepare` and `prepare_model` get.
     f"{ACCELERATOR}.__init__": "The script's settings must agree with the config's.",

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from distfuse.capture.backend import Backend
+from distfuse.capture.budget.sizes import BudgetError
 from distfuse.capture.heads import HeadCompiler, LazyHead, OpaqueHead
 from distfuse.capture.log import LOG, CompileLog
 from distfuse.capture.region import Region
@@ -44,6 +45,8 @@ def compile_module(model: nn.Module, log: CompileLog) -> None:
     if log.precision == "fp8":
         for device in {weight.device for weight in model.parameters() if weight.is_cuda}:
             target_for(device, fp8=True)  # Refuses an older GPU now, and not in the first step.
+    if log.memory is not None and any("ep_share" in vars(module) for module in model.modules()):
+        raise BudgetError("memory= cannot plan for the rows that ep sends: omit it, and use activation checkpointing")
     _uncompile(model)
     regions = _Regions(log, not any(map(_is_sharded, model.modules())), FlashAsSdpa(log))
     if reason := ZERO_3 if is_partitioned(model) else DATA_PARALLEL if is_replicated(model) else None:
@@ -71,6 +74,7 @@ def _install_regions(model: nn.Module, regions: _Regions) -> None:
     log, has_blocks, roots = regions.log, any(map(blocks_of, model.modules())), step_roots(model)
     # FSDP swaps its parameters at every step, from hooks on the blocks.
     in_steps = regions.owns_weights and not obstacle_in(model) and not sdpa_would_differ(model)
+    in_steps &= not any("cp_stack" in vars(module) or "ep_share" in vars(module) for module in model.modules())
     heads = {layer for head in heads_of(model) for layer in linears_of(head)}
     parts = [*_parts(model, "", heads, roots * in_steps, log)] if has_blocks else [("", model, "model")]
     if has_blocks and log.precision == "fp8":

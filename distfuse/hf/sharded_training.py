@@ -1,7 +1,7 @@
 """Makes Trainer and Accelerator take a model that `shard` has laid out. They treat other models as before.
 
-They must not wrap it in DDP or move it; the ranks of tp must get one batch; and checkpoints must hold whole tensors,
-so that any mesh, or stock PEFT, can load them.
+They must not wrap it in DDP or move it; the ranks of cp and tp must get one batch; and checkpoints must hold whole
+tensors, so that any mesh, or stock PEFT, can load them.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from distfuse.hf.patches import ACCELERATOR, TRAINER, patch, temporarily
 from distfuse.hf.sharding import checkpoint
 from distfuse.hf.sharding.apply import axes_of, is_split
 from distfuse.internals import distributed_api as api
+from distfuse.mesh.axes import sharing_a_batch
 
 Method = Callable[..., Any]
 _SAVING = "saving a sharded model, which every rank must do"
@@ -30,19 +31,19 @@ def patch_for_sharded_models() -> None:
             patch(f"{owner}.{name}", wrapper)
 
 
-def _tp(accelerator: Any) -> int:
-    return vars(accelerator).get("_distfuse_tp", 1)
+def _sharing(accelerator: Any) -> int:
+    return vars(accelerator).get("_distfuse_sharing", 1)
 
 
-def share_batches(accelerator: Any, tp: int) -> None:
-    if tp == _tp(accelerator):
+def share_batches(accelerator: Any, sharing: int) -> None:
+    if sharing == _sharing(accelerator):
         return
-    if accelerator._dataloaders or _tp(accelerator) > 1:
+    if accelerator._dataloaders or _sharing(accelerator) > 1:
         raise ValueError(
-            f"This Accelerator has already split its data for tp={_tp(accelerator)}, and the model has tp={tp}. "
-            "Prepare the model before the data loaders, or in the same call, and give all models one mesh."
+            f"This Accelerator has already split its data for tp * cp = {_sharing(accelerator)}, and the model has "
+            f"{sharing}. Prepare the model before the data loaders, or in the same call, and give all models one mesh."
         )
-    accelerator._distfuse_tp = tp
+    accelerator._distfuse_sharing = sharing
 
 
 def _admit(accelerator: Any, model: object) -> None:
@@ -53,7 +54,7 @@ def _admit(accelerator: Any, model: object) -> None:
         cure = "Call distfuse.init() first." if kind == "NO" else "Keep one of the two: use a MULTI_GPU config."
         own = "parallelism_config" if accelerator.parallelism_config else f"distributed_type {kind}"
         raise ValueError(f"distfuse has sharded this model, but accelerate is set up for {own}. {cure}")
-    share_batches(accelerator, axes.get("tp", 1))
+    share_batches(accelerator, sharing_a_batch(axes))
 
 
 def _prepare(original: Method, accelerator: Any, *objects: Any, **options: Any) -> Any:
@@ -81,15 +82,15 @@ def _holds_parts(optimizer: Any) -> bool:
 
 
 def _prepare_data_loader(original: Method, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    if (tp := _tp(accelerator)) == 1:
+    if (sharing := _sharing(accelerator)) == 1:
         return original(accelerator, *args, **kwargs)
     if accelerator.dispatch_batches:
-        raise ValueError("dispatch_batches=True gives each rank its own batch, but those of tp share one. Unset it.")
-    shares = accelerator.num_processes // tp
+        raise ValueError("dispatch_batches=True gives each rank its own batch, but cp and tp share one. Unset it.")
+    shares = accelerator.num_processes // sharing
     # For one share accelerate takes the job for one process, and would let each rank shuffle by itself.
     generators = accelerator.rng_types if shares > 1 else [*accelerator.rng_types, "torch"]
     with (
-        temporarily(accelerator.state, num_processes=shares, process_index=accelerator.process_index // tp),
+        temporarily(accelerator.state, num_processes=shares, process_index=accelerator.process_index // sharing),
         temporarily(accelerator.dataloader_config, dispatch_batches=False),
         temporarily(accelerator, rng_types=generators),
     ):
@@ -97,8 +98,8 @@ def _prepare_data_loader(original: Method, accelerator: Any, *args: Any, **kwarg
 
 
 def _gather_for_metrics(original: Method, accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
-    """The ranks of tp hold the same samples, which count once."""
-    if (tp := _tp(accelerator)) == 1:
+    """The ranks of cp and tp hold the same samples, which count once."""
+    if (sharing := _sharing(accelerator)) == 1:
         return original(accelerator, input_data, use_gather_object)
     from accelerate.utils import recursively_apply
 
@@ -107,11 +108,11 @@ def _gather_for_metrics(original: Method, accelerator: Any, input_data: Any, use
     except TypeError:
         use_gather_object = True
     if use_gather_object:
-        return original(accelerator, [] if accelerator.process_index % tp else input_data, True)
-    gather, shares = accelerator.gather, accelerator.num_processes // tp
+        return original(accelerator, [] if accelerator.process_index % sharing else input_data, True)
+    gather, shares = accelerator.gather, accelerator.num_processes // sharing
 
     def once(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (shares, tp, len(tensor) // (shares * tp)))[:, 0].flatten(0, 1)
+        return tensor.unflatten(0, (shares, sharing, len(tensor) // (shares * sharing)))[:, 0].flatten(0, 1)
 
     with temporarily(accelerator, gather=lambda data: recursively_apply(once, gather(data))):
         return original(accelerator, input_data)
@@ -165,11 +166,11 @@ def _move_model(original: Method, trainer: Any, model: Any, *args: Any, **kwargs
 
 
 def _total_batch_size(original: Method, trainer: Any, *args: Any, **kwargs: Any) -> int:
-    """`get_tp_size` stays 1, so that each rank of tp counts a batch's tokens and the loss is scaled by all ranks.
+    """`get_tp_size` stays 1, so that each rank counts a batch's tokens and the loss is scaled by all ranks.
 
     Releases of transformers and trl disagree on which of those two numbers they divide by it.
     """
-    return original(trainer, *args, **kwargs) // _tp(trainer.accelerator)
+    return original(trainer, *args, **kwargs) // _sharing(trainer.accelerator)
 
 
 def _save_model(original: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:

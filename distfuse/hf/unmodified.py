@@ -23,7 +23,7 @@ from distfuse.hf.sharded_training import Method, patch_for_sharded_models, share
 from distfuse.hf.sharding.apply import axes_of
 from distfuse.hf.sharding.shard import shard as shard_model
 from distfuse.hf.structure import blocks_of
-from distfuse.mesh.axes import device_mesh
+from distfuse.mesh.axes import device_mesh, sharing_a_batch
 from distfuse.mesh.world import init
 
 
@@ -103,7 +103,7 @@ def adopt_models(
             raise Refusal("The script sets torch_compile or dynamo_backend. distfuse compiles in its place: unset it.")
         if accelerator.distributed_type.value in ("DEEPSPEED", "MEGATRON_LM"):
             raise Refusal(f"The script uses {accelerator.distributed_type.value}, which distfuse cannot. Use FSDP2.")
-        share_batches(accelerator, (settings.mesh or {}).get("tp", 1))
+        share_batches(accelerator, sharing_a_batch(settings.mesh or {}))
 
     def prepare(original: Method, accelerator: Any, *objects: Any, **options: Any) -> Any:
         if accelerator.distributed_type.value == "FSDP":  # The script's own. jit must see the wrapped model.

@@ -36,6 +36,7 @@ _COLLECTIVES = {
     "alltoall_base_": ("all_to_all", "input"),
     "barrier": ("barrier", "tensor"),
 }
+_FUNCTIONAL = {"all_reduce": "all_reduce", "all_gather_into_tensor": "all_gather", "all_to_all_single": "all_to_all"}
 _UNEVEN = ("all_to_all", "barrier")  # Ranks may rightly differ in what they pass.
 
 
@@ -173,6 +174,24 @@ def all_gather(tensor: torch.Tensor, size: int, group: str) -> torch.Tensor:
     return ops.wait_tensor(ops.all_gather_into_tensor(tensor.unsqueeze(0).contiguous(), size, group))
 
 
+def all_to_all(tensor: torch.Tensor, received: list[int], sent: list[int], group: str) -> torch.Tensor:
+    """Sends each rank so many rows, and gives the rows that they send here, in a form that Dynamo traces."""
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.all_to_all_single(tensor.contiguous(), received, sent, group))
+
+
+def flattened(mesh: Any) -> Any:
+    """Its ranks as a mesh of one axis, which its root remembers."""
+    return mesh._flatten()
+
+
+def strided_shard(dim: int, runs: int) -> Any:
+    """The placement of a dimension that consists of `runs` equal runs, each of which is split."""
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return _StridedShard(dim, split_factor=runs)
+
+
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The very tensor that a DTensor wraps, outside autograd. Any other tensor is its own."""
     return getattr(tensor, "_local_tensor", tensor)
@@ -278,9 +297,9 @@ class Spy(TorchDispatchMode):
             given = dict(zip((argument.name for argument in func._schema.arguments), args))
             group = dist.ProcessGroup.unbox(given["process_group"])
             self._report(_COLLECTIVES[name][0], group, _flat(given[_COLLECTIVES[name][1]]))
-        elif func.namespace == "_c10d_functional" and name in ("all_reduce", "all_gather_into_tensor"):
+        elif func.namespace == "_c10d_functional" and name in _FUNCTIONAL:
             group = dist.distributed_c10d._resolve_process_group(args[-1])
-            self._report(name.removesuffix("_into_tensor"), group, [result])
+            self._report(_FUNCTIONAL[name], group, [result])
         if name != "wait_tensor":
             for tensor in tensors_in(result):
                 if type(tensor).__name__ in ("Tensor", "FakeTensor", "Parameter") and tensor.device.type != "meta":

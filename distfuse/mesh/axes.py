@@ -1,4 +1,4 @@
-"""Meshes with the axes dp, fsdp and tp."""
+"""Meshes with the axes dp, fsdp, ep, cp and tp."""
 
 from __future__ import annotations
 
@@ -17,13 +17,28 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 # tp talks most, so it is innermost: its ranks are neighbours, on one host where they fit.
-AXES = ("dp", "fsdp", "tp")
+AXES = ("dp", "fsdp", "ep", "cp", "tp")
 
 
 def device_mesh(**sizes: int) -> DeviceMesh:
-    """A torch DeviceMesh over all ranks, with any of the axes `dp`, `fsdp` and `tp`. One size may be -1: the rest."""
+    """A torch DeviceMesh over all ranks, with any of the axes dp, fsdp, ep, cp and tp. One may be -1: the rest."""
     world = init()
     return _mesh(tuple(fit(sizes or {"dp": -1}, world.size).items()), world, dist.group.WORLD)
+
+
+def sharing_a_batch(sizes: Mapping[str, int]) -> int:
+    """How many neighbouring ranks are handed the same batch."""
+    return sizes.get("cp", 1) * sizes.get("tp", 1)
+
+
+def joined(mesh: DeviceMesh, axes: tuple[str, ...]) -> dist.ProcessGroup:
+    """The ranks that differ from this one along these axes only. Every rank must call it."""
+    if len(axes) == 1:
+        return mesh.get_group(axes[0])
+    group = distributed_api.flattened(mesh[axes]).get_group()
+    if dist.get_backend() != "fake":
+        distributed_api.set_group_timeout(group, init().timeout + BACKEND_MARGIN)
+    return group
 
 
 def divisors(number: int) -> list[int]:

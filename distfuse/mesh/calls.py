@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from distfuse.compile.runtime.memory import send_to_host
 from distfuse.internals.torch_api import autograd_tracks, version_of, without_autocast
 from distfuse.mesh.chunks import Product, RowFunction, Source, Step, map_rows
-from distfuse.mesh.collectives import TensorParallelGroup
+from distfuse.mesh.collectives import AxisGroup
 from distfuse.mesh.formulas import Applied, Logits, Move, Operand, Program, calls_in, flattened, parts_of, program_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -35,7 +35,7 @@ class Head(Compiler, Protocol):
     """An output layer. Its logits are one product; or, with its classes split over `tp`, also those of its adapters."""
 
     @property
-    def tp(self) -> TensorParallelGroup | None: ...
+    def tp(self) -> AxisGroup | None: ...
 
     def project(self, products: Sequence[Product]) -> Tensor:
         """All the logits."""
@@ -80,6 +80,7 @@ class Call:
     may_be_freed: bool
     fusable: bool = True
     scored: bool = False
+    cp: AxisGroup | None = None  # Ranks that all hold these logits, and share the work of a cross-entropy.
     tracked: bool = field(default_factory=autograd_tracks)
     refusal: str = ""  # Why a reduction was not fused.
     hooks: list[Callable[[Tensor], Any]] = field(default_factory=list)  # These only ask when backward begins.

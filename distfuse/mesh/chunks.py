@@ -15,7 +15,7 @@ from distfuse.compile.library.loss import accumulate_product, chunks, rows_in_a_
 from distfuse.compile.library.table import private_autograd, widened
 from distfuse.internals import distributed_api as api
 from distfuse.internals.torch_api import without_autocast, without_subclass_functions
-from distfuse.mesh.collectives import Gather, TensorParallelGroup
+from distfuse.mesh.collectives import AxisGroup, Gather
 
 _TORCH_BYTES_PER_LOGIT = 64  # Through torch ops, each of a function's steps leaves a float32 temporary.
 
@@ -68,7 +68,7 @@ class Source(NamedTuple):
 
     products: Sequence[Product]
     classes: int
-    tp: TensorParallelGroup | None = None
+    tp: AxisGroup | None = None
     unrounded: bool = False
 
 

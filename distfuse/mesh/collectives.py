@@ -1,4 +1,4 @@
-"""The differentiable collectives of tensor parallelism, on plain tensors. Dynamo traces them all."""
+"""The differentiable collectives of tp, cp and ep, on plain tensors. Dynamo traces them all."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from distfuse.internals.distributed_api import all_gather, all_reduce
+from distfuse.internals.distributed_api import all_gather, all_reduce, all_to_all
 
 
 @dataclass(frozen=True)
-class TensorParallelGroup:
-    """The ranks that share each layer, and this one's place among them."""
+class AxisGroup:
+    """The ranks along one axis of a mesh, and this one's place among them."""
 
     group: str
     rank: int
@@ -26,7 +26,7 @@ class TensorParallelGroup:
         return start, min(most, extent - start)
 
 
-def _gather(part: torch.Tensor, extent: int, tp: TensorParallelGroup) -> torch.Tensor:
+def _gather(part: torch.Tensor, extent: int, tp: AxisGroup) -> torch.Tensor:
     missing = -(-extent // tp.size) - part.shape[-1]
     parts = all_gather(F.pad(part, (0, missing)) if missing else part, tp.size, tp.group)
     return torch.cat(parts.unbind(), -1)[..., :extent].contiguous()
@@ -36,7 +36,7 @@ class SumGradient(torch.autograd.Function):
     """For a value that all ranks hold, and that each uses for its own part of the work."""
 
     @staticmethod
-    def forward(ctx: Any, whole: torch.Tensor, tp: TensorParallelGroup) -> torch.Tensor:
+    def forward(ctx: Any, whole: torch.Tensor, tp: AxisGroup) -> torch.Tensor:
         ctx.group = tp.group
         return whole.view_as(whole)
 
@@ -47,7 +47,7 @@ class SumGradient(torch.autograd.Function):
 
 class Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, term: torch.Tensor, tp: TensorParallelGroup) -> torch.Tensor:
+    def forward(ctx: Any, term: torch.Tensor, tp: AxisGroup) -> torch.Tensor:
         return all_reduce(term, tp.group)
 
     @staticmethod
@@ -59,7 +59,7 @@ class Gather(torch.autograd.Function):
     """Joins the ranks' parts of the last axis."""
 
     @staticmethod
-    def forward(ctx: Any, part: torch.Tensor, extent: int, tp: TensorParallelGroup) -> torch.Tensor:
+    def forward(ctx: Any, part: torch.Tensor, extent: int, tp: AxisGroup) -> torch.Tensor:
         ctx.start, ctx.length = tp.span(extent)
         return _gather(part, extent, tp)
 
@@ -72,10 +72,23 @@ class Split(torch.autograd.Function):
     """Keeps this rank's part of the last axis."""
 
     @staticmethod
-    def forward(ctx: Any, whole: torch.Tensor, tp: TensorParallelGroup) -> torch.Tensor:
+    def forward(ctx: Any, whole: torch.Tensor, tp: AxisGroup) -> torch.Tensor:
         ctx.extent, ctx.tp = whole.shape[-1], tp
         return whole.narrow(-1, *tp.span(whole.shape[-1])).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
         return _gather(gradient, ctx.extent, ctx.tp), None
+
+
+class AllToAll(torch.autograd.Function):
+    """Sends each rank so many rows, and gives those that they send here."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, received: list[int], sent: list[int], axis: AxisGroup) -> torch.Tensor:
+        ctx.back = sent, received, axis.group
+        return all_to_all(rows, received, sent, axis.group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:  # type: ignore[override]
+        return all_to_all(gradient, *ctx.back), None, None, None

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from distfuse.internals.distributed_api import managed_by_fsdp
 from distfuse.mesh.chunks import Product
-from distfuse.mesh.collectives import Gather, Split, Sum, SumGradient, TensorParallelGroup
+from distfuse.mesh.collectives import AxisGroup, Gather, Split, Sum, SumGradient
 from distfuse.mesh.logits import deferred
 from distfuse.mesh.vocabulary import SplitHead
 
@@ -26,7 +26,7 @@ COMPILER = "_distfuse_compiler"  # The attribute that `jit` sets on the layers o
 
 @dataclass(frozen=True)
 class Share:
-    tp: TensorParallelGroup
+    tp: AxisGroup
     extent: int = 0  # Of the axis that the behaviour cares about, before it is split.
 
 
@@ -36,7 +36,7 @@ class Inputs:
     def __init__(self) -> None:
         self.met: list[tuple[Tensor, Tensor]] | None = None
 
-    def enter(self, x: Tensor, tp: TensorParallelGroup) -> Tensor:
+    def enter(self, x: Tensor, tp: AxisGroup) -> Tensor:
         if not x.requires_grad:
             return x
         for earlier, entered in self.met or ():
@@ -107,7 +107,7 @@ def defer_logits(module: Any, forward: Behaviour, x: Tensor) -> Tensor:
     dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
     share, product = module.tp_share, Product(x, module.weight, module.bias, dtype)
     head = SplitHead(share.tp, share.extent, vars(module).get(COMPILER))
-    return deferred(head, product, share.extent, managed_by_fsdp(module))
+    return deferred(head, product, share.extent, managed_by_fsdp(module), cp=vars(module).get("cp_group"))
 
 
 def behave(module: nn.Module, behaviour: Behaviour, traced: bool = True) -> None:

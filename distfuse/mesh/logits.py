@@ -35,6 +35,8 @@ from distfuse.internals.torch_api import (
 )
 from distfuse.mesh.calls import Call, Head, filled, postpone, project, reduce_rows
 from distfuse.mesh.chunks import Product, Step, factor_of
+from distfuse.mesh.collectives import AxisGroup
+from distfuse.mesh.context import score_in_parts
 from distfuse.mesh.formulas import (
     Applied,
     Fixed,
@@ -89,12 +91,14 @@ class _Local(threading.local):
 _local = _Local()
 
 
-def deferred(head: Head, product: Product, classes: int, may_be_freed: bool, scored: bool = False) -> Tensor:
+def deferred(
+    head: Head, product: Product, classes: int, may_be_freed: bool, scored: bool = False, cp: AxisGroup | None = None
+) -> Tensor:
     """If they are `scored`, the step has computed its own loss already."""
     if torch.is_inference_mode_enabled():  # Their views are ordinary tensors, so they must be too.
         with torch.inference_mode(False), torch.no_grad():
-            return deferred(head, product, classes, may_be_freed, scored)
-    return _Defer.apply(*product[:3], Call(head, product, classes, may_be_freed, scored=scored))
+            return deferred(head, product, classes, may_be_freed, scored, cp)
+    return _Defer.apply(*product[:3], Call(head, product, classes, may_be_freed, scored=scored, cp=cp))
 
 
 @dataclass
@@ -543,7 +547,8 @@ def _fused_loss(input: Any, target: Tensor, **options: Any) -> Tensor | None:
     with torch.set_grad_enabled(trains), torch.autocast(input.device.type, enabled=False):
         terms = [term.flattened() for term in logits.terms] if note.turned else logits.terms
         products = [term.call.rows_of(term.call.product, term.moves) for term in terms]
-        if (loss := first.head.score(products, tuple(steps), target.flatten(), options)) is None:
+        score = functools.partial(score_in_parts, first.head.score, first.cp) if first.cp else first.head.score
+        if (loss := score(products, tuple(steps), target.flatten(), options)) is None:
             return None
         first.scored = True
         for hook in first.hooks if loss.requires_grad else ():

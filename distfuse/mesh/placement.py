@@ -1,4 +1,4 @@
-"""Parameters under tensor parallelism: DTensors to optimizers and checkpoints, plain local tensors to a forward."""
+"""Parameters under tp and ep: DTensors to optimizers and checkpoints, plain local tensors to a forward."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from distfuse.internals import distributed_api as api
-from distfuse.mesh.collectives import TensorParallelGroup
+from distfuse.mesh.collectives import AxisGroup
 
 Slot = tuple[nn.Module, str]
+Groups = Mapping[str, AxisGroup]
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,26 @@ class Layout:
     axis: int | None = None  # The one that is split.
     partial_gradient: bool = False  # Whole on every rank, but each uses it for its own part of the work.
     summed: bool = False  # A bias added before an all-reduce: each rank adds its fraction.
+    over: str = "tp"  # The mesh's axis that splits it.
+    runs: int = 1  # The axis consists of so many equal runs, each of which is split.
+
+    def part(self, tensor: Tensor, group: AxisGroup) -> Tensor:
+        if self.axis is None:
+            return tensor
+        runs = tensor.unflatten(self.axis, (self.runs, tensor.shape[self.axis] // self.runs))
+        return runs.narrow(self.axis + 1, *group.span(runs.shape[self.axis + 1])).flatten(self.axis, self.axis + 1)
+
+    def placement(self, axis: str) -> Placement:
+        if self.axis is None or axis != self.over:
+            return Replicate()
+        return Shard(self.axis) if self.runs == 1 else api.strided_shard(self.axis, self.runs)
 
 
 def distributed(local: Tensor, like: nn.Parameter, layout: Layout, mesh: DeviceMesh) -> nn.Parameter:
     api.check_each_placement_for_inf()
-    placement = Replicate() if layout.axis is None else Shard(layout.axis)
+    placements = [layout.placement(axis) for axis in mesh.mesh_dim_names or ()]
     strides = torch.empty(like.shape, device="meta").stride()
-    tensor = DTensor.from_local(local, mesh, [placement], shape=like.shape, stride=strides)
+    tensor = DTensor.from_local(local, mesh, placements, shape=like.shape, stride=strides)
     return nn.Parameter(tensor, like.requires_grad)
 
 
@@ -38,23 +52,27 @@ class _ToLocal(torch.autograd.Function):
     """One node for all of a block's trainable parameters, so that their partial gradients share one all-reduce."""
 
     @staticmethod
-    def forward(ctx: Any, partial: Sequence[bool], tp: TensorParallelGroup, *parameters: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, layouts: Sequence[Layout], groups: Groups, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.partial, ctx.tp, ctx.parameters = partial, tp, parameters
+        ctx.layouts, ctx.groups, ctx.parameters = layouts, groups, parameters
         return tuple(api.local_tensor(parameter).detach() for parameter in parameters)
 
     @staticmethod
     def backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
-        gradients = list(given)
-        if terms := [i for i, gradient in enumerate(given) if gradient is not None and ctx.partial[i]]:
-            total = api.all_reduce(torch.cat([given[i].flatten() for i in terms]), ctx.tp.group)
+        # An expert has seen the batches of all ranks of ep, whose losses are averaged.
+        gradients = [
+            g / ctx.groups["ep"].size if g is not None and layout.over == "ep" else g
+            for g, layout in zip(given, ctx.layouts)
+        ]
+        if terms := [i for i, gradient in enumerate(given) if gradient is not None and ctx.layouts[i].partial_gradient]:
+            total = api.all_reduce(torch.cat([given[i].flatten() for i in terms]), ctx.groups["tp"].group)
             for i, part in zip(terms, total.split([given[i].numel() for i in terms])):
                 gradients[i] = part.view_as(given[i]).to(given[i].dtype)
         placed = (g if g is None else api.placed_like(g.contiguous(), p) for g, p in zip(gradients, ctx.parameters))
         return None, None, *placed
 
 
-def run_on_local_tensors(unit: nn.Module, layouts: Mapping[Slot, Layout], tp: TensorParallelGroup) -> None:
+def run_on_local_tensors(unit: nn.Module, layouts: Mapping[Slot, Layout], groups: Groups) -> None:
     """While `unit` runs, these parameters are local tensors. Call before FSDP, whose hooks must be the outer ones."""
     slots = [(api.parameter_slots(module), name, layout) for (module, name), layout in layouts.items()]
     swapped: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
@@ -80,10 +98,10 @@ def run_on_local_tensors(unit: nn.Module, layouts: Mapping[Slot, Layout], tp: Te
         parameters = [owner[name] for owner, name, _ in slots]
         tensors = [api.local_tensor(parameter) for parameter in parameters]
         if trained := [i for i, parameter in enumerate(parameters) if parameter.requires_grad]:
-            partial = [slots[i][2].partial_gradient for i in trained]
-            for i, tensor in zip(trained, _ToLocal.apply(partial, tp, *(parameters[i] for i in trained))):
+            own = [slots[i][2] for i in trained]
+            for i, tensor in zip(trained, _ToLocal.apply(own, groups, *(parameters[i] for i in trained))):
                 tensors[i] = tensor
-        tensors = [tensor / tp.size if layout.summed else tensor for (*_, layout), tensor in zip(slots, tensors)]
+        tensors = [x / groups["tp"].size if layout.summed else x for (*_, layout), x in zip(slots, tensors)]
         swap_in(list(map(api.as_parameter, tensors)))  # The compiler's rewrites of linear layers look for parameters.
 
     def after_forward(module: nn.Module, args: Any, output: Any) -> None:
@@ -105,6 +123,11 @@ def run_on_local_tensors(unit: nn.Module, layouts: Mapping[Slot, Layout], tp: Te
     unit.register_forward_hook(torch.compiler.disable(after_forward), always_call=True)
 
 
+def _runs(mesh: DeviceMesh, axis: int, placement: Placement) -> int:
+    """FSDP's placement has a `split_factor` too, which only says that it splits last."""
+    return getattr(placement, "split_factor", 1) if (mesh.mesh_dim_names or ())[axis : axis + 1] == ("ep",) else 1
+
+
 def whole(tensor: Tensor) -> Tensor:
     """All of a DTensor, on every rank. Unlike `full_tensor`, right for any mix of uneven splits."""
     if not isinstance(tensor, DTensor):
@@ -117,7 +140,8 @@ def whole(tensor: Tensor) -> Tensor:
             part = part.movedim(dim, 0)
             lengths = api.all_gather(torch.tensor(len(part), device=part.device), size, group).tolist()
             padded = torch.cat([part, part.new_zeros(max(lengths) - len(part), *part.shape[1:])])
-            part = torch.cat([p[:n] for p, n in zip(api.all_gather(padded, size, group), lengths)]).movedim(0, dim)
+            runs, parts = _runs(mesh, axis, placement), zip(api.all_gather(padded, size, group), lengths)
+            part = torch.cat([p[:n].unflatten(0, (runs, n // runs)) for p, n in parts], 1).flatten(0, 1).movedim(0, dim)
     return part.contiguous()
 
 
@@ -128,6 +152,6 @@ def part_of(tensor: Tensor, like: Tensor) -> Tensor:
     mesh = like.device_mesh
     for axis, placement in reversed(list(enumerate(like.placements))):
         if (dim := getattr(placement, "dim", None)) is not None:
-            tp = TensorParallelGroup("", mesh.get_local_rank(axis), mesh.size(axis))
-            tensor = tensor.narrow(dim, *tp.span(tensor.shape[dim]))
+            group = AxisGroup("", mesh.get_local_rank(axis), mesh.size(axis))
+            tensor = Layout(dim, runs=_runs(mesh, axis, placement)).part(tensor, group)
     return api.placed_like(tensor.to(like.device, like.dtype, copy=True).contiguous(), like)

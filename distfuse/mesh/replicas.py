@@ -1,4 +1,4 @@
-"""Keeping copies equal: their first values, their gradients, and the random numbers and batches that tp shares."""
+"""Keeping copies equal: their first values, their gradients, and the random numbers and batches of cp and tp."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ def require_same_inputs(inputs: Any, group: dist.ProcessGroup, device: torch.dev
     everyone = api.all_gather(mine, group.size(), group.group_name)
     if not torch.allclose(everyone, everyone[0], rtol=1e-9, atol=1e-6):
         raise ValueError(
-            f"Ranks {dist.get_process_group_ranks(group)} share each layer (tp), but got different inputs. "
-            "Give them the same batch: split the data by the dp and fsdp axes only."
+            f"Ranks {dist.get_process_group_ranks(group)} share a batch (cp, tp), but got different inputs. "
+            "Give them the same batch: split the data by the dp, fsdp and ep axes only."
         )
 
 
@@ -50,13 +50,14 @@ class _Bucket:
 
 
 class GradientAverage:
-    """Averages gradients over dp, in buckets that start during backward and are awaited at its end.
+    """Averages gradients over a group, in buckets that start during backward and are awaited at its end.
 
     It averages all that has accumulated. What was averaged before is equal on all ranks, and so stays as it is.
+    Unless it `overlaps`, buckets start at the end too: FSDP delivers gradients on a stream of its own.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter], group: dist.ProcessGroup) -> None:
-        self.parameters, self.group = parameters, group
+    def __init__(self, parameters: Sequence[nn.Parameter], group: dist.ProcessGroup, overlaps: bool = True) -> None:
+        self.parameters, self.group, self.overlaps = parameters, group, overlaps
         self.enabled, self.queued = True, False
         self.hooked: set[int] = set()
         self.buckets: list[_Bucket] = []
@@ -95,7 +96,7 @@ class GradientAverage:
         bucket.awaited.discard(id(parameter))
         bucket.stale = bucket.work is not None
         # Always in order, as ranks may use different parameters.
-        while self.started < len(self.buckets) and not self.buckets[self.started].awaited:
+        while self.overlaps and self.started < len(self.buckets) and not self.buckets[self.started].awaited:
             self._start(self.buckets[self.started])
             self.started += 1
 

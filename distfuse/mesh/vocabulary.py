@@ -14,7 +14,7 @@ from distfuse.internals import distributed_api as api
 from distfuse.internals.torch_api import without_autocast
 from distfuse.mesh.calls import Compiler
 from distfuse.mesh.chunks import Product, RowFunction, Step, evaluate, factor_of
-from distfuse.mesh.collectives import Gather, TensorParallelGroup
+from distfuse.mesh.collectives import AxisGroup, Gather
 from distfuse.mesh.formulas import Program
 
 CHUNK_ELEMENTS = 1 << 26
@@ -24,7 +24,7 @@ CHUNK_ELEMENTS = 1 << 26
 class SplitHead:
     """The `Head` of logits whose classes are split over the ranks of tp."""
 
-    tp: TensorParallelGroup
+    tp: AxisGroup
     vocabulary: int
     compiler: Compiler | None = field(default=None, compare=False)  # A split head works without `jit` too.
 

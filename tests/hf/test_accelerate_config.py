@@ -35,6 +35,10 @@ def test_accelerate_and_distfuse_both_read_the_shipped_configs(name, expected):
     assert load_config_from_file(str(CONFIGS / f"{name}.yaml")).num_processes == settings.processes
 
 
+def test_cp_and_ep_are_axes_of_the_mesh(read):
+    assert read(FSDP2 + "parallelism_config: {parallelism_config_cp_size: 2, ep_size: 2}").mesh == dict(ep=2, cp=2)
+
+
 def test_what_accelerate_writes_by_default_is_honoured(tmp_path):
     from accelerate.utils import write_basic_config
 
@@ -102,7 +106,7 @@ def test_bare_no_and_byte_order_marks_are_understood(read, encoding):
         ("distributed_type: FSDP", "fsdp_version: 1"),
         (FSDP2 + "  fsdp_offload_params: true", "fsdp_offload_params"),
         (FSDP2 + "  state_dict_type: SHARDED_STATE_DICT", "fsdp_state_dict_type"),
-        (FSDP2 + "parallelism_config: {parallelism_config_cp_size: 2}", "cp_size"),
+        (FSDP2 + "parallelism_config: {parallelism_config_sp_size: 2}", "sp_size.*use parallelism_config_cp_size"),
         (FSDP2 + "parallelism_config: {parallelism_config_tp_size: 2}", "multiply to 2, but num_processes is 4"),
         (FSDP2 + "mixed_precision: fp8", "mixed_precision: fp8"),
         (FSDP2 + "mixed_precission: bf16", "mixed_precission"),

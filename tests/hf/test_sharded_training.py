@@ -1,5 +1,7 @@
 """Trainer and Accelerator on a sharded model, against a plain loop in one process. Two axes need four ranks."""
 
+import functools
+
 import accelerate
 import peft
 import pytest
@@ -11,7 +13,9 @@ from torch.distributed.fsdp import fully_shard
 
 import distfuse
 from distfuse.hf.sharding.apply import axes_of
+from distfuse.mesh.axes import sharing_a_batch
 from distfuse.mesh.placement import whole
+from tests.mesh.test_sharding import EXPERTS, base_model
 
 pytestmark = pytest.mark.mpi
 
@@ -37,9 +41,10 @@ def folder(tmp_path):
 
 @pytest.fixture
 def lora_model(tiny_llama, world):
-    def make(sizes=None, dropout=0.0, **changes):
+    def make(sizes=None, dropout=0.0, experts=False, **changes):
         lora = peft.LoraConfig(r=3, target_modules="all-linear", task_type="CAUSAL_LM", lora_dropout=dropout)
-        model = peft.get_peft_model(tiny_llama(**changes), lora).to(world.device)
+        base = base_model("qwen3_moe", **EXPERTS) if experts else tiny_llama(**changes)
+        model = peft.get_peft_model(base, lora).to(world.device)
         return distfuse.shard(model, distfuse.device_mesh(**sizes)) if sizes else model
 
     return make
@@ -58,7 +63,7 @@ def trainer_of(model, folder, kind=transformers.Trainer):
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=4,
-        per_device_train_batch_size=4 * axes_of(model).get("tp", 1) // world.size,
+        per_device_train_batch_size=4 * sharing_a_batch(axes_of(model)) // world.size,
         per_device_eval_batch_size=2,
         gradient_accumulation_steps=2,
         learning_rate=1e-2,
@@ -74,8 +79,12 @@ def trainer_of(model, folder, kind=transformers.Trainer):
     return kind(model, arguments, train_dataset=ROWS[:32])
 
 
-@pytest.mark.parametrize(("first", "then"), list(zip(MESHES, MESHES[1:] + MESHES[:1])), ids="+".join)
+CHANGES = [*zip(MESHES, MESHES[1:] + MESHES[:1]), (dict(ep=-1), dict(cp=-1)), (dict(cp=-1), dict(fsdp=-1, ep=2))]
+
+
+@pytest.mark.parametrize(("first", "then"), CHANGES, ids="+".join)
 def test_trainer_matches_one_process_and_resumes_on_another_mesh(lora_model, folder, first, then):
+    lora_model = functools.partial(lora_model, experts="ep" in first | then)
     plain = lora_model()
     optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-2, eps=1e-5, weight_decay=0)
     for start in range(0, 32, 8):
@@ -158,7 +167,7 @@ def test_a_shuffled_loader_and_its_metrics_hold_each_sample_once(lora_model, wor
     model = lora_model(sizes)
     torch.manual_seed(world.rank)
     _, loader = accelerator.prepare(model, torch.utils.data.DataLoader(range(11), batch_size=2, shuffle=True))
-    tensors, objects, tp = [], [], axes_of(model).get("tp", 1)
+    tensors, objects, tp = [], [], sharing_a_batch(axes_of(model))
     for numbers in loader:
         everyone = accelerate.utils.gather_object([numbers.tolist()])
         assert everyone[world.rank] == everyone[world.rank - world.rank % tp]

@@ -131,7 +131,8 @@ def test_the_other_ranks_end_without_the_launchers_help(start, case, code, messa
 
 # Those with two axes, or whose splits are uneven in another way. The run on two ranks has all the others.
 ON_FOUR_RANKS = {
-    "each mesh": "clipped or estimate",
+    "each mesh": "estimate or (clipped and not (cp or ep))",
+    "cp and ep": "test_cp or test_ep or (clipped and (cp or ep))",
     "each feature": "families or whole_model or checkpointing or meta_model or any_loss or recompile",
 }
 

@@ -26,6 +26,7 @@ from distfuse.hf.regions import LOG
 from distfuse.internals import distributed_api
 from distfuse.kernels import cross_entropy as loss_kernel
 from distfuse.mesh import replicas, vocabulary
+from distfuse.mesh.axes import sharing_a_batch
 from distfuse.mesh.placement import whole
 from tests import forking
 
@@ -36,21 +37,12 @@ SIZES = dict(vocab_size=VOCAB, hidden_size=32, intermediate_size=50, num_hidden_
 SIZES |= dict(num_key_value_heads=4, pad_token_id=0, bos_token_id=1, eos_token_id=2)
 LATENT = dict(first_k_dense_replace=2, kv_lora_rank=16, q_lora_rank=16, qk_nope_head_dim=8, qk_rope_head_dim=4)
 MESHES = [dict(dp=-1), dict(fsdp=-1), dict(tp=-1), dict(dp=2, tp=2), dict(fsdp=2, tp=2), dict(dp=2, fsdp=2)]
+MESHES += [dict(cp=-1), dict(dp=2, cp=2), dict(fsdp=2, cp=2), dict(cp=2, tp=2)]
+MESHES += [dict(ep=-1), dict(dp=2, ep=2), dict(fsdp=2, ep=2), dict(ep=2, cp=2), dict(ep=2, tp=2)]
+EXPERTS = dict(num_experts=8, num_experts_per_tok=2, moe_intermediate_size=16, head_dim=8)
 every_mesh = pytest.mark.parametrize("sizes", MESHES, ids=lambda sizes: "+".join(sizes))
 WIDEST = dict(fsdp=-1, tp=2)
 BLOCKS = {"*_proj": "colwise", "o_proj": "rowwise", "down_proj": "rowwise"}
-
-
-@pytest.fixture
-def world():
-    return distfuse.init()
-
-
-@pytest.fixture
-def folder(tmp_path):
-    paths = [tmp_path]
-    dist.broadcast_object_list(paths)
-    return paths[0]
 
 
 def mesh_of(sizes):
@@ -84,8 +76,8 @@ def lora_model(family="llama", lora=None, **settings):
 def batch(seed, mesh=None):
     ids = torch.randint(3, VOCAB, (4, 8), generator=torch.Generator().manual_seed(seed)).to(distfuse.init().device)
     if mesh is not None:
-        tp = mesh["tp"].size() if "tp" in mesh.mesh_dim_names else 1
-        ids = ids[dist.get_rank() // tp :: mesh.size() // tp]
+        sharing = sharing_a_batch(dict(zip(mesh.mesh_dim_names, mesh.shape)))
+        ids = ids[dist.get_rank() // sharing :: mesh.size() // sharing]
     labels = ids.clone()
     labels[:, :2] = -100
     return dict(input_ids=ids, labels=labels)
@@ -131,11 +123,12 @@ def test_clipped_fused_adamw_with_accumulation_trains_as_one_process(sizes, fold
             optimizer.zero_grad()
         return norms
 
-    mesh, alone = mesh_of(sizes), lora_model()
-    sharded = distfuse.shard(lora_model(), mesh)
+    family, settings = ("qwen3_moe", EXPERTS) if "ep" in sizes else ("llama", {})
+    mesh, alone = mesh_of(sizes), lora_model(family, **settings)
+    sharded = distfuse.shard(lora_model(family, **settings), mesh)
     assert_close(train(sharded, mesh), train(alone, None))
     distfuse.save(sharded, folder)
-    loaded = peft.PeftModel.from_pretrained(base_model(), folder).to(world.device)
+    loaded = peft.PeftModel.from_pretrained(base_model(family, **settings), folder).to(world.device)
     assert_close(peft.get_peft_model_state_dict(loaded), peft.get_peft_model_state_dict(alone))
 
 

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from distfuse.compile import tensors
 from distfuse.compile.extents import Extent, Polynomial, Shape, atoms_of, divide_exactly
-from distfuse.compile.ir import Graph, Value, ancestors
+from distfuse.compile.ir import Graph, Value, ancestors, rebuild
+from distfuse.compile.library import LIBRARY
 from distfuse.compile.pointwise import POINTWISE
 
 
@@ -109,6 +111,22 @@ def prove_tokenwise(joint: Graph, batch: Batch, mask: Value | None) -> None:
         raise NotTokenwise(f"{_describe(cause)} sums over tokens")
     if not _scaled_by_tangents(joint).issuperset(joint.outputs[1:]):
         raise NotTokenwise("it adds gradients of its own, as for a router's balancing loss")
+
+
+def prove_apart(forward: Graph, batch: Batch, groups: Collection[str]) -> None:
+    """That no token reads another, even by attention. The ranks of each of `groups` hold the same tokens."""
+
+    def within_the_rank(value: Value, new: Mapping[Value, Value]) -> Value | None:
+        if value.op in LIBRARY and LIBRARY[value.op].remembers_operands:
+            raise NotTokenwise(f"{_describe(value)} mixes tokens")
+        call = value.args[0] if value.op == "item" else value
+        target = str(call.attrs.get("target")).removeprefix("_c10d_functional.").partition(".")[0]
+        is_shared = target in ("all_reduce", "all_gather_into_tensor") and call.attrs["arguments"][-1] in groups
+        if value.op == "item" and (is_shared or target == "wait_tensor"):
+            return tensors.expand(new[call.args[0]], value.shape)
+        return None
+
+    prove_tokenwise(rebuild(forward, within_the_rank), batch, None)
 
 
 def _describe(value: Value) -> str:

@@ -25,7 +25,7 @@ from distfuse.hf.finetune.options import DEFAULT_STEPS, Options
 from distfuse.hf.finetune.rows import Rows
 from distfuse.hf.sharding.checkpoint import save
 from distfuse.hf.sharding.shard import shard
-from distfuse.mesh.axes import device_mesh
+from distfuse.mesh.axes import device_mesh, sharing_a_batch
 from distfuse.mesh.world import init
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ def require_even_batches(batch_size: int, accumulate: int, ranks: int) -> None:
 
 
 def _lay_out_ranks(options: Options) -> tuple[Any, int]:
-    """The mesh, and the size of its axis `tp`."""
+    """The mesh, and how many ranks share a batch."""
     world, sizes = init(), options.mesh or {"dp": -1}
     if world.size == 1 and world.device.type == "cuda" and torch.cuda.device_count() > 1 and not options.dry_run:
         # Trainer would copy the model to every GPU with DataParallel, and multiply the batch.
@@ -83,7 +83,7 @@ def _lay_out_ranks(options: Options) -> tuple[Any, int]:
         mesh = device_mesh(**sizes)
     except ValueError as error:
         raise InputError(str(error)) from None
-    tp = mesh["tp"].size() if "tp" in sizes else 1
+    tp = sharing_a_batch({axis: mesh[axis].size() for axis in sizes})
     require_even_batches(options.batch_size, options.accumulate, world.size // tp)
     if options.load_in_4bit and sizes.keys() - {"dp"}:
         raise InputError("4-bit weights cannot be split among ranks. With --load-in-4bit, leave --mesh at dp=-1.")

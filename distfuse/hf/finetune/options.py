@@ -126,7 +126,7 @@ class Options:
     save_every: int = _option(100, "steps between checkpoints", type=_at_least(1))
     allow_changed_data: bool = _switch("resume although the rows are not the checkpoint's")
 
-    mesh: dict[str, int] | None = _option(None, "axes from dp, fsdp and tp, such as fsdp=-1,tp=2", type=_mesh)
+    mesh: dict[str, int] | None = _option(None, "of dp, fsdp, ep, cp and tp, as fsdp=-1,tp=2", type=_mesh)
     accumulate: int = _option(1, "split each rank's rows into this many passes", type=_at_least(1))
     dtype: str = _option("auto", "auto: bf16 on a GPU that has it, else fp32", choices=["auto", "fp32", "bf16", "fp16"])
     load_in_4bit: bool = _switch("hold the frozen weights as NF4 (QLoRA)")

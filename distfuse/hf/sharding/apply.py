@@ -15,7 +15,7 @@ from distfuse.hf.structure import blocks_of, is_called
 from distfuse.internals import distributed_api as api
 from distfuse.internals.torch_api import storage_identity
 from distfuse.mesh import axes, replicas
-from distfuse.mesh.collectives import TensorParallelGroup
+from distfuse.mesh.collectives import AxisGroup
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -32,7 +32,7 @@ def axes_of(model: object) -> dict[str, int] | None:
 
 
 def is_split(model: object) -> bool:
-    return bool({"fsdp", "tp"} & set(axes_of(model) or ()))
+    return bool({"fsdp", "ep", "tp"} & set(axes_of(model) or ()))
 
 
 def lay_out(
@@ -44,7 +44,7 @@ def lay_out(
 ) -> Model:
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
-    from distfuse.hf.sharding import tp_plan
+    from distfuse.hf.sharding import cp_plan, ep_plan, tp_plan
     from distfuse.mesh import placement
 
     sizes = _check_arguments(model, mesh)
@@ -52,19 +52,25 @@ def lay_out(
     groups = {axis: mesh.get_group(axis) for axis in sizes}
     device = torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else torch.device("cpu")
     plan = tp_plan.resolve(model, patterns, sizes["tp"]) if "tp" in sizes else tp_plan.TensorParallelPlan([], {})
-    tp = TensorParallelGroup(groups["tp"].group_name, groups["tp"].rank(), sizes["tp"]) if "tp" in sizes else None
+    experts = ep_plan.resolve(model, sizes["ep"]) if "ep" in sizes else ep_plan.ExpertParallelPlan([], {})
+    blocks, stacks, others = _structure(model)
+    decoders = cp_plan.resolve(model, stacks) if "cp" in sizes else {}
+    along = {axis: AxisGroup(group.group_name, group.rank(), group.size()) for axis, group in groups.items()}
+    tp, layouts, splitting = along.get("tp"), plan.layouts | experts.layouts, _among(sizes, "ep", "tp")
     read = open_reader()
     summary = _summary(model, [(layer.name, layer.style) for layer in plan.layers], sizes)
     for group in groups.values():
         axes.agree(summary, group, device)
 
     # From here on the model changes.
-    blocks, stacks, others = _structure(model)
-    if tp:
+    if splitting or decoders:
         from distfuse.hf.regions import make_adapters_traceable  # It imports Dynamo.
 
         make_adapters_traceable(model)  # A split layer's class is built on the one that it has now.
+    if tp:
         tp_plan.install(plan, tp)
+    if experts.modules:
+        ep_plan.install(experts, along["ep"])
     placed: dict[nn.Parameter, nn.Parameter] = {}
     owners = _owners(model)
     shared = {slot for slots in owners.values() if len(slots) > 1 for slot in slots}
@@ -74,18 +80,17 @@ def lay_out(
         module, name = slot
         old = api.parameter_slots(module)[name]
         if (new := placed.get(old)) is None:
-            layout = plan.layouts.get(slot, tp_plan.WHOLE)
-            index: tuple[slice, ...] = ()
-            if tp and layout.axis is not None:
-                start, length = tp.span(old.shape[layout.axis])
-                index = (*[slice(None)] * layout.axis, slice(start, start + length))
-            if old.is_meta:
-                local = read(slot, index).to(device, old.dtype).contiguous()
+            layout = layouts.get(slot, tp_plan.WHOLE)
+            if old.is_meta and layout.axis is not None and layout.runs == 1:
+                start, length = along[layout.over].span(old.shape[layout.axis])
+                local = read(slot, (*[slice(None)] * layout.axis, slice(start, start + length)))
             else:
-                local = replicas.copy_from_first(old.to(device), groups.values())
-                local = local[index].clone(memory_format=torch.contiguous_format) if index else local
-            if tp:
-                new = placement.distributed(local, old, layout, mesh["tp"])
+                local = read(slot, ()) if old.is_meta else replicas.copy_from_first(old.to(device), groups.values())
+                if layout.axis is not None:
+                    local = layout.part(local, along[layout.over]).clone(memory_format=torch.contiguous_format)
+            local = local.to(device, old.dtype).contiguous()
+            if splitting:
+                new = placement.distributed(local, old, layout, mesh[splitting])
             elif old.is_meta:
                 new = nn.Parameter(local, old.requires_grad)
             else:
@@ -97,8 +102,8 @@ def lay_out(
     def place_unit(unit: nn.Module, slots: list[Slot]) -> None:
         for slot in slots:
             place(slot)
-        if tp and slots:
-            placement.run_on_local_tensors(unit, {slot: plan.layouts.get(slot, tp_plan.WHOLE) for slot in slots}, tp)
+        if splitting and slots:
+            placement.run_on_local_tensors(unit, {slot: layouts.get(slot, tp_plan.WHOLE) for slot in slots}, along)
 
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
@@ -106,16 +111,15 @@ def lay_out(
             setattr(module, name, replicas.copy_from_first(value.to(device), groups.values()))
     for unit, slots in others:
         place_unit(unit, slots)
-    data_mesh = mesh[tuple(axis for axis in ("dp", "fsdp") if axis in sizes)] if "fsdp" in sizes else None
+    data_mesh = mesh[_among(sizes, "dp", "fsdp")] if "fsdp" in sizes else None
     for name, block in blocks.items():
         slots = _slots(block)
         place_unit(block, slots)
         if data_mesh is not None:
             # A parameter that other modules share goes to the root's group.
             fully_shard(block, mesh=data_mesh, ignored_params={getattr(*slot) for slot in slots if slot in shared})
-        if tp or data_mesh is not None:
+        if sizes.keys() - {"dp"}:
             _label_collectives(block, name)
-    average = None
     if data_mesh is not None:
         # A frozen head is in use when memory peaks, so splitting it would save nothing. Lazy logits read it late.
         head = tp_plan.head_of(model)
@@ -127,16 +131,32 @@ def lay_out(
         _guard_parameters(model, stacks, must_stay_frozen=frozen_head)
     elif sizes:
         _guard_parameters(model, stacks, must_stay_frozen=set())
-        if "dp" in sizes:
-            average = _average_gradients(model, groups["dp"])
-    if tp:
+    if decoders:
+        cp_plan.install(model, decoders, along["cp"], [tp.group] if tp else [], proves=inspect_values)
+    # FSDP averages over dp too. An expert has no copies along ep.
+    copying = _among(sizes, "dp", "ep", "cp") if data_mesh is None else _among(sizes, "ep", "cp")
+    copies: dict[tuple[str, ...], list[nn.Parameter]] = {}
+    split = {getattr(*slot) for slot in experts.layouts}
+    for parameter in model.parameters():
+        copies.setdefault(tuple(x for x in copying if x != "ep" or parameter not in split), []).append(parameter)
+    averages = [
+        _average_gradients(model, parameters, axes.joined(mesh, over), overlaps=data_mesh is None)
+        for over, parameters in copies.items()
+        if over
+    ]
+    if splitting:
         _refuse_unwrapping(stacks, tp_plan.without_peft(model))
     if tp and inspect_values:
         _refuse_split_dropout(stacks, tp_plan.split_dropouts(plan))
-        _keep_in_step(stacks, tp_plan.has_dropout(model), groups["tp"], device)
-    model.__dict__["no_sync"] = _NoSync(model if data_mesh is not None else None, average)
+    if (sharing := _among(sizes, "cp", "tp")) and inspect_values:
+        _keep_in_step(stacks, tp_plan.has_dropout(model), axes.joined(mesh, sharing), device)
+    model.__dict__["no_sync"] = _NoSync(model if data_mesh is not None else None, averages)
     model.__dict__["_distfuse_axes"] = sizes
     return model
+
+
+def _among(sizes: Mapping[str, int], *names: str) -> tuple[str, ...]:
+    return tuple(axis for axis in sizes if axis in names)
 
 
 def _check_arguments(model: nn.Module, mesh: DeviceMesh) -> dict[str, int]:
@@ -149,7 +169,7 @@ def _check_arguments(model: nn.Module, mesh: DeviceMesh) -> dict[str, int]:
     if axes_of(model) is not None or any(hasattr(p, "to_local") for p in model.parameters()):
         raise ValueError("This model is sharded already. Call shard once, on a model with plain parameters.")
     sizes = {axis: size for axis, size in zip(names, mesh.shape) if size > 1}
-    for name, module in model.named_modules() if "tp" in sizes else ():
+    for name, module in model.named_modules() if _among(sizes, "ep", "cp", "tp") else ():
         # A forward around the blocks, such as the one that trl sets, stays in effect.
         if "forward" in vars(module) and (hasattr(module, "_hf_hook") or not any(map(blocks_of, module.modules()))):
             raise ValueError(
@@ -269,7 +289,7 @@ def _refuse_unwrapping(stacks: list[nn.Module], model: nn.Module) -> None:
         for prefix, module in model.named_modules()
         for slots in [api.child_slots(module)]
         for name, child in slots.items()
-        if hasattr(child, "tp_share") and api.child_slots(child)
+        if (hasattr(child, "tp_share") or hasattr(child, "ep_share")) and api.child_slots(child)
     ]
 
     def check(module: nn.Module, args: Any) -> None:
@@ -284,8 +304,10 @@ def _refuse_unwrapping(stacks: list[nn.Module], model: nn.Module) -> None:
         stack.register_forward_pre_hook(torch.compiler.disable(check), prepend=True)
 
 
-def _average_gradients(model: nn.Module, group: Any) -> replicas.GradientAverage:
-    average = replicas.GradientAverage(list(model.parameters()), group)
+def _average_gradients(
+    model: nn.Module, parameters: list[nn.Parameter], group: Any, overlaps: bool
+) -> replicas.GradientAverage:
+    average = replicas.GradientAverage(parameters, group, overlaps)
 
     def watch_outputs(module: nn.Module, args: Any, output: Any) -> None:
         if outputs := [tensor for tensor in api.tensors_in(output) if tensor.requires_grad]:
@@ -313,7 +335,7 @@ def _refuse_split_dropout(stacks: list[nn.Module], rates: list[tuple[str, Any, s
 
 
 def _keep_in_step(stacks: list[nn.Module], drops: bool, group: Any, device: torch.device) -> None:
-    """The ranks of tp must see one batch and draw the same random numbers."""
+    """The ranks of cp and tp must see one batch and draw the same random numbers."""
     replicas.share_random_state(group, device)
     checked = False
 
@@ -332,8 +354,8 @@ def _keep_in_step(stacks: list[nn.Module], drops: bool, group: Any, device: torc
 class _NoSync:
     """`with model.no_sync():` accumulates gradients on each rank. The next backward outside it averages them all."""
 
-    def __init__(self, fsdp_root: Any, average: replicas.GradientAverage | None) -> None:
-        self.fsdp_root, self.average, self.enabled = fsdp_root, average, True
+    def __init__(self, fsdp_root: Any, averages: list[replicas.GradientAverage]) -> None:
+        self.fsdp_root, self.averages, self.enabled = fsdp_root, averages, True
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
@@ -348,5 +370,5 @@ class _NoSync:
         self.enabled = enabled
         if self.fsdp_root is not None:
             self.fsdp_root.set_requires_gradient_sync(enabled)
-        if self.average is not None:
-            self.average.enabled = enabled
+        for average in self.averages:
+            average.enabled = enabled

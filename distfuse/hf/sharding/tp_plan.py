@@ -14,7 +14,7 @@ from torch import nn
 
 from distfuse.mesh import layers
 from distfuse.mesh.axes import divisors
-from distfuse.mesh.collectives import TensorParallelGroup
+from distfuse.mesh.collectives import AxisGroup
 from distfuse.mesh.placement import Layout, Slot
 
 WHOLE, PARTIAL = Layout(), Layout(partial_gradient=True)
@@ -112,8 +112,8 @@ def resolve(model: nn.Module, patterns: Mapping[str, str] | None, size: int) -> 
     _check_prefixes(model, plan)
     for layer in plan.layers:
         splits = isinstance(STYLES[layer.style].layouts, Mapping)
-        if splits and TensorParallelGroup("", size - 1, size).span(layer.extent)[1] == 0:
-            fits = [n for n in range(1, size) if TensorParallelGroup("", n - 1, n).span(layer.extent)[1]]
+        if splits and AxisGroup("", size - 1, size).span(layer.extent)[1] == 0:
+            fits = [n for n in range(1, size) if AxisGroup("", n - 1, n).span(layer.extent)[1]]
             raise ValueError(f"{layer.name} has {layer.extent} features, too few for tp={size}. tp can be {fits}.")
     _check_ties(modules, plan)
     extents = {layer.extent for layer in plan.layers if layer.style.startswith(("colwise", "rowwise"))}
@@ -209,7 +209,7 @@ def _is_transposed(core: nn.Module) -> bool:
     return hasattr(core, "nf") and hasattr(core, "weight")
 
 
-def _role(path: str) -> str:
+def role_of(path: str) -> str:
     parts = path.split(".")
     adapter = next((part for part in parts if part.startswith("lora_")), None)
     if adapter is None:
@@ -231,10 +231,10 @@ def _lay_out(name: str, module: nn.Module, style: str, size: int, layouts: dict[
                 raise ValueError(f"The style {style!r} cannot split the {variant} adapter of {name}. {cure}")
     for path, parameter in module.named_parameters(remove_duplicate=False):
         owner, _, leaf = path.rpartition(".")
-        layout = table.get(_role(path)) if isinstance(table, Mapping) else table
+        layout = table.get(role_of(path)) if isinstance(table, Mapping) else table
         if layout is None:
             raise ValueError(f"The style {style!r} cannot split {name}.{path}. {cure}")
-        if layout.axis is not None and _role(path) == "weight":
+        if layout.axis is not None and role_of(path) == "weight":
             layout = Layout(1 - layout.axis) if _is_transposed(core) else layout
             extent = parameter.shape[layout.axis or 0]
         layouts[module.get_submodule(owner), leaf] = layout
@@ -286,7 +286,7 @@ def _check_ties(modules: Mapping[str, nn.Module], plan: TensorParallelPlan) -> N
                 raise ValueError(f"{first} and {name}.{leaf} are one parameter. Split both alike in plan=, or neither.")
 
 
-def install(plan: TensorParallelPlan, tp: TensorParallelGroup) -> None:
+def install(plan: TensorParallelPlan, tp: AxisGroup) -> None:
     """Gives each layer its behaviour."""
     for layer in plan.layers:
         module: Any = layer.module

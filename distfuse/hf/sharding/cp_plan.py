@@ -1,0 +1,228 @@
+"""Context parallelism for a transformers model: its decoder's blocks get this rank's tokens, and attention gets all."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distfuse.capture.proving import Prover
+from distfuse.compile.passes.tokenwise import NotTokenwise
+from distfuse.hf.patches import ATTENTIONS, patch, temporarily
+from distfuse.hf.sharding.ep_plan import in_place_of_routing
+from distfuse.hf.structure import blocks_of, heads_of
+from distfuse.mesh import context, layers
+from distfuse.mesh.collectives import AxisGroup
+
+_OTHER_AXES = "Use the dp, fsdp and tp axes."
+_FROM_INSIDE = ("output_hidden_states", "output_attentions", "output_router_logits")
+
+Stacks = dict[nn.Module, dict[str, nn.Module]]
+
+
+def _attentions(block: nn.Module) -> list[Any]:
+    return [module for module in block.modules() if getattr(module, "is_causal", None) is True]
+
+
+def resolve(model: nn.Module, callers: Sequence[nn.Module]) -> Stacks:
+    """The blocks to split, by the module that calls them. Others, as a vision tower's, run whole. Changes nothing."""
+    names, stacks = {module: name for name, module in model.named_modules()}, Stacks()
+    for caller in callers:
+        for blocks in (list(blocks_of(child).values()) for child in caller.children()):
+            if any(map(_attentions, blocks)):
+                stacks.setdefault(caller, {}).update({names[block]: block for block in blocks})
+    if not stacks:
+        raise ValueError(f"cp splits blocks with causal attention, and {type(model).__name__} has none. {_OTHER_AXES}")
+    for module in (module for blocks in stacks.values() for block in blocks.values() for module in block.modules()):
+        if isinstance(module, nn.Conv1d | nn.RNNBase):
+            raise ValueError(f"cp cannot split {names[module]}, a {type(module).__name__} over tokens. {_OTHER_AXES}")
+    for caller in stacks:
+        implementation = getattr(getattr(caller, "config", None), "_attn_implementation", None)
+        if implementation not in ("sdpa", "eager"):
+            raise ValueError(
+                f"cp needs attn_implementation='sdpa' or 'eager', and the model has {implementation!r}. "
+                "Load it with 'sdpa', which runs flash or cuDNN attention where those fit."
+            )
+    return stacks
+
+
+def install(model: nn.Module, stacks: Stacks, cp: AxisGroup, sharing: Collection[str], proves: bool) -> None:
+    """Call it last: the proof must see a block's parameters as its forward does. `sharing` names the group of tp."""
+    _patch_attention()
+    for caller, blocks in stacks.items():
+        stack = SplitStack(cp, blocks, Prover(sharing) if proves else None)
+        caller.register_forward_pre_hook(stack.enter, with_kwargs=True)
+        caller.register_forward_hook(stack.leave, always_call=True)
+        for block in blocks.values():
+            block.__class__ = _on_own_tokens(type(block))  # type: ignore[arg-type]
+            block.register_forward_pre_hook(stack.prove, with_kwargs=True)
+            for module in (block, *_attentions(block)):
+                vars(module)["cp_stack"] = stack
+            for module in (module for module in block.modules() if isinstance(module, nn.Dropout)):
+                vars(module)["cp_group"] = cp
+                layers.behave(module, context.dropout_of_tokens)
+    for layer in (layer for head in heads_of(model) for layer in head.modules()):
+        vars(layer)["cp_group"] = cp
+
+
+@functools.cache
+def _on_own_tokens(base: Any) -> type:
+    """Around `__call__`, so that a checkpoint saves this rank's tokens only, and recomputes no split."""
+
+    def call(block: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return block.cp_stack.call_block(block, functools.partial(base.__call__, block), args, kwargs)
+
+    return type(base.__name__, (base,), {"__call__": call})
+
+
+class SplitStack:
+    """The first block's call takes this rank's tokens, and the last one's joins all ranks' results."""
+
+    def __init__(self, cp: AxisGroup, blocks: Mapping[str, nn.Module], prover: Prover | None) -> None:
+        self.cp, self._prover = cp, prover
+        self._names, self._order = {block: name for name, block in blocks.items()}, list(blocks.values())
+        self._proved = set[tuple[nn.Module, bool]]()
+        self.is_whole = self.is_proving = False
+        self._sizes, self._passed = (0, 0), list[Tensor]()
+        self._parts: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def enter(self, caller: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """A key-value cache needs all tokens, so with one every rank runs all of them."""
+        for name in _FROM_INSIDE:
+            if getattr(caller.config, name, False) if kwargs.get(name) is None else kwargs[name]:
+                raise ValueError(f"{name} would hold only this rank's tokens under cp. Set it to False. {_OTHER_AXES}")
+        parameters = list(inspect.signature(type(caller).forward).parameters)[1:]
+        given, trains = dict(zip(parameters, args)) | kwargs, torch.is_grad_enabled()
+        if trains and given.get("past_key_values") is not None:
+            raise ValueError(f"cp cannot train on a key-value cache, as prefix tuning does. {_OTHER_AXES}")
+        self.is_whole = not trains and (given.get("past_key_values") is not None or bool(given.get("use_cache")))
+        return args, kwargs if self.is_whole or "use_cache" not in parameters else kwargs | {"use_cache": False}
+
+    def leave(self, caller: Any, _args: Any, output: Any) -> None:
+        is_open, self.is_whole, self._passed, self._parts = bool(self._passed), False, [], {}
+        if is_open and output is not None:
+            raise RuntimeError(f"{type(caller).__name__} skips its last block, where cp joins tokens. {_OTHER_AXES}")
+
+    def call_block(self, block: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.is_whole:
+            return call(*args, **kwargs)
+        if block is self._order[0] and args and not self._passed:
+            self._sizes, self._passed = args[0].shape[:2], [context.take_tokens(args[0], 1, self.cp)]
+        elif not args or not self._passed or args[0] is not self._passed[0]:
+            raise RuntimeError(
+                f"cp needs each block to be called once, on the result of the one before as its first argument, and "
+                f"{self._names[block]} is not. {_OTHER_AXES}"
+            )
+        result = call(self._passed[0], *map(self._own, args[1:]), **{k: self._own(x) for k, x in kwargs.items()})
+        hidden = result if isinstance(result, Tensor) else result[0]
+        self._passed = [hidden]
+        if block is not self._order[-1]:
+            return result
+        self._passed, self._parts = [], {}
+        hidden = context.join_tokens(hidden, 1, self._sizes[1], self.cp)
+        return hidden if isinstance(result, Tensor) else (hidden, *result[1:])
+
+    def _own(self, x: Any) -> Any:
+        """This rank's part of what is given for each token, such as positions. Attention takes its mask whole."""
+        if type(x) in (tuple, list):
+            return type(x)(map(self._own, x))
+        rows, length = self._sizes
+        if not isinstance(x, Tensor) or x.shape[2:] == (length, length):
+            return x
+        dims = [
+            d for d in range(x.dim()) if x.shape[d] == length and (x.shape[d - 1] in (1, rows) if d else x.dim() == 1)
+        ]
+        if dims and id(x) not in self._parts:
+            self._parts[id(x)] = x, context.take_tokens(x, dims[0], self.cp)
+        return self._parts[id(x)][1] if dims else x
+
+    def prove(self, block: Any, args: Any, kwargs: Any) -> None:
+        if self._prover is None or self.is_whole or (block, block.training) in self._proved:
+            return
+        try:
+            with contextlib.ExitStack() as stand_ins:
+                stand_ins.enter_context(temporarily(self, is_proving=True))
+                for module in block.modules():
+                    if "ep_share" in vars(module):
+                        stand_ins.enter_context(temporarily(module, forward=in_place_of_routing))
+                    if isinstance(module, nn.Dropout):
+                        stand_ins.enter_context(temporarily(module, training=False))
+                self._prover.prove(type(block).forward, block, args[0], args[1:], kwargs)
+        except NotTokenwise as reason:
+            raise ValueError(f"cp cannot split the tokens of {self._names[block]}: {reason}. {_OTHER_AXES}") from None
+        self._proved.add((block, block.training))
+
+
+@functools.cache
+def _patch_attention() -> None:
+    def get_interface(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return functools.partial(_attend, original(*args, **kwargs))
+
+    patch(f"{ATTENTIONS}.get_interface", get_interface)
+
+
+def _attend(function: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    stack = getattr(module, "cp_stack", None)
+    if stack is None or stack.is_whole:
+        return function(module, *args, **kwargs)
+    if stack.is_proving:
+        return _in_place_of_attention(*args, **kwargs)
+    return _across_ranks(function, module, stack.cp, *args, **kwargs)
+
+
+def _in_place_of_attention(query: Tensor, key: Tensor, value: Tensor, *_args: Any, **_kwargs: Any) -> Any:
+    """As attention's result, but made of each token's own values."""
+    out = query.sum(3, keepdim=True) + key.sum((1, 3), keepdim=True) + value.sum(1, keepdim=True)
+    return out.transpose(1, 2).to(value.dtype).contiguous(), None
+
+
+def _across_ranks(
+    function: Callable[..., Any],
+    module: Any,
+    cp: AxisGroup,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
+) -> Any:
+    """Without a mask attention is causal, so no real token sees the fillers at the end."""
+    name, mask = type(module).__name__, attention_mask
+    if options.get("dropout"):
+        raise ValueError(
+            f"{name} has dropout, and every rank of cp would draw the same mask for its heads. "
+            "Set it to 0, as in from_pretrained(..., attention_dropout=0.0), or use the dp and fsdp axes."
+        )
+    if mask is None and (options.get("is_causal") is False or module.config._attn_implementation != "sdpa"):
+        raise ValueError(f"cp needs attention that is causal or has a mask, and {name} gets neither. {_OTHER_AXES}")
+    for option, x in options.items():
+        if isinstance(x, Tensor) and x.dim() > 2:
+            raise ValueError(f"cp cannot split the {option} of {name}, made of this rank's tokens only. {_OTHER_AXES}")
+    heads = context.Heads(cp, int(query.shape[1]), int(key.shape[1]))
+    operands = heads.for_all_tokens(query, key, value)
+    if mask is not None:
+        operands = [x[:, :, : mask.shape[3]] for x in operands]
+        mask = mask if mask.shape[1] == 1 else heads.part(mask, 1)
+    own = {option: _for_own_heads(x, heads) for option, x in options.items()}
+    out = function(_WithOwnHeads(module, heads), *operands, mask, **own)[0]
+    return heads.for_own_tokens(out, query.shape[2]), None
+
+
+def _for_own_heads(x: Any, heads: context.Heads) -> Any:
+    is_by_head = isinstance(x, Tensor) and x.is_floating_point() and x.shape == (heads.queries,)
+    return heads.part(x, 0) if is_by_head else x
+
+
+class _WithOwnHeads:
+    """A layer of attention as its function reads it: with this rank's heads, and their sinks."""
+
+    def __init__(self, module: nn.Module, heads: context.Heads) -> None:
+        self._module, self._heads, self.num_key_value_groups = module, heads, heads.sharing
+
+    def __getattr__(self, name: str) -> Any:
+        return _for_own_heads(getattr(self._module, name), self._heads)
