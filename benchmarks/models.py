@@ -33,6 +33,7 @@ KNOWN = {
         "llama", 128256, 2048, 8192, 16, 32, 8, rms_norm_eps=1e-5, tie_word_embeddings=True
     ),
     "meta-llama/Llama-3.1-8B": _sizes("llama", 128256, 4096, 14336, 32, 32, 8, rms_norm_eps=1e-5),
+    "meta-llama/Llama-3.1-70B": _sizes("llama", 128256, 8192, 28672, 80, 64, 8, rms_norm_eps=1e-5),
     "Qwen/Qwen2.5-0.5B": _sizes("qwen2", 151936, 896, 4864, 24, 14, 2, tie_word_embeddings=True),
     "google/gemma-3-1b-pt": _sizes("gemma3_text", 262144, 1152, 6912, 26, 4, 1, tie_word_embeddings=True)
     | {"head_dim": 256, "sliding_window": 512},

@@ -4,10 +4,10 @@ from distfuse import multidevice
 from distfuse.capture.explanation import explain
 from distfuse.capture.log import FallbackWarning
 from distfuse.compile.errors import CompileError
+from distfuse.estimating.estimate import estimate
 from distfuse.hf import startup as _startup
 from distfuse.hf.ops import register_ops as _register_ops
 from distfuse.hf.sharding.checkpoint import save
-from distfuse.hf.sharding.dry_run import estimate
 from distfuse.hf.sharding.shard import shard
 from distfuse.jitting import jit
 from distfuse.mesh.axes import device_mesh

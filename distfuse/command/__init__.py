@@ -4,10 +4,10 @@ import argparse
 import importlib.metadata
 from collections.abc import Sequence
 
-from distfuse.command import cache, doctor, finetune, report, run
+from distfuse.command import cache, doctor, estimate, finetune, report, run
 
 # A sub-command is a module: its docstring is its help, `declare` adds its options, `execute` returns the exit status.
-COMMANDS = {"finetune": finetune, "run": run, "report": report, "doctor": doctor, "cache": cache}
+COMMANDS = {"finetune": finetune, "run": run, "estimate": estimate, "report": report, "doctor": doctor, "cache": cache}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ from distfuse.internals.distributed_api import local_tensor, managed_by_fsdp
 HOST_SHARE = 0.8  # Of the host's memory, for all ranks on it together.
 # After the blocks: the norm's result, the scored rows of that, and the gradients of each on their way back.
 _HIDDEN_STATES_AT_THE_HEAD = 6
-_GATHERED_BLOCKS = 3  # Under FSDP: the running one, the next, and the gradients of the last.
+GATHERED_BLOCKS = 3  # Under FSDP: the running one, the next, and the gradients of the last.
 
 _blocks: weakref.WeakKeyDictionary[nn.Module, list[nn.Module]] = weakref.WeakKeyDictionary()
 
@@ -91,10 +91,16 @@ def _surroundings(model: nn.Module, blocks: list[nn.Module], hidden: Tensor) -> 
     allocated = torch.cuda.memory_allocated(hidden.device) if hidden.is_cuda else 0
     lasting["other tensors"] = max(allocated - weights - state - _bytes(x.grad for x in trained), hidden.nbytes)
     if blocks and managed_by_fsdp(blocks[0]):
-        lasting["gathered weights"] = _GATHERED_BLOCKS * max(sum(p.nbytes for p in x.parameters()) for x in blocks)
+        lasting["gathered weights"] = GATHERED_BLOCKS * max(sum(p.nbytes for p in x.parameters()) for x in blocks)
     heads: list[Any] = [x.weight for x in heads_of(model) if isinstance(getattr(x, "weight", None), Tensor)]
+    cp = getattr(blocks[0], "cp_stack", None) if blocks else None  # It joins the tokens before the head.
+    joined = hidden.expand(cp.cp.size, *hidden.shape) if cp else hidden
+    return Surroundings(lasting, max(at_the_head(heads, joined), lasting["gradients"]), _host_memory())
+
+
+def at_the_head(heads: Sequence[Tensor], hidden: Tensor) -> int:
+    """The bytes that a step takes after its last block, given its output layers' weights."""
     logits = sum(min(CHUNK_BYTES * (1 + x.requires_grad), 2 * hidden[..., 0].nbytes * len(x)) for x in heads)
     # A head that trains is copied, and its gradient is summed in fp32.
     of_heads = logits + sum(x.numel() * (4 + x.itemsize) for x in heads if x.requires_grad)
-    passing = max(of_heads + _HIDDEN_STATES_AT_THE_HEAD * hidden.nbytes, lasting["gradients"])
-    return Surroundings(lasting, passing, _host_memory())
+    return of_heads + _HIDDEN_STATES_AT_THE_HEAD * hidden.nbytes

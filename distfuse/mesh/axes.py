@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 # tp talks most, so it is innermost: its ranks are neighbours, on one host where they fit.
 AXES = ("dp", "fsdp", "ep", "cp", "tp")
+
+TALLY = Counter[str]()  # For a profiler: this rank's share of the work so far.
 
 
 def device_mesh(**sizes: int) -> DeviceMesh:
@@ -61,7 +64,7 @@ def fit(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
     given = math.prod(size for size in sizes.values() if size != -1)
     fitted = {axis: ranks // given if sizes[axis] == -1 else sizes[axis] for axis in AXES if axis in sizes}
     if math.prod(fitted.values()) != ranks:
-        options = sorted(_shapes(list(fitted), ranks), key=lambda shape: sum(shape[a] != sizes[a] for a in shape))
+        options = sorted(shapes(list(fitted), ranks), key=lambda shape: sum(shape[a] != sizes[a] for a in shape))
         need = f"a multiple of {given}" if -1 in sizes.values() else given
         raise ValueError(
             f"The mesh {spell(sizes)} needs {need} ranks, but the job has {ranks}. "
@@ -70,10 +73,10 @@ def fit(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
     return fitted
 
 
-def _shapes(axes: list[str], ranks: int) -> list[dict[str, int]]:
+def shapes(axes: list[str], ranks: int) -> list[dict[str, int]]:
     if len(axes) == 1:
         return [{axes[0]: ranks}]
-    return [{axes[0]: size} | rest for size in divisors(ranks) for rest in _shapes(axes[1:], ranks // size)]
+    return [{axes[0]: size} | rest for size in divisors(ranks) for rest in shapes(axes[1:], ranks // size)]
 
 
 def agree(subject: str, group: dist.ProcessGroup | None, device: torch.device) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from distfuse.internals import distributed_api as api
 from distfuse.internals.dynamo_api import let_rows_vary
+from distfuse.mesh.axes import TALLY
 from distfuse.mesh.collectives import AllToAll, AxisGroup
 
 FEWEST_ROWS = 2  # Sizes 0 and 1 would get graphs of their own, and with no rows a rank would leave backward.
@@ -54,6 +55,7 @@ def _dispatch(
     route = _Route(table[ep.rank], [line[ep.rank] for line in table])
     if sum(route.sent) != len(rows):
         raise ValueError(f"A router chose an expert outside 0 to {total - 1}, which ep has no rank for. Use fsdp.")
+    TALLY["expert_rows"] += sum(route.received)
     index = (numbers[:total] % own).repeat_interleave(counts[:, ep.rank].flatten(), output_size=sum(route.received))
     rows, weights = (AllToAll.apply(x, route.received, route.sent, ep) for x in (rows, weights))
     given, missing = [rows, index[:, None], weights[:, None]], max(FEWEST_ROWS - len(rows), 0)

@@ -79,8 +79,9 @@ class RankProfile:
     peak_memory: int = 0
     compilations: list[Compiled] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    tokens_given: int = 0  # To compiled models, padding included. A file need not have these two.
+    tokens_given: int = 0  # To compiled models, padding included. A file need not have these three.
     tokens_computed: int = 0
+    expert_rows: int = 0  # That ep sent to this rank's experts, in all layers.
 
     def time_us(self, row: Row) -> float:
         return row.device_us if self.on_gpu else row.host_us
@@ -167,7 +168,7 @@ def _parse(data: dict[str, Any], rank: int, subjects: dict[Subject, Subject]) ->
 def _is_sound(found: RankProfile) -> bool:
     """May also raise, on a value of the wrong type."""
     numbers = [found.began_ns, found.bandwidth, found.peak_memory, *found.step_ends, *found.matrix_rates.values()]
-    numbers += [found.tokens_given, found.tokens_computed]
+    numbers += [found.tokens_given, found.tokens_computed, found.expert_rows]
     texts = [found.job, found.host, found.device, *found.notes]
     for row in found.rows:
         *words, registers, spills = vars(row.subject).values()

@@ -162,9 +162,14 @@ function reveal(row, position = chosenRank()) {
 
 function rankTable() {
   const of = (head, name, format = fixed(2)) => [head, (rank) => rank[name], format];
+  const share = (head, name) => {
+    const total = ranks.reduce((sum, rank) => sum + rank[name], 0);
+    return ranks.length > 1 && total ? [[head, (rank) => (100 * rank[name]) / total, fixed(0)]] : [];
+  };
   const columns = [
     of("rank", "rank", String), ["host", (rank) => rank.host], of("step", "step_ms"), of("waiting", "waiting_ms"),
     of("idle", "idle_ms"), of("outside distfuse", "outside_ms"), of("peak GiB", "peak_memory", fixed(2, 2 ** 30)),
+    ...share("% of tokens", "tokens_computed"), ...share("% of expert load", "expert_rows"),
     of("limit GB/s", "bandwidth", fixed(0, 1e9)), of("graphs", "graphs", String), of("cached", "cache_hits", String),
     ["compile s", (rank) => Object.values(rank.compile_seconds).reduce((a, b) => a + b, 0), fixed(1)],
   ];

@@ -22,6 +22,7 @@ from distfuse.capture.log import LOGS, Compilation, CompileLog
 from distfuse.compile.runtime import cuda_graph
 from distfuse.compile.runtime.executable import LIVING, OBSERVERS, Executable, Run
 from distfuse.internals.profiler_api import Span, profiler_is_running
+from distfuse.mesh.axes import TALLY
 from distfuse.profiling.attribution import CollectiveLegend, PlanLegend, attribute
 from distfuse.profiling.describing import costs, describe
 from distfuse.profiling.files import Compiled, RankProfile, Subject
@@ -67,6 +68,7 @@ class Recorder:
         if profiler_is_running() or OBSERVERS:
             raise RuntimeError("A profiler is running already, and torch allows only one: stop it first.")
         self._tokens = {log: (log.tokens_given, log.tokens_computed) for log in list(LOGS)}
+        self._tally = TALLY.copy()
         self._note_compilations(while_recording=False)
         with contextlib.ExitStack() as undo:
             on_gpu = torch.cuda.is_available()
@@ -111,7 +113,10 @@ class Recorder:
             notes.append("torch's profiler saw no kernel, so all times are the host's: check that CUPTI may trace.")
         given = sum(log.tokens_given - before for log, (before, _) in self._tokens.items())
         computed = sum(log.tokens_computed - before for log, (_, before) in self._tokens.items())
-        return replace(profile, compilations=compilations, notes=notes, tokens_given=given, tokens_computed=computed)
+        profile = replace(profile, tokens_given=given, tokens_computed=computed)
+        return replace(
+            profile, compilations=compilations, notes=notes, expert_rows=(TALLY - self._tally)["expert_rows"]
+        )
 
     def _note_compilations(self, while_recording: bool) -> None:
         for log in list(LOGS):

@@ -105,6 +105,7 @@ def _rank(profile: RankProfile, together: Together) -> dict[str, Any]:
         "peak_memory": profile.peak_memory,
         "tokens_given": profile.tokens_given / len(profile.step_ends),
         "tokens_computed": profile.tokens_computed / len(profile.step_ends),
+        "expert_rows": profile.expert_rows / len(profile.step_ends),
         "graphs": len(profile.compilations),
         "cache_hits": sum(x.cached for x in profile.compilations),
         "compile_seconds": stages,

@@ -97,10 +97,12 @@ def _ranks(summary: Summary) -> list[str]:
     """Where there are many, those that wait least."""
     ranks = summary["ranks"]
     shown = ranks if len(ranks) <= MOST_RANKS else sorted(ranks, key=lambda x: x["waiting_ms"] or 0)[:MOST_RANKS]
+    totals = {name: sum(rank[name] for rank in ranks) * (len(ranks) > 1) for name in ("tokens_computed", "expert_rows")}
     lines = [
         (
             str(rank["rank"]),
             *(_number(rank[name]) for name in ("step_ms", "waiting_ms", "idle_ms", "outside_ms")),
+            *(_number(rank[name] / total if total else None, ".0%") for name, total in totals.items()),
             _number(rank["peak_memory"], unit=2**30),
             _number(rank["bandwidth"], ".0f", 1e9),
             _number(max(rank["matrix_rates"].values(), default=None), ".3g", 1e12),
@@ -108,7 +110,8 @@ def _ranks(summary: Summary) -> list[str]:
         )
         for rank in shown
     ]
-    heads = ("rank", "step", "waiting", "idle", "outside", "peak GiB", "limit GB/s", "limit TFLOP/s", "host")
+    heads: tuple[str, ...] = ("rank", "step", "waiting", "idle", "outside", "of tokens", "of expert load", "peak GiB")
+    heads += ("limit GB/s", "limit TFLOP/s", "host")
     return _table(heads, lines) + [f"and {len(ranks) - len(shown)} that wait longer"] * (len(shown) < len(ranks))
 
 

@@ -110,6 +110,7 @@ def test_ranks_share_the_rows_of_a_cross_entropy(reduction, world):
             losses.append(F.cross_entropy(each(ids).logits[0], ids[0], **options))
             losses[-1].square().sum().backward()
     torch.testing.assert_close((losses[1], gradients(model)), (losses[0], gradients(alone)), rtol=1e-3, atol=1e-3)
+    assert distfuse.explain(model).tokens_computed == -(-7 // world.size)
     assert any("cross-entropy" in call.detail for call in calls)
 
 

@@ -1,12 +1,14 @@
 """Expert parallelism against one process. Its pairs with other axes are in test_sharding.py too."""
 
 import copy
+import json
 
 import pytest
 import torch
 import transformers
 
 import distfuse
+from distfuse.command import main
 from tests.mesh.test_sharding import (
     EXPERTS,
     LATENT,
@@ -97,3 +99,18 @@ def test_what_ep_cannot_do_is_refused():
         model.merge_adapter()
     with pytest.raises(ValueError, match="use activation checkpointing"):
         distfuse.jit(model, memory="1GiB")
+
+
+def test_the_profile_shows_each_ranks_share_of_the_experts_load(folder, world, capsys):
+    model = lora_model("qwen3_moe", ON_EXPERTS, num_hidden_layers=1, **EXPERTS)
+    model.base_model.model.model.layers[0].mlp.gate.weight.zero_()
+    chosen = model.base_model.model.model.layers[0].mlp.gate(torch.ones(1, 32, device=world.device))[2][0].tolist()
+    distfuse.shard(model, mesh_of(EP))
+    with distfuse.profile(folder):
+        model(**batch(0)).loss.backward()
+    torch.distributed.barrier()
+    main(["report", str(folder), "--json"])
+    want = [32 * world.size * sum(n * world.size // 8 == rank for n in chosen) for rank in range(world.size)]
+    assert [rank["expert_rows"] for rank in json.loads(capsys.readouterr().out)["ranks"]] == want
+    main(["report", str(folder)])
+    assert "of expert load" in capsys.readouterr().out

@@ -19,6 +19,7 @@ from distfuse.capture.budget.offloading import Offloader
 from distfuse.capture.budget.sizes import BudgetError, spell
 from distfuse.capture.calling import CompiledGraph
 from distfuse.compile.partition import Saving
+from distfuse.compile.pipeline import Program
 from distfuse.compile.schedule.footprint import footprint
 from distfuse.internals.torch_api import saved_tensors_are_hooked
 
@@ -49,6 +50,10 @@ class Cost:
     held: int
     host: int
     passing: int
+
+    def under(self, policy: Policy) -> Cost:
+        """Pinned memory comes in powers of two."""
+        return Cost(0, 1 << (self.held - 1).bit_length(), self.passing + 2 * self.held) if policy.offloads else self
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,12 @@ class Planner:
         def run(variants: Variants, args: Sequence[Any]) -> Sequence[Any]:
             assert number is not None
             self._chosen[number] = own  # A step that is declined starts its blocks again.
-            own.append(self._choose(number, hidden, variants, args))
+            sizes = variants[Saving.ALL].sizes(args)
+            own.append(
+                self._choose(
+                    number, hidden, lambda x: cost_of(variants[x.saving].program, sizes, hidden.nbytes).under(x)
+                )
+            )
             return self._run(own[-1][0], hidden, variants, args)
 
         INTERCEPTION.runner = None if number is None or saved_tensors_are_hooked() else run
@@ -108,10 +118,19 @@ class Planner:
     def keeps_all(self, hidden: Tensor, calls: Sequence[tuple[CompiledGraph, Sequence[int]]]) -> bool:
         """Plans these as the blocks' graphs, if that leaves room to replay them."""
         self._look(hidden)
-        self._chosen = {n: [(KEEP, _cost(*call, KEEP, hidden.nbytes))] for n, call in enumerate(calls)}
+        self._chosen = {n: [(KEEP, cost_of(x.program, sizes, hidden.nbytes))] for n, (x, sizes) in enumerate(calls)}
         if not (fits := self.has_room_to_replay()):
             self._chosen = {}
         return fits
+
+    def plan(
+        self, hidden: Tensor, blocks: Sequence[Callable[[Policy], Cost]], policies: Sequence[Policy]
+    ) -> tuple[list[Policy], int]:
+        """For blocks that tell their costs and never run: each one's policy, and the step's peak."""
+        for number, ask in enumerate(blocks):
+            self._chosen[number] = [self._choose(number, hidden, ask, policies)]
+        chosen, costs = zip(*(own[0] for own in self._chosen.values()))
+        return list(chosen), sum(self._look(hidden).lasting.values()) + self._need(costs)
 
     def has_room_to_replay(self) -> bool:
         """CUDA graphs hold the memory for longer batches too, or for two calls in flight."""
@@ -141,18 +160,20 @@ class Planner:
         assert self._surroundings is not None
         return sum(cost.held for cost in costs) + max(self._surroundings.passing, costs[-1].passing)
 
-    def _choose(self, number: int, hidden: Tensor, variants: Variants, args: Sequence[Any]) -> tuple[Policy, Cost]:
-        surroundings, sizes = self._look(hidden), variants[Saving.ALL].sizes(args)
+    def _choose(
+        self, number: int, hidden: Tensor, ask: Callable[[Policy], Cost], policies: Sequence[Policy] = POLICIES
+    ) -> tuple[Policy, Cost]:
+        surroundings = self._look(hidden)
         earlier = [cost for n, own in self._chosen.items() if n <= number for _, cost in own]
         needs = []
-        for policy in POLICIES:
-            cost = _cost(variants[policy.saving], sizes, policy, hidden.nbytes)
+        for policy in policies:
+            cost = ask(policy)
             costs = [*earlier, *[cost] * (len(self._numbers) - number)]
             need, host = self._need(costs), sum(x.host for x in costs)
             if need <= self._room() and host <= surroundings.host:
                 return policy, cost
             needs.append((need, host))
-        raise BudgetError(self._refusal(surroundings, needs))
+        raise self._refusal(surroundings, needs)
 
     def _run(self, policy: Policy, hidden: Tensor, variants: Variants, args: Sequence[Any]) -> Sequence[Any]:
         graph = variants[policy.saving]
@@ -163,7 +184,7 @@ class Planner:
         with self._offloader.block({id(x) for x in given if x.data_ptr() != hidden.data_ptr()}):
             return graph(*args)
 
-    def _refusal(self, surroundings: Surroundings, needs: Sequence[tuple[int, int]]) -> str:
+    def _refusal(self, surroundings: Surroundings, needs: Sequence[tuple[int, int]]) -> BudgetError:
         parts = {**surroundings.lasting, "activations": min(need for need, host in needs if host <= surroundings.host)}
         least = spell(sum(parts.values()) / USABLE + 1)
         takers = ", ".join(f"{spell(size)} for {name}" for name, size in parts.items() if size)
@@ -171,15 +192,13 @@ class Planner:
         if hosts := [host for need, host in needs if need <= self._room()]:
             message += f" Offloading would fit, but takes {spell(min(hosts))} on the host"
             message += f", which can spare {spell(surroundings.host)}."
-        return f"{message} Raise the budget, or take a smaller batch."
+        error = BudgetError(f"{message} Raise the budget, or take a smaller batch.")
+        error.least = sum(parts.values())
+        return error
 
 
-def _cost(graph: CompiledGraph, sizes: Sequence[int], policy: Policy, hidden: int) -> Cost:
+def cost_of(program: Program, sizes: Sequence[int], hidden: int) -> Cost:
     """A block's result is the next one's input, so it stands for its own input here."""
-    held, forward = footprint(graph.program.forward.schedule)(sizes)
-    backward = footprint(graph.program.backward.schedule)(sizes)[1] if graph.program.backward else 0
-    passing = max(forward - held, backward) + 2 * hidden
-    if not policy.offloads:
-        return Cost(held, 0, passing)
-    # Pinned memory comes in powers of two.
-    return Cost(0, 1 << (held - 1).bit_length(), passing + 2 * held)
+    held, forward = footprint(program.forward.schedule)(sizes)
+    backward = footprint(program.backward.schedule)(sizes)[1] if program.backward else 0
+    return Cost(held, 0, max(forward - held, backward) + 2 * hidden)

@@ -11,6 +11,8 @@ _POWERS = "kmgt"
 class BudgetError(ValueError):
     """A budget that is no size, or that cannot be met."""
 
+    least = 0  # The bytes that the step needs, in the latter case.
+
 
 def read_budget(memory: object) -> int | str | None:
     """A number of bytes, `AUTO`, or None for no budget."""

@@ -53,7 +53,7 @@ def lay_out(
     device = torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else torch.device("cpu")
     plan = tp_plan.resolve(model, patterns, sizes["tp"]) if "tp" in sizes else tp_plan.TensorParallelPlan([], {})
     experts = ep_plan.resolve(model, sizes["ep"]) if "ep" in sizes else ep_plan.ExpertParallelPlan([], {})
-    blocks, stacks, others = _structure(model)
+    blocks, stacks, others = structure_of(model)
     decoders = cp_plan.resolve(model, stacks) if "cp" in sizes else {}
     along = {axis: AxisGroup(group.group_name, group.rank(), group.size()) for axis, group in groups.items()}
     tp, layouts, splitting = along.get("tp"), plan.layouts | experts.layouts, _among(sizes, "ep", "tp")
@@ -211,7 +211,7 @@ def _owners(model: nn.Module) -> dict[int, list[Slot]]:
     return owners
 
 
-def _structure(model: nn.Module) -> tuple[dict[str, nn.Module], list[nn.Module], list[tuple[nn.Module, list[Slot]]]]:
+def structure_of(model: nn.Module) -> tuple[dict[str, nn.Module], list[nn.Module], list[tuple[nn.Module, list[Slot]]]]:
     """The repeated blocks, the modules that run them, and the other parameters by the module whose call uses them."""
     blocks: dict[str, nn.Module] = {}
     stacks: list[nn.Module] = []

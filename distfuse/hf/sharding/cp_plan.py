@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distfuse.capture.log import LOG
 from distfuse.capture.proving import Prover
 from distfuse.compile.passes.tokenwise import NotTokenwise
+from distfuse.hf.padding import request_for
 from distfuse.hf.patches import ATTENTIONS, patch, temporarily
 from distfuse.hf.sharding.ep_plan import in_place_of_routing
 from distfuse.hf.structure import blocks_of, heads_of
@@ -113,6 +115,8 @@ class SplitStack:
             return call(*args, **kwargs)
         if block is self._order[0] and args and not self._passed:
             self._sizes, self._passed = args[0].shape[:2], [context.take_tokens(args[0], 1, self.cp)]
+            if log := vars(block).get(LOG):
+                request_for(block, log).skipped = self._sizes[0] * (self._sizes[1] - self._passed[0].shape[1])
         elif not args or not self._passed or args[0] is not self._passed[0]:
             raise RuntimeError(
                 f"cp needs each block to be called once, on the result of the one before as its first argument, and "
@@ -152,7 +156,7 @@ class SplitStack:
                         stand_ins.enter_context(temporarily(module, forward=in_place_of_routing))
                     if isinstance(module, nn.Dropout):
                         stand_ins.enter_context(temporarily(module, training=False))
-                self._prover.prove(type(block).forward, block, args[0], args[1:], kwargs)
+                self._prover.prove(block, args[0], args[1:], kwargs)
         except NotTokenwise as reason:
             raise ValueError(f"cp cannot split the tokens of {self._names[block]}: {reason}. {_OTHER_AXES}") from None
         self._proved.add((block, block.training))

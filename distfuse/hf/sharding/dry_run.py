@@ -1,4 +1,4 @@
-"""`estimate`: one rank's memory and collectives on a mesh of any size, from a dry run in this process."""
+"""One rank's memory and collectives on a mesh of any size, from an eager dry run in this process."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -28,7 +29,7 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes on one rank, for one eager forward and backward."""
+    """Bytes on one rank, for one forward and backward. A compiled step has a `memory_plan`."""
 
     mesh: Mapping[str, int]
     rank: int
@@ -37,6 +38,7 @@ class Estimate:
     optimizer: int  # AdamW's two moments.
     working: int  # The peak of all else: activations, gathered weights, buffers of collectives, gradients.
     collectives: tuple[Traffic, ...]
+    memory_plan: tuple[str, ...] = ()
 
     @property
     def peak(self) -> int:
@@ -44,7 +46,8 @@ class Estimate:
 
     def __str__(self) -> str:
         memory = {"parameters": self.parameters, "optimizer": self.optimizer, "working": self.working}
-        lines = [f"rank {self.rank} of {axes.spell(self.mesh)}", "memory, without jit"]
+        lines = [f"rank {self.rank} of {axes.spell(self.mesh)}", *self.memory_plan]
+        lines += ["memory" if self.memory_plan else "memory, without jit"]
         lines += [f"  {name:<32}{size / 2**20:>14,.2f} MiB" for name, size in (memory | {"peak": self.peak}).items()]
         lines += ["collectives per step"]
         lines += [
@@ -53,30 +56,21 @@ class Estimate:
         return "\n".join(lines)
 
 
-def estimate(
-    model: nn.Module,
-    mesh: Mapping[str, int],
-    inputs: Mapping[str, Tensor],
-    rank: int = 0,
-    plan: Mapping[str, str] | None = None,
-) -> Estimate:
-    """Plays `rank` of a mesh such as `dict(fsdp=8, tp=8)` through `model(**inputs).loss.backward()`, on no memory.
+def without_memory(model: nn.Module) -> nn.Module:
+    """A copy on the meta device."""
+    stand_ins: dict[int, Any] = {id(b): b.to("meta") for b in model.buffers()}
+    stand_ins |= {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
+    return copy.deepcopy(model, stand_ins)
 
-    The model and the rank's inputs may be on the meta device, and stay as they are. Call it before `init`, if at all.
-    """
+
+def dry_run(
+    model: nn.Module, sizes: Mapping[str, int], inputs: Mapping[str, Tensor], rank: int, plan: Mapping[str, str] | None
+) -> Estimate:
     from torch.distributed.device_mesh import init_device_mesh
 
     if dist.is_initialized():
         raise RuntimeError("estimate imagines a job of its own. Call it in a process that has not called init().")
-    if -1 in mesh.values():
-        raise ValueError("estimate has no job to take the rest of the ranks from. Give every axis its size.")
-    ranks = math.prod(size for size in mesh.values() if isinstance(size, int) and size > 0)
-    sizes = axes.fit(mesh or {"dp": 1}, ranks)
-    if rank not in range(ranks):
-        raise ValueError(f"The mesh {axes.spell(sizes)} has ranks 0 to {ranks - 1}, not {rank}.")
-    stand_ins: dict[int, Any] = {id(b): b.to("meta") for b in model.buffers()}
-    stand_ins |= {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
-    model, imagined = copy.deepcopy(model, stand_ins), api.imagined_tensors()
+    model, imagined = without_memory(model), api.imagined_tensors()
 
     def read(slot: tuple[nn.Module, str], index: tuple[slice, ...]) -> Tensor:
         tensor = getattr(*slot)
@@ -85,9 +79,8 @@ def estimate(
             return torch.empty((*shape, *tensor.shape[len(index) :]), dtype=tensor.dtype, device="cpu")
 
     calls: list[api.CollectiveCall] = []
-    with api.imagined_job(rank, ranks):
+    with api.imagined_job(rank, math.prod(sizes.values())):
         grid = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        axis_of = {str(grid.get_group(axis).group_name): axis for axis in sizes if sizes[axis] > 1}
         lay_out(model, grid, plan, lambda: read, inspect_values=False)  # A mesh needs its real tensor of ranks.
         with imagined:
             batch = {name: torch.empty(t.shape, dtype=t.dtype, device="cpu") for name, t in inputs.items()}
@@ -102,7 +95,9 @@ def estimate(
             trained = sum(api.local_tensor(p).nbytes for p in model.parameters() if p.requires_grad)
     totals: dict[tuple[str, str], list[int]] = {}
     for call in calls:
-        totals.setdefault((axis_of[call.group], call.op), []).append(call.numel * call.dtype.itemsize)
+        places = np.unravel_index(call.members, tuple(sizes.values()))
+        along = "+".join(axis for axis, place in zip(sizes, places) if len(set(place)) > 1)
+        totals.setdefault((along, call.op), []).append(call.numel * call.dtype.itemsize)
     traffic = tuple(Traffic(axis, op, len(each), sum(each)) for (axis, op), each in sorted(totals.items()))
     return Estimate(sizes, rank, sum(t.nbytes for t in held), trained, 2 * trained, memory.peak, traffic)
 
