@@ -54,6 +54,8 @@ class Replayer:
     first use. All other tensors are copied in. If `warm`, this thread has just run those graphs.
     """
 
+    slowness = 1
+
     def __init__(
         self,
         function: Function,
@@ -131,7 +133,8 @@ class Replayer:
             return False
         runs = [(graph.forward, sizes) for graph, sizes in calls]
         on_device = all(args[n].device == self.device for n in copied)
-        return on_device and cuda_graph.is_worth_capturing(runs, sum(whole_span(args[n]).nbytes for n in copied))
+        copied_bytes = sum(whole_span(args[n]).nbytes for n in copied)
+        return on_device and cuda_graph.is_worth_capturing(runs, copied_bytes, self.slowness)
 
 
 @dataclass(eq=False)

@@ -44,7 +44,7 @@ class Tilings:
 # softmax and matrix products then overlap, and wastes little on the diagonal of a short sequence.
 TILINGS = {
     64: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3), Tiling(64, 64, 4, 3)),
-    128: Tilings(Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2), Tiling(128, 32, 8, 3)),
+    128: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 3)),
     256: Tilings(Tiling(128, 32, 8, 2), Tiling(128, 32, 8, 2), Tiling(128, 32, 8, 2)),
 }
 

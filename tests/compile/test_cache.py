@@ -72,7 +72,7 @@ def test_another_gpu_finds_nothing(folder, change, monkeypatch):
     monkeypatch.setenv("DISTFUSE_EXECUTOR", "reference")  # This GPU cannot load another's kernels.
     was_cached()
     target_for = backend.target_for
-    monkeypatch.setattr(backend, "target_for", lambda device: dataclasses.replace(target_for(device), **change))
+    monkeypatch.setattr(backend, "target_for", lambda *given: dataclasses.replace(target_for(*given), **change))
     assert not was_cached()
 
 

@@ -7,9 +7,10 @@ import subprocess
 
 import pytest
 
-from tests.hf.test_trl import records, tokenizer
+from tests.hf import test_trl
 from tests.hf.test_unmodified import ENVIRONMENT, MPIRUN, PYTHON, ROOT, RUN, in_fp32, needs_mpirun
 
+pytest.importorskip("trl")
 pytestmark = pytest.mark.long
 
 
@@ -17,11 +18,11 @@ pytestmark = pytest.mark.long
 def train(tiny_llama, tmp_path_factory):
     model = tmp_path_factory.mktemp("model")
     tiny_llama(pad_token_id=95, eos_token_id=96).save_pretrained(model)
-    tokenizer().save_pretrained(model)
+    test_trl.tokenizer().save_pretrained(model)
 
     def run(launcher, kind, *options):
         data, output = tmp_path_factory.mktemp("data"), tmp_path_factory.mktemp("output")
-        (data / "train.jsonl").write_text("\n".join(map(json.dumps, records(kind.upper()))))
+        (data / "train.jsonl").write_text("\n".join(map(json.dumps, test_trl.records(kind.upper()))))
         small = dict(model_name_or_path=model, dataset_name=data, output_dir=output, dtype="float32", bf16="false")
         small |= dict(max_steps=3, logging_steps=1, per_device_train_batch_size=4, use_cpu="true", optim="sgd")
         flags = [part for name, value in (small | {"learning_rate": 0.1}).items() for part in (f"--{name}", value)]

@@ -197,6 +197,8 @@ def test_a_backward_that_raises_leaves_the_parameters_in_place():
     model.base_model.model.model.layers[0].mlp.register_forward_hook(fail_in_backward)
     with pytest.raises(MemoryError):
         model(**batch(0)).loss.backward()
+    # A GPU's autograd thread raises first and cleans up next, before it takes other work.
+    torch.ones(2, device=batch(0)["input_ids"].device, requires_grad=True).sum().backward()
     assert list(map(id, model.parameters())) == before
 
 

@@ -156,7 +156,8 @@ def test_a_step_goes_on_when_memory_runs_out_in_tuning_and_no_choice_is_kept(sho
 @pytest.mark.parametrize("too_long", [704, 2048])
 def test_a_batch_that_fits_a_real_gpu_still_does_after_one_that_did_not(too_long):
     sizes = {"hidden_size": 512, "intermediate_size": 2048}
-    model = distfuse.jit(llama(torch.bfloat16, layers=8, sizes=sizes), strict=True)
+    # Changing sizes would have it packed, and any two attention kernels give this model's gradients 8% apart.
+    model = distfuse.jit(llama(torch.bfloat16, layers=8, sizes=sizes), strict=True, padding="compute")
     fitting = tokens(rows=32, length=512)
     for batch in (tokens(rows=30, length=500), fitting):
         train_step(model, batch)

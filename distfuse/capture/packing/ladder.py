@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from distfuse.capture.replay import WARMUP_RUNS, Calls, Capture, Function, Replayer
+from distfuse.capture.replay import Calls, Capture, Function, Replayer
 from distfuse.compile.runtime import cuda_graph
+from distfuse.compile.schedule.footprint import footprint
 
-MOST_RUNGS = 16
-HEADROOM = 2  # The longest rung, over the longest row so far. Outgrowing it costs all the captures again.
+MOST_RUNGS = 32
+# The top rung is this much longer than the longest row so far: at least, and at most if that takes few bytes more.
+HEADROOM, FEW_BYTES = (1.25, 2), 2**29
+FIRST_PAUSE = 32  # After a row has outgrown the rungs, so many runs are launched. Each time it is twice as many.
 
 
 class Ladder(Replayer):
     """For a function whose first argument is the row's length in units. One call at a time is in flight."""
 
+    slowness = 2  # Sizes are new at each run, and the host has waited for the GPU, so it starts with no lead.
+
     def __init__(self, function: Function, calls: Calls, device: torch.device, weights: Sequence[list[int]]) -> None:
         super().__init__(function, calls, device, (), weights, warm=True)
         self._rungs: list[int] = []
-        self._longest = 0
+        self._longest, self._pause = 0, FIRST_PAUSE
         self._runs += 1  # It captures before a call, not in one.
 
     def rung_for(self, units: int, most: int | None, example: Callable[[int], Sequence[Any]]) -> int:
@@ -29,13 +35,17 @@ class Ladder(Replayer):
             self._longest = max(self._longest, units)
             if self._captures and units > self._rungs[0]:
                 self.drop()
-                self._runs = WARMUP_RUNS + 1
+                self._runs, self._pause = -self._pause, 2 * self._pause
             if not self._captures and self._is_ready(units):
-                top = max(min(HEADROOM * self._longest, most or HEADROOM * self._longest), self._longest)
+                top = max(min(wanted := self._top(), most or wanted), self._longest)
                 step = -(-top // MOST_RUNGS)
                 self._rungs = [min(n * step, top) for n in range(-(-top // step), 0, -1)]
                 self._add(example(units), lambda pool: [self._rung(example(n), pool) for n in self._rungs])
             return min(n for n in self._rungs if n >= units) if self._captures else units
+
+    def _top(self) -> int:
+        held = sum(footprint(graph.program.forward.schedule)(sizes)[0] for graph, sizes in self._calls([self._longest]))
+        return math.ceil(self._longest * min(max(1 + FEW_BYTES / held, HEADROOM[0]), HEADROOM[1]))
 
     def _is_ready(self, units: int) -> bool:
         return self._is_warm() and not self._is_special() and all(graph.is_warm() for graph, _ in self._calls([units]))

@@ -9,9 +9,6 @@ from distfuse.compile.library.table import LibraryOp, widened
 from distfuse.compile.ops import same_shape
 from distfuse.internals.torch_api import scaled_mm
 
-# Hopper's tensor cores sum FP8 products with 14 bits. A longer sum is moved to float32 as it goes, which takes longer.
-LONGEST_FAST_SUM = 8192
-
 
 def fp8_matmul(
     x: Tensor, weight: Tensor, x_scales: Tensor, weight_scales: Tensor, *_unrounded: Tensor | None, kernels: bool
@@ -19,7 +16,7 @@ def fp8_matmul(
     """`x` times the transpose of `weight`, in bfloat16, whose range is that of the scales."""
     if not (x.is_cuda and kernels and len(x)):
         return _emulated(x, weight, x_scales, weight_scales)
-    return (scaled_mm(x, weight.T, x_scales[:, None], weight_scales[None], fast=x.shape[1] <= LONGEST_FAST_SUM),)
+    return (scaled_mm(x, weight.T, x_scales[:, None], weight_scales[None]),)
 
 
 def _emulated(x: Tensor, weight: Tensor, x_scales: Tensor, weight_scales: Tensor, *_: Tensor | None) -> tuple[Tensor]:

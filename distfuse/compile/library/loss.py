@@ -180,8 +180,9 @@ def _rows_worth_keeping(seen: Tensor, classes: int, ignore_index: int, tile: int
             f"label {int(wrong[0])} is out of bounds for {classes} classes: resize the model's embeddings to the "
             f"tokenizer, or mark the token as ignored with {ignore_index}"
         )
-    kept = counted.nonzero().flatten()
-    return None if _round_up(len(kept), tile) == _round_up(len(seen), tile) else kept
+    # Ignored tokens fill the last tile, as cuBLAS looks for a kernel at each new size.
+    size = _round_up(int(counted.sum()), tile)
+    return None if size >= len(seen) else counted.argsort(descending=True, stable=True)[:size]
 
 
 def _cross_entropy_by_torch(

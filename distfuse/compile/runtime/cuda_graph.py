@@ -58,14 +58,14 @@ def _is_capturable(target: object) -> bool:
     return op.is_view or torch.Tag.pointwise in op.tags or target.split(".")[1] in CAPTURABLE_CALLS
 
 
-def is_worth_capturing(runs: Sequence[Run], copied_bytes: int) -> bool:
-    """Whether launching these may take the host longer than their kernels take the GPU."""
+def is_worth_capturing(runs: Sequence[Run], copied_bytes: int, slowness: int = 1) -> bool:
+    """Whether the host may need longer for these than the GPU, if launches take `slowness` times their usual time."""
     plans = [(executable.plan, sizes) for executable, sizes in runs]
     steps = sum(len(plan.schedule.steps) for plan, _ in plans)
     allocated, flops = map(sum, zip(*(_work(*each) for each in plans)))
     # A head with its loss is one step, but several launches.
     enough = steps >= FEWEST_STEPS or any(_heads(plan) for plan, _ in plans)
-    small = max(allocated, copied_bytes) <= MOST_BYTES_PER_STEP * steps and flops <= MOST_FLOPS_PER_STEP * steps
+    small = max(max(allocated, copied_bytes) / MOST_BYTES_PER_STEP, flops / MOST_FLOPS_PER_STEP) <= slowness * steps
     return enough and small and not any(waits_for_labels(*each) for each in plans)
 
 
