@@ -41,6 +41,9 @@ def with_rewrites_verified(
     if len({_signature(trace) for trace in traces}) > 1:
         warn_unchecked(what, "they change which of the graph's results share memory or have gradients")
         return compiled
+    if any(x.op == "modified_attention" and x.attrs["options"]["dropout"] for x in traces[-1].graph.values):
+        warn_unchecked(what, "attention draws its dropout in another way after them")
+        return compiled
     getting = sorted({position for trace in traces for position in trace.convention.getting_gradients})
     history = [Version(name, _comparable(x, getting), x.convention.constants) for name, x in zip(stages, traces)]
     convention, results = traces[0].convention, len(history[0].graph.outputs) - len(getting)

@@ -37,7 +37,7 @@ def checkpointed(joint: Graph, saving: Saving) -> Graph:
     """The same graph, as if one checkpoint were around all of it, unless it saves all."""
 
     def marked(value: Value, new: Mapping[Value, Value]) -> Value:
-        kept = saving is Saving.ATTENTION and value.op == "attention"
+        kept = saving is Saving.ATTENTION and value.op in ("attention", "modified_attention")
         origin = dataclasses.replace(value.origin or Origin(), checkpoint=1, kept=kept)
         return Value(value.op, tuple(new[arg] for arg in value.args), value.attrs, value.types, origin)
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import fx
 
+from distfuse.capture.patterns.matching import is_float_cast, name_of
 from distfuse.hf.patches import Imported
+from distfuse.internals.comptime_api import is_traced_and
 
 CHECKPOINT = "_gradient_checkpointing_func"
 
@@ -49,6 +53,28 @@ class InsideCheckpoint:
             return self.eager(block, *args, **kwargs)
         finally:
             vars(block)[CHECKPOINT] = checkpoint
+
+
+def without_unasked_weights(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Older blocks, such as BLOOM's, return their attention's weights even when told not to, which would store them."""
+    names = getattr(getattr(inspect.unwrap(forward), "__code__", None), "co_varnames", ())
+    if "output_attentions" not in names or not any(name.endswith("_weights") for name in names):
+        return forward
+
+    def call(block: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = forward(block, *args, **kwargs)
+        unasked = kwargs.get("output_attentions") is False and type(result) is tuple and len(result) == 2
+        if unasked and isinstance(result[1], torch.Tensor) and is_traced_and(_is_a_softmax, result[1]):
+            return result[0], None
+        return result
+
+    return call
+
+
+def _is_a_softmax(node: fx.Node) -> bool:
+    while is_float_cast(node) or name_of(node) in ("dropout", "view"):
+        node = node.all_input_nodes[0]
+    return name_of(node) == "softmax"
 
 
 _local = threading.local()

@@ -17,7 +17,7 @@ from distfuse.capture.heads import HeadCompiler, LazyHead, OpaqueHead
 from distfuse.capture.log import LOG, CompileLog
 from distfuse.capture.region import Region
 from distfuse.compile.target import target_for
-from distfuse.hf.blocks import Collecting, InsideCheckpoint, checkpoints_itself
+from distfuse.hf.blocks import Collecting, InsideCheckpoint, checkpoints_itself, without_unasked_weights
 from distfuse.hf.budget import call_within_budget
 from distfuse.hf.device_map import drop_hooks, is_lifted, lift_hook, move_arguments_at, spans_devices
 from distfuse.hf.early_loss import patch_training_step
@@ -173,7 +173,8 @@ class _Regions:
             replays = self.owns_weights and not stacked  # Blocks replay together, in their step.
             fp8 = log.precision == "fp8" and (stacked or role == "model")
             backend = Backend(log, name, self.owns_weights, replays, excused=only_fills, fp8=fp8)
-            self.known[key] = Region(eager, name, log, backend, evaluates=role != "model")
+            traced = without_unasked_weights(eager) if stacked else eager
+            self.known[key] = Region(traced, name, log, backend, evaluates=role != "model")
         compiled: Callable[..., Any] = self.known[key]
         if role == "head":
             return HeadForward(module, eager, OpaqueHead(compiled, log))

@@ -2,11 +2,14 @@
 
 A program owns a strip of rows of the score matrix and visits the tiles that `mask_tiles` lists for it. Strides are
 passed in units of 8 elements, which tells the compiler that every row starts on 16 bytes.
+
+`bias` is an additive mask. `CAP`, `added`, `sinks` and `DROPOUT` are the fields of `sparse_attention.Modifiers`.
 """
 
 import triton
 import triton.language as tl
 
+from distfuse.kernels import hashing
 from distfuse.kernels import prelude as P
 from distfuse.kernels.mask_tiles import WORD
 
@@ -16,6 +19,10 @@ STRIDE_UNIT = tl.constexpr(8)
 PADDING = tl.constexpr(128)
 
 LN_2 = tl.constexpr(0.6931471805599453)
+
+# Below the first, adding a score to a float32 entry changes nothing. Such entries are moved to the second: a power of
+# two survives the changes of logarithm base exactly, where `finfo.min` would overflow.
+ABSORBING, ABSORBED = tl.constexpr(-(2.0**28)), tl.constexpr(-(2.0**40))
 
 
 @triton.jit
@@ -75,6 +82,50 @@ def _positive(count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _capped(scores: tl.tensor, scale: tl.tensor, CAP: tl.constexpr, EXACT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Scores, and the factor that they still lack. With a cap they are a tanh, by a sigmoid unless `EXACT`."""
+    if CAP == 0:
+        return scores, scale * P.LOG2_E
+    elif EXACT:
+        return P.tanh(scores * (scale / CAP)), tl.full((), CAP * P.LOG2_E, tl.float32)
+    else:
+        return 2 * P.sigmoid(scores * (2 * scale / CAP)) - 1, tl.full((), CAP * P.LOG2_E, tl.float32)
+
+
+@triton.jit
+def _with_added(
+    scores: tl.tensor,
+    factor: tl.tensor,
+    added: tl.tensor,
+    at_query: tl.tensor,
+    at_key: tl.tensor,
+    query_stride: tl.tensor,
+    key_stride: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    BY_KEY: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`at_query` and `at_key` broadcast to the scores. `BY_KEY` says that all queries get the same."""
+    if BY_KEY:
+        term = tl.load(added + at_key * key_stride, at_key < keys, 0.0)
+    else:
+        term = tl.load(
+            added + at_query * query_stride + at_key * key_stride, (at_query < queries) & (at_key < keys), 0.0
+        )
+    term = P.widen(term)
+    term = tl.where((term < ABSORBING) & (term > float("-inf")), ABSORBED, term)
+    return scores * factor + term * P.LOG2_E, tl.full((), 1, tl.float32)
+
+
+@triton.jit
+def _dropout(
+    seed: tl.tensor, at_query: tl.tensor, at_key: tl.tensor, keys: tl.tensor, DROPOUT: tl.constexpr
+) -> tl.tensor:
+    """What it multiplies each weight by. `at_query` counts [batch, heads, queries]."""
+    return tl.where(hashing.uniform(tl.load(seed), at_query * keys + at_key) >= DROPOUT, 1 / (1 - DROPOUT), 0.0)
+
+
+@triton.jit
 def _masked(
     scores: tl.tensor,
     factor: tl.tensor,
@@ -117,9 +168,13 @@ def attend(
     v: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
+    shares: tl.tensor,
+    sinks: tl.tensor,
     entries: tl.tensor,
     bits: tl.tensor,
     bias: tl.tensor,
+    added: tl.tensor,
+    seed: tl.tensor,
     q_batch: tl.int64,
     q_head: tl.int64,
     q_row: tl.int32,
@@ -129,6 +184,10 @@ def attend(
     v_batch: tl.int64,
     v_head: tl.int64,
     v_row: tl.int32,
+    added_batch: tl.int64,
+    added_head: tl.int64,
+    added_query: tl.int64,
+    added_key: tl.int64,
     batches: tl.int32,
     heads: tl.int32,
     queries: tl.int32,
@@ -143,6 +202,9 @@ def attend(
     WIDTH_V: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    CAP: tl.constexpr,
+    DROPOUT: tl.constexpr,
+    BY_KEY: tl.constexpr,
 ) -> None:
     batch, head, rank = _place(batches, heads)
     strips = tl.cdiv(queries, ROWS)
@@ -153,6 +215,8 @@ def attend(
     k += (batch * k_batch + head // GROUP * k_head) * STRIDE_UNIT
     v += (batch * v_batch + head // GROUP * v_head) * STRIDE_UNIT
     query = _load_rows(q + (batch * q_batch + head * q_head) * STRIDE_UNIT, q_row, start, queries, ROWS, D, WIDTH)
+    rows = start + tl.arange(0, ROWS)
+    places = (batch * heads + head).to(tl.int64) * queries + rows
 
     top = tl.full((ROWS,), -1e30, tl.float32)  # Finite, so that a row that has seen no key yet gives no NaN.
     total = tl.zeros((ROWS,), tl.float32)
@@ -163,20 +227,35 @@ def attend(
         key = _load_rows(k, k_row, first, keys, COLUMNS, D, WIDTH)
         value = _load_rows(v, v_row, first, keys, COLUMNS, DV, WIDTH_V)
         scores = P.dot(query, tl.trans(key), tl.zeros((ROWS, COLUMNS), tl.float32))
-        scores, factor = _masked(scores, scale * P.LOG2_E, entry, bits, bias, matrix, strip, queries, keys)
+        capped, factor = _capped(scores, scale, CAP, key.dtype == tl.float32)
+        scores, columns = capped, first + tl.arange(0, COLUMNS)[None, :]
+        if added is not None:
+            own = added + batch * added_batch + head * added_head
+            scores, factor = _with_added(
+                scores, factor, own, rows[:, None], columns, added_query, added_key, queries, keys, BY_KEY
+            )
+        scores, factor = _masked(scores, factor, entry, bits, bias, matrix, strip, queries, keys)
         raised = tl.maximum(top, tl.max(scores, 1) * factor)
         weights = tl.exp2(scores * factor - raised[:, None])
         decay = tl.exp2(top - raised)
         total = total * decay + tl.sum(weights, 1)
+        if seed is not None:
+            weights *= _dropout(seed, places[:, None], columns, keys, DROPOUT)
         result = P.dot(P.narrow(weights, value.dtype), value, result * decay[:, None])
         top = raised
 
+    if sinks is not None:
+        sink = tl.load(sinks + places, rows < queries, 0.0) * P.LOG2_E
+        raised = tl.maximum(top, sink)
+        total = total * tl.exp2(top - raised) + tl.exp2(sink - raised)
+        result *= tl.exp2(top - raised)[:, None]
+        top = raised
     blind = total == 0
     total = tl.where(blind, 1.0, total)
     _store_rows(out, result * (1 / total)[:, None], batch, head, start, queries, heads, DV)
-    rows = start + tl.arange(0, ROWS)
-    logarithm = tl.where(blind, 0.0, (top + tl.log2(total)) * LN_2)
-    tl.store(lse + (batch * heads + head).to(tl.int64) * queries + rows, logarithm, rows < queries)
+    tl.store(lse + places, tl.where(blind, 0.0, (top + tl.log2(total)) * LN_2), rows < queries)
+    if shares is not None:  # As `masks.Bias.share`.
+        tl.store(shares + places, tl.where(top < ABSORBED, 1 / total, 1.0), rows < queries)
 
 
 @triton.jit
@@ -189,9 +268,12 @@ def query_gradient(
     lse: tl.tensor,
     statistics: tl.tensor,
     dq: tl.tensor,
+    d_added: tl.tensor,
     entries: tl.tensor,
     bits: tl.tensor,
     bias: tl.tensor,
+    added: tl.tensor,
+    seed: tl.tensor,
     q_batch: tl.int64,
     q_head: tl.int64,
     q_row: tl.int32,
@@ -207,6 +289,10 @@ def query_gradient(
     out_batch: tl.int64,
     out_head: tl.int64,
     out_row: tl.int32,
+    added_batch: tl.int64,
+    added_head: tl.int64,
+    added_query: tl.int64,
+    added_key: tl.int64,
     batches: tl.int32,
     heads: tl.int32,
     queries: tl.int32,
@@ -221,6 +307,9 @@ def query_gradient(
     WIDTH_V: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    CAP: tl.constexpr,
+    DROPOUT: tl.constexpr,
+    BY_KEY: tl.constexpr,
 ) -> None:
     """Also fills `statistics`, [batch, heads, padded queries, 2], for `key_gradients`."""
     batch, head, rank = _place(batches, heads)
@@ -252,8 +341,27 @@ def query_gradient(
         value = _load_rows(v, v_row, first, keys, COLUMNS, DV, WIDTH_V)
         scores = P.dot(query, tl.trans(key), tl.zeros((ROWS, COLUMNS), tl.float32))
         d_weights = P.dot(upstream, tl.trans(value), tl.zeros((ROWS, COLUMNS), tl.float32))
-        scores, factor = _masked(scores, scale * P.LOG2_E, entry, bits, bias, matrix, strip, queries, keys)
+        capped, factor = _capped(scores, scale, CAP, key.dtype == tl.float32)
+        scores, columns = capped, first + tl.arange(0, COLUMNS)[None, :]
+        if added is not None:
+            own = added + batch * added_batch + head * added_head
+            scores, factor = _with_added(
+                scores, factor, own, rows[:, None], columns, added_query, added_key, queries, keys, BY_KEY
+            )
+        scores, factor = _masked(scores, factor, entry, bits, bias, matrix, strip, queries, keys)
+        if seed is not None:
+            d_weights *= _dropout(seed, (plane * queries + rows)[:, None], columns, keys, DROPOUT)
         d_scores = tl.exp2(scores * factor - normaliser[:, None]) * (d_weights - mean[:, None])
+        if d_added is not None:
+            to = d_added + batch * added_batch + head * added_head + columns * added_key
+            if BY_KEY:
+                by_key = tl.sum(tl.where(rows[:, None] < queries, d_scores, 0.0), 0, keep_dims=True)
+                tl.atomic_add(to, by_key, columns < keys, sem="relaxed")
+            else:
+                inside = (rows[:, None] < queries) & (columns < keys)
+                tl.atomic_add(to + rows[:, None] * added_query, d_scores, inside, sem="relaxed")
+        if CAP != 0:
+            d_scores *= 1 - capped * capped
         result = P.dot(P.narrow(d_scores, key.dtype), key, result)
     _store_rows(dq, result * scale, batch, head, start, queries, heads, D)
 
@@ -270,6 +378,8 @@ def key_gradients(
     entries: tl.tensor,
     bits: tl.tensor,
     bias: tl.tensor,
+    added: tl.tensor,
+    seed: tl.tensor,
     q_batch: tl.int64,
     q_head: tl.int64,
     q_row: tl.int32,
@@ -282,6 +392,10 @@ def key_gradients(
     grad_batch: tl.int64,
     grad_head: tl.int64,
     grad_row: tl.int32,
+    added_batch: tl.int64,
+    added_head: tl.int64,
+    added_query: tl.int64,
+    added_key: tl.int64,
     batches: tl.int32,
     heads: tl.int32,
     queries: tl.int32,
@@ -298,6 +412,9 @@ def key_gradients(
     WIDTH_V: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    CAP: tl.constexpr,
+    DROPOUT: tl.constexpr,
+    BY_KEY: tl.constexpr,
 ) -> None:
     """Works on transposed scores, summing over a group's heads, of which `SHARING` in a row have the same mask.
 
@@ -335,14 +452,27 @@ def key_gradients(
             scores = P.dot(key, tl.trans(query), tl.zeros((ROWS, COLUMNS), tl.float32))
             if dk is not None and EARLY:
                 d_weights = P.dot(value, tl.trans(upstream), tl.zeros((ROWS, COLUMNS), tl.float32))
-            scores, factor = _masked(scores, scale * P.LOG2_E, entry, bits, bias, matrix, strip, keys, queries)
+            capped, factor = _capped(scores, scale, CAP, key.dtype == tl.float32)
+            scores, rows, columns = capped, start + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
+            if added is not None:
+                of_head = added + batch * added_batch + head * added_head
+                scores, factor = _with_added(
+                    scores, factor, of_head, columns, rows, added_query, added_key, queries, keys, BY_KEY
+                )
+            scores, factor = _masked(scores, factor, entry, bits, bias, matrix, strip, keys, queries)
             weights = tl.exp2(scores * factor - normaliser[None, :])
+            kept = 1.0
+            if seed is not None:
+                kept = _dropout(seed, (batch * heads + head).to(tl.int64) * queries + columns, rows, keys, DROPOUT)
             if dv is not None:
-                d_value = P.dot(P.narrow(weights, upstream.dtype), upstream, d_value)
+                d_value = P.dot(P.narrow(weights * kept, upstream.dtype), upstream, d_value)
             if dk is not None:
                 if not EARLY:
                     d_weights = P.dot(value, tl.trans(upstream), tl.zeros((ROWS, COLUMNS), tl.float32))
-                d_key = P.dot(P.narrow(weights * (d_weights - mean[None, :]), query.dtype), query, d_key)
+                d_scores = weights * (d_weights * kept - mean[None, :])
+                if CAP != 0:
+                    d_scores *= 1 - capped * capped
+                d_key = P.dot(P.narrow(d_scores, query.dtype), query, d_key)
     if dk is not None:
         _store_rows(dk, d_key * scale, batch, result, start, keys, results, D)
     if dv is not None:

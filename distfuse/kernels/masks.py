@@ -10,16 +10,15 @@ from torch import Tensor
 
 from distfuse.internals.torch_api import version_of, view_base
 from distfuse.internals.triton_api import current_stream
-from distfuse.kernels.attention import PADDING
+from distfuse.kernels.attention import ABSORBED, ABSORBING, PADDING
 from distfuse.kernels.driver import capture_id
 from distfuse.kernels.mask_tiles import TileList, as_matrices, is_spans, summarise
 
 # Models hide keys with `finfo.min` as often as with -inf. This far below its row's largest entry, a key has no weight.
 _NEGLIGIBLE = 2.0**15
 
-# In units of 1 / epsilon. Below the first, adding a score to the mask's entry changes nothing. Such rows are moved to
-# the second: a power of two survives the kernels' changes of logarithm base exactly, where `finfo.min` would overflow.
-_ABSORBING, _ABSORBED = -(2.0**5), -(2.0**17)
+# In units of 1 / epsilon. Here they go by whole rows.
+_ABSORBING, _ABSORBED = (x.value * torch.finfo(torch.float32).eps for x in (ABSORBING, ABSORBED))
 
 _MOST_VIEWS_PER_STORAGE = 8
 

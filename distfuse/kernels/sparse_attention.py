@@ -22,6 +22,20 @@ FEWEST_QUERIES_TO_SPLIT = 4096
 
 
 @dataclass(frozen=True)
+class Modifiers:
+    """What is done to the scaled scores, in this order. A `cap` or a `dropout` of 0 is none."""
+
+    cap: float = 0.0  # They become `cap * tanh(scores / cap)`.
+    added: Tensor | None = None  # Contiguous and 4-D, and it broadcasts to them.
+    sinks: Tensor | None = None  # Float32 [batch, heads, queries]: one more score in each softmax, with no value.
+    dropout: float = 0.0
+    seed: Tensor | None = None  # For dropout: one int64.
+
+
+_PLAIN = Modifiers()
+
+
+@dataclass(frozen=True)
 class Tiling:
     """A program owns `rows` rows of the scores, and takes `columns` of them at a time."""
 
@@ -48,31 +62,54 @@ TILINGS = {
     256: Tilings(Tiling(128, 32, 8, 2), Tiling(128, 32, 8, 2), Tiling(128, 32, 8, 2)),
 }
 
-# For wide heads on a GPU with little shared memory.
+# For float32, and for wide heads on a GPU with little shared memory.
 _FRUGAL = Tilings(*[Tiling(32, 32, 4, 1)] * 3)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
-    """The output and the rows' log-sum-exp, which is zero for a row that sees no key. `scale` must be positive."""
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
+    scale: float,
+    modifiers: Modifiers = _PLAIN,
+    shares: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output and the rows' log-sum-exp, which is zero for a row that sees no key. `scale` must be positive.
+
+    `shares`, like the latter, gets what each row's gradient must be scaled by.
+    """
     batch, heads, queries, _ = q.shape
     out = _allocate(q, v.shape[3])
     lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
-    _launch(attend, _tilings(q, v).forward, (q, k, v), (out, lse), mask, scale)
+    _launch(attend, _tilings(q, v).forward, (q, k, v), (out, lse, shares, modifiers.sinks), mask, scale, modifiers)
     return out, lse
 
 
 def backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, scale: float
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    mask: Mask,
+    scale: float,
+    modifiers: Modifiers = _PLAIN,
+    d_added: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of q, k and v. Those of a head of k or v may come in parts, as adjacent heads to be added up."""
+    """The gradients of q, k and v. Those of a head of k or v may come in parts, as adjacent heads to be added up.
+
+    That of `modifiers.added` is added to `d_added`, in float32 and in any order.
+    """
     batch, heads, queries, size = q.shape
     tilings = _tilings(q, v)
     parts = _parts(q, k, mask, tilings.key)
     dq, dk, dv = _allocate(q, size), _allocate(k, size, parts), _allocate(v, v.shape[3], parts)
     statistics = lse.new_empty((batch, heads, -(-queries // PADDING.value) * PADDING.value, 2))
-    _launch(query_gradient, tilings.query, (q, k, v, grad, out), (lse, statistics, dq), mask, scale)
+    _launch(query_gradient, tilings.query, (q, k, v, grad, out), (lse, statistics, dq, d_added), mask, scale, modifiers)
     for results in [(dk, dv)] if max(size, v.shape[3]) <= 128 else [(dk, None), (None, dv)]:
-        _launch(key_gradients, tilings.key, (q, k, v, grad), (statistics, *results), mask, scale, parts)
+        _launch(key_gradients, tilings.key, (q, k, v, grad), (statistics, *results), mask, scale, modifiers, parts)
     return dq, dk, dv
 
 
@@ -99,6 +136,7 @@ def _launch(
     dense: tuple[Tensor | None, ...],
     mask: Mask,
     scale: float,
+    modifiers: Modifiers,
     parts: int = 1,
 ) -> None:
     batch, heads, queries, size = strided[0].shape
@@ -109,14 +147,15 @@ def _launch(
     bias = None
     if mask.additive:
         bias = mask.bias(mask.tensor.dtype).transposed if transposed else mask.bias(mask.tensor.dtype).padded
-    unit = STRIDE_UNIT.value
+    unit, added = STRIDE_UNIT.value, modifiers.added
+    steps = [0] * 4 if added is None else [stride * (size > 1) for size, stride in zip(added.shape, added.stride())]
     constants: dict[str, Any] = {"SHARING": _sharing(strided[0], strided[1], tiles)} if transposed else {}
     launch(
         kernel,
         batch * (groups * parts if transposed else heads) * strips,
-        *(*strided, *dense, tiles.entries, tiles.bits, bias),
+        *(*strided, *dense, tiles.entries, tiles.bits, bias, added, modifiers.seed),
         *[stride // unit for tensor in strided for stride in tensor.stride()[:3]],
-        *(batch, heads, queries, keys, mask_batches, mask_heads, scale, *[parts] * transposed),
+        *(*steps, batch, heads, queries, keys, mask_batches, mask_heads, scale, *[parts] * transposed),
         warps=tiling.warps,
         stages=tiling.stages,
         GROUP=heads // groups,
@@ -126,6 +165,9 @@ def _launch(
         WIDTH_V=_width(size_v),
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
+        CAP=modifiers.cap,
+        DROPOUT=modifiers.dropout,
+        BY_KEY=steps[2] == 0,
         **constants,
     )
 
@@ -137,7 +179,8 @@ def _allocate(like: Tensor, size: int, parts: int = 1) -> Tensor:
 
 def _tilings(q: Tensor, v: Tensor) -> Tilings:
     width = _width(max(64, q.shape[3], v.shape[3]))
-    return TILINGS[width] if width == 64 or _has_large_shared_memory(q.device) else _FRUGAL
+    fits = (width == 64 or _has_large_shared_memory(q.device)) and (q.itemsize == 2 or not q.is_cuda)
+    return TILINGS[width] if fits else _FRUGAL
 
 
 def _width(size: int) -> int:

@@ -37,6 +37,10 @@ FAMILIES = {
     | {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0}
     | {"decoder_start_token_id": 0},
     "vit": ENCODER | NO_DROPOUT | {"image_size": 8, "patch_size": 4, "num_labels": 5},
+    "bloom": TOKENS | {"hidden_size": 32, "n_layer": 3, "n_head": 4, "initializer_range": 0.1},
+    "mpt": TOKENS | {"d_model": 32, "n_layers": 3, "n_heads": 4, "initializer_range": 0.1},
+    "falcon": TOKENS | {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "alibi": True},
+    "gpt_oss": EXPERTS | WINDOWS | {"num_hidden_layers": 3, "num_local_experts": 4},
     "mixtral": EXPERTS | {"num_local_experts": 4},
     "qwen3_moe": EXPERTS | {"num_experts": 8, "moe_intermediate_size": 16, "norm_topk_prob": True},
     "deepseek_v2": LATENT | {"topk_method": "group_limited_greedy"},

@@ -10,7 +10,7 @@ from tests.support import FEW_ADAPTERS, blocks_asking_dynamo
 DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt2", "gpt_neox"]
 
 
-@pytest.mark.parametrize("family", [*DECODERS, "bert", "t5", "vit", "olmo2"])
+@pytest.mark.parametrize("family", [*DECODERS, "bert", "t5", "vit", "olmo2", "gpt_oss", "bloom", "mpt", "falcon"])
 @pytest.mark.long(but=["llama", "gemma2", "bert"])
 def test_a_family_trains_on_written_attention(zoo, family):
     compiled, eager = zoo.pair(zoo.build(family, "eager"))
@@ -18,10 +18,7 @@ def test_a_family_trains_on_written_attention(zoo, family):
     blocks = zoo.graphs(compiled, ("Layer", "Block"))
     # T5's first block of each stack makes the position bias, which the others are given.
     assert len(blocks) == (4 if family == "t5" else 1)
-    if family == "gemma2":
-        assert "attention stays as it is written, as its scores have a soft cap" in blocks[0].declined
-    else:
-        assert all(" = attention(" in block.stages["lowered"] for block in blocks)
+    assert all("attention(" in block.stages["lowered"] for block in blocks), blocks[0].declined
     if family != "vit":
         assert any(
             "linear_cross_entropy(" in x for graph in distfuse.explain(compiled).graphs for x in graph.stages.values()
@@ -48,6 +45,18 @@ def test_left_padding_and_packing_keep_their_meaning_in_a_sliding_window(zoo, at
     packed = plain | {"position_ids": torch.arange(6, device=zoo.device).repeat(2, 2)}
     zoo.agree(compiled, eager, packed)
     assert not torch.allclose(zoo.step(compiled, packed)[0], zoo.step(compiled, plain)[0])
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+@pytest.mark.long
+def test_padding_is_skipped_under_a_soft_cap_and_with_trained_sinks(zoo, family):
+    model = zoo.build(family, "eager", settings={"attn_logit_softcapping": 0.5}, **FEW_ADAPTERS)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(parameter.requires_grad or name.endswith("sinks"))
+    inputs = zoo.batch(rows=3, length=65)
+    inputs["attention_mask"][1:, 12:], inputs["labels"][1:, 12:] = 0, -100
+    zoo.agree(*zoo.pair(model), inputs)
+    assert (distfuse.explain(model).declined, distfuse.explain(model).tokens_computed) == ([], 96)
 
 
 def test_blocks_whose_masks_alternate_skip_their_guards(zoo, monkeypatch):

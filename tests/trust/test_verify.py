@@ -129,6 +129,12 @@ def attends(q, k, v):
     return out.cos()
 
 
+def attends_with_a_cap(q, k, v):
+    weights = (q.sin() @ k.mT).tanh().softmax(-1)
+    out = weights @ v
+    return out.cos()
+
+
 def attends_as_written(q, k, v):
     q = F.scaled_dot_product_attention(q, k, v)
     weights = (q @ k.mT / 3).softmax(-1)
@@ -273,6 +279,8 @@ wide_heads, wide_head = functools.partial(heads, torch.float32), functools.parti
 CALLS = {
     "attention": (0, attends, wide_heads),
     "attention_backward": (1, attends, wide_heads),
+    "modified_attention": (0, attends_with_a_cap, wide_heads),
+    "modified_attention_backward": (1, attends_with_a_cap, wide_heads),
     "causal_convolution": (0, recurs, wide_heads),
     "delta_rule": (0, recurs, wide_heads),
     "delta_rule_backward": (1, recurs, wide_heads),
@@ -298,7 +306,7 @@ def test_verify_names_a_wrong_library_call(name, monkeypatch):
 
     monkeypatch.setitem(LIBRARY, name, dataclasses.replace(LIBRARY[name], run=wrong))
     line = first_line(program, arguments, f"library call {name} ", precision="fp8" if name == "fp8_matmul" else None)
-    assert re.search("linear|dot_product_attention|cross_entropy|grouped_mm|recurrences", line)
+    assert re.search("linear|dot_product_attention|cross_entropy|grouped_mm|recurrences|weights @ v", line)
 
 
 def test_verify_accepts_ties_cancellation_and_hidden_rows_and_leaves_no_trace(monkeypatch):

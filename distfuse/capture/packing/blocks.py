@@ -21,7 +21,7 @@ from distfuse.compile.extents import evaluate
 from distfuse.compile.ir import HALVES
 from distfuse.compile.library.attention import skips_hidden_tiles
 from distfuse.compile.passes.packing import UNIT
-from distfuse.compile.passes.tokenwise import RECURRENCES
+from distfuse.compile.passes.tokenwise import ATTENTIONS, RECURRENCES
 from distfuse.kernels.mask_tiles import SPAN_ROWS
 
 
@@ -79,7 +79,7 @@ class PackedBlocks:
         self.has_dropout = any(x.op == "uniform" for x in ops)
         self.has_halves = any(kind and kind.dtype in HALVES for x in ops for kind in x.types)
         self.has_recurrence = any(x.op in RECURRENCES for x in ops)
-        heads = {(x.dtype, x.shape[3]) for op in ops if op.op == "attention" for x in op.args[:3]}
+        heads = {(x.dtype, x.shape[3]) for op in ops if op.op in ATTENTIONS for x in op.args[:3]}
         self.skips_tiles = all(isinstance(n, int) and skips_hidden_tiles(self.device, dtype, n) for dtype, n in heads)
 
     def function(self, *flat: Any) -> list[Tensor]:

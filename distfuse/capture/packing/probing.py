@@ -19,7 +19,7 @@ from distfuse.compile.extents import Polynomial, atoms_of
 from distfuse.compile.ir import Graph, TensorType, Value
 from distfuse.compile.partition import without_tangents
 from distfuse.compile.passes.packing import pack_tokens
-from distfuse.compile.passes.tokenwise import RECURRENCES, Batch, NotTokenwise
+from distfuse.compile.passes.tokenwise import ATTENTIONS, RECURRENCES, Batch, NotTokenwise
 from distfuse.internals.torch_api import tree_leaves
 
 # For each traced graph, the packed ones, by what else they depend on.
@@ -156,6 +156,6 @@ def probe(block: Block, link: Link, stack: Stack, given: Sequence[Any], takes_gr
     kinds = [probed.type_of(n) for n in range(len(taken))]
     if kinds[0] != states.type or any(kind.dtype != states.dtype for kind in kinds):
         raise Declined(f"{found.region} does not return tensors like its first argument")
-    if mask and position is None and any(x.op in ("attention", *RECURRENCES) for x in variants.lowered.graph.values):
+    if mask and position is None and any(x.op in (*ATTENTIONS, *RECURRENCES) for x in variants.lowered.graph.values):
         raise Declined(f"{found.region} does not read the mask that it is given")
     return probed

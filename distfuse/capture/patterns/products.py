@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from distfuse.capture.patterns.matching import example, name_of
+from distfuse.capture.patterns.matching import bound, example, name_of
 
 Order = tuple[int, ...]
 _PRODUCTS = ("matmul", "baddbmm", "einsum")
@@ -17,13 +17,19 @@ _FARTHEST = 16  # How many ops may lie between a softmax and each of its product
 
 @dataclass(frozen=True)
 class Product:
-    """`(left.permute(left_order) @ right.permute(right_order)).permute(result_order)`, also in its strides."""
+    """`(left.permute(left_order) @ right.permute(right_order)).permute(result_order)`, also in its strides.
+
+    `baddbmm` also scales that by `alpha`, and adds `beta * added`.
+    """
 
     left: fx.Node
     right: fx.Node
     left_order: Order
     right_order: Order
     result_order: Order
+    alpha: float = 1
+    beta: float = 0
+    added: fx.Node | None = None
 
 
 def is_product(node: fx.Node) -> bool:
@@ -43,6 +49,13 @@ def read_product(node: fx.Node) -> Product | None:
         return Product(args[0], args[1], left, right, result)
     if name_of(node) == "einsum" and len(args) == 3 and isinstance(args[0], str) and not node.kwargs:
         return _read_einsum(node, *args)
+    if name_of(node) == "baddbmm" and len(args) <= 3:
+        given = bound(node, "input", "batch1", "batch2", beta=1, alpha=1)
+        if len(given) == 5 and all(type(given[name]) in (int, float) for name in ("alpha", "beta")):
+            added = given["input"] if given["beta"] else None
+            return Product(
+                given["batch1"], given["batch2"], (0, 1, 2), (0, 1, 2), (0, 1, 2), given["alpha"], given["beta"], added
+            )
     return None
 
 

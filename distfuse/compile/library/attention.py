@@ -106,7 +106,7 @@ def attention(
     forms = None if mask is None else Mask(mask, q.shape[2], k.shape[2], causal)
     size_v = v.shape[3]
     if backend != "math":
-        q, k, v = _loadable(backend, q, k, v)
+        q, k, v = loadable(backend, q, k, v)
     if backend == "cudnn":
         out, lse = api.cudnn_forward(q, k, v, causal, scale)
     elif backend == "flash":
@@ -120,7 +120,7 @@ def attention(
         out, lse = api.cpu_forward(q, k, v, *_dense_mask(q, forms, causal), scale)
     else:
         out, lse = _math_forward(q, k, v, mask, causal, scale)
-    return _token_major(out, size_v), lse.contiguous()
+    return token_major(out, size_v), lse.contiguous()
 
 
 def attention_backward(
@@ -145,27 +145,27 @@ def attention_backward(
         if forms is not None and forms.additive:
             share = forms.bias(forms.tensor.dtype if backend == "sparse" else _bias_dtype(q, mask)).share
             grad = grad if share is None else torch.mul(grad, share, out=torch.empty_like(out))
-        grad, q, k, v, out = _loadable(backend, grad, q, k, v, out)
+        grad, q, k, v, out = loadable(backend, grad, q, k, v, out)
         lse = lse.clone(memory_format=torch.contiguous_format) if lse.data_ptr() % 16 else lse.contiguous()
     if backend == "cudnn":
-        grad, out = _token_major(grad, v.shape[3]), _token_major(out, v.shape[3])
+        grad, out = token_major(grad, v.shape[3]), token_major(out, v.shape[3])
         dq, dk, dv = api.cudnn_backward(grad, q, k, v, out, lse, causal, scale)
     elif backend == "flash":
         dq, dk, dv = api.flash_backward(grad, q, k, v, out, lse, causal, scale)
     elif backend == "sparse":
         assert forms is not None
         dq, dk, dv = sparse_attention.backward(grad, q, k, v, out, lse, forms, scale)
-        dk, dv = _sum_groups(dk, groups), _sum_groups(dv, groups)
+        dk, dv = sum_groups(dk, groups), sum_groups(dv, groups)
     elif backend == "efficient":
-        grad, out = _token_major(grad, v.shape[3]), _token_major(out, v.shape[3])
+        grad, out = token_major(grad, v.shape[3]), token_major(out, v.shape[3])
         masking = _dense_mask(q, forms, causal)
         dq, dk, dv = api.efficient_backward(grad, q, *_ungrouped(q, k, v), out, lse, *masking, scale)
-        dk, dv = _sum_groups(dk, groups), _sum_groups(dv, groups)
+        dk, dv = sum_groups(dk, groups), sum_groups(dv, groups)
     elif backend == "cpu":
         dq, dk, dv = api.cpu_backward(grad, q, k, v, out, lse, *_dense_mask(q, forms, causal), scale)
     else:
         dq, dk, dv = _math_backward(grad, q, k, v, mask, causal, scale)
-    return _token_major(dq, size), _token_major(dk, size), _token_major(dv, size_v)
+    return token_major(dq, size), token_major(dk, size), token_major(dv, size_v)
 
 
 def _plan(
@@ -212,7 +212,7 @@ def _describe(device: torch.device) -> tuple[str, tuple[int, int], bool]:
     return "cuda", torch.cuda.get_device_capability(device), (torch.backends.cudnn.version() or 0) >= 90000
 
 
-def _loadable(backend: Backend, *tensors: Tensor) -> list[Tensor]:
+def loadable(backend: Backend, *tensors: Tensor) -> list[Tensor]:
     """The tensors themselves where the backend can read them, else copies with heads padded by zeros."""
     if backend == "cpu":
         return [x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format) for x in tensors]
@@ -233,7 +233,7 @@ def _padded_copy(x: Tensor) -> Tensor:
     return copy
 
 
-def _token_major(x: Tensor, size: int) -> Tensor:
+def token_major(x: Tensor, size: int) -> Tensor:
     """The first `size` columns of `x`, with exactly the strides of a dense [B, S, H, size]."""
     batch, heads, length, width = x.shape
     strides = (length * heads * size, size, heads * size, 1)
@@ -262,7 +262,7 @@ def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
 
 
-def _sum_groups(x: Tensor, groups: int) -> Tensor:
+def sum_groups(x: Tensor, groups: int) -> Tensor:
     if x.shape[1] == groups:
         return x
     return x.transpose(1, 2).unflatten(2, (groups, x.shape[1] // groups)).sum(3).transpose(1, 2)
@@ -299,11 +299,11 @@ def _math_backward(
         weights, _ = _math_weights(q, k, mask, causal, scale)
         d_weights = grad @ v.mT
         d_scores = weights * (d_weights - (weights * d_weights).sum(3, keepdim=True)) * scale
-        dk, dv = _sum_groups(d_scores.mT @ q, groups), _sum_groups(weights.mT @ grad, groups)
+        dk, dv = sum_groups(d_scores.mT @ q, groups), sum_groups(weights.mT @ grad, groups)
         return (d_scores @ k).to(dtype), dk.to(dtype), dv.to(dtype)
 
 
-def _heads(q: Tensor, k: Tensor, mask: Tensor | None) -> Iterator[tuple[Any, Any, Tensor | None]]:
+def by_heads(q: Tensor, k: Tensor, mask: Tensor | None) -> Iterator[tuple[Any, Any, Tensor | None]]:
     """For each head of keys in each sequence: the index of its queries, its own, and its mask."""
     share, mask = q.shape[1] // max(k.shape[1], 1), None if mask is None else as_matrices(mask)
     for row, group in itertools.product(range(len(q)), range(k.shape[1])):
@@ -328,7 +328,7 @@ def _attend(
 def _reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> list[Tensor]:
     """Shares no code with the backends. Only backward reads the log-sum-exp, and its reference does not."""
     out = q.new_empty(*q.shape[:3], v.shape[3])
-    for queries, keys, hiding in _heads(q, k, mask):
+    for queries, keys, hiding in by_heads(q, k, mask):
         out[queries] = _attend(q[queries], k[keys], v[keys], hiding, **options)[0]
     return [out, q.new_zeros(q.shape[:3])]
 
@@ -337,7 +337,7 @@ def _backward_reference(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, _out: Tensor, _lse: Tensor, mask: Tensor | None, **options: Any
 ) -> list[Tensor]:
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-    for queries, keys, hiding in _heads(q, k, mask):
+    for queries, keys, hiding in by_heads(q, k, mask):
         with private_autograd():
             leaves = [x.detach().requires_grad_() for x in (q[queries], k[keys], v[keys])]
             out = _attend(leaves[0], leaves[1], leaves[2], hiding, **options)[0]
@@ -348,20 +348,30 @@ def _backward_reference(
 def _backward_doubt(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, _lse: Tensor, mask: Tensor | None, **options: Any
 ) -> list[Tensor]:
+    def weights() -> Iterator[tuple[Any, Any, Tensor]]:
+        for queries, keys, hiding in by_heads(q, k, mask):
+            yield queries, keys, _attend(widened(q[queries]), widened(k[keys]), widened(v[keys]), hiding, **options)[1]
+
+    scale = q.shape[-1] ** -0.5 if options["scale"] is None else options["scale"]
+    return doubt_of_gradients(grad, q, k, v, out, abs(scale), weights())
+
+
+def doubt_of_gradients(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, heads: Iterator[tuple[Any, Any, Tensor]]
+) -> list[Tensor]:
     """How far a fused kernel's roundings may move each gradient, which is far where its terms cancel.
 
     Such a kernel rounds the weights, their gradients and each head's part of a sum, and it takes each row's
-    `sum(grad * out)` from the rounded output.
+    `sum(grad * out)` from the rounded output. `heads` is like `by_heads`, with weights in place of the mask.
     """
 
     def of_product(a: Tensor, b: Tensor) -> Tensor:
         return (a.square() @ b.square()).sqrt() + (a @ b).abs()
 
     dq, dk, dv = (widened(x.new_zeros(x.shape)) for x in (q, k, v))
-    scale = abs(q.shape[-1] ** -0.5 if options["scale"] is None else options["scale"])
-    for queries, keys, hiding in _heads(q, k, mask):
+    for queries, keys, weights in heads:
         own_q, own_k, own_v, own_grad = map(widened, (q[queries], k[keys], v[keys], grad[queries]))
-        weights, terms = _attend(own_q, own_k, own_v, hiding, **options)[1], own_grad * out[queries]
+        terms = own_grad * out[queries]
         of_scores = weights * (own_grad @ own_v.T - terms.sum(-1, keepdim=True)) * scale
         shifts = weights * terms.norm(dim=-1, keepdim=True) * scale
         dq[queries] = of_product(of_scores, own_k) + (shifts @ own_k).abs()

@@ -13,7 +13,7 @@ from distfuse.compile import ops, tensors
 from distfuse.compile.extents import Extent, Polynomial, divide_exactly, substitute, symbol
 from distfuse.compile.ir import Graph, TensorType, Value, located
 from distfuse.compile.library import LIBRARY
-from distfuse.compile.passes.tokenwise import RECURRENCES, Batch, counter_of, prove_tokenwise
+from distfuse.compile.passes.tokenwise import ATTENTIONS, RECURRENCES, Batch, counter_of, prove_tokenwise
 from distfuse.kernels.mask_tiles import COLUMN, LOW, SPAN_ROWS
 
 UNIT = 32  # A packed row's length is a multiple of this, which kernels can then rely on.
@@ -41,12 +41,9 @@ def pack_tokens(
         with located(value.origin):
             if value in dense:
                 attrs["strides"] = tensors.dense_strides(types[0].shape)
-            if value.op.startswith("attention"):
-                operands = args[: len(attrs["slots"]) - 1]
-                options = attrs["options"] | {"causal": False}
-                new[value] = LIBRARY[value.op].build(
-                    *operands, spans, slots=[True] * len(attrs["slots"]), options=options
-                )
+            if value.op in ATTENTIONS:
+                slots, options = attrs["slots"][:-1], attrs["options"] | {"causal": False}
+                new[value] = LIBRARY[value.op].build(*args[: sum(slots)], spans, slots=[*slots, True], options=options)
                 continue
             if value.op in RECURRENCES:
                 new[value] = _in_segments(value, args, spans)

@@ -80,6 +80,7 @@ class Mixed:
 Forms = Mapping[Value, Form | Mixed]
 Rule = Callable[[Value, Forms, Batch], Form | None]
 RULES: dict[str, Rule] = {}
+ATTENTIONS = ("attention", "attention_backward", "modified_attention", "modified_attention_backward")
 # These read all earlier tokens of a row, as causal attention does, but need them to stand right before their own.
 RECURRENCES = ("causal_convolution", "delta_rule", "delta_rule_backward")
 
@@ -96,7 +97,7 @@ def prove_tokenwise(joint: Graph, batch: Batch, mask: Value | None) -> None:
     """The first output is the block's result, and the others are gradients. Without a `mask`, attention is causal."""
     forms: dict[Value, Form | Mixed] = {}
     for value in joint.values:
-        if value.op.startswith("attention"):
+        if value.op in ATTENTIONS:
             _check_mask(value, mask)
         if value.op in RECURRENCES and mask is not None:
             raise NotTokenwise(f"{_describe(value)} also reads the tokens that the block's mask hides")
@@ -227,9 +228,11 @@ def counter_of(uniform: Value) -> Value | None:
     return counter if counter.op == "iota" else None
 
 
-@rule("attention", "attention_backward")
+@rule(*ATTENTIONS)
 def _attention(value: Value, forms: Forms, batch: Batch) -> Form | None:
-    operands = value.args[: len(value.attrs["slots"]) - 1]
+    if value.op.startswith("modified") and any(value.attrs["slots"][-3:-1]):
+        return None  # A bias and dropout go by the places of both tokens.
+    operands = value.args[: sum(value.attrs["slots"][:-1])]
     fit = all((x.shape[0], x.shape[2]) == (batch.rows, batch.length) for x in operands)
     return TOKENS if fit and _joined(operands, forms) == TOKENS else None
 
@@ -410,7 +413,8 @@ def _less(value: Value, forms: Forms, _: Batch) -> Form | None:
 _ALL_OF = {"add": slice(2), "sub": slice(2), "where": slice(1, 3), "cat": slice(None), "scatter": slice(2)}
 _ANY_OF = dict.fromkeys(("mul", "matmul", "grouped_outer", "call"), slice(2)) | dict.fromkeys(
     itertools.chain(
-        ("div", "neg", "cast", "store", "item", "reduce", "gather", "grouped_matmul", "attention_backward"),
+        ("div", "neg", "cast", "store", "item", "reduce", "gather", "grouped_matmul"),
+        ("attention_backward", "modified_attention_backward"),
         ("broadcast", "reshape", "permute", "slice", "causal_convolution", "delta_rule_backward"),
     ),
     slice(1),

@@ -77,7 +77,9 @@ ATTENTION = {
     "taken: a float32 mask on halves": with_float32_mask,
     "taken: causal with more keys": lambda q, k, v, hidden: sdpa(q[:, :, :2], k, v, is_causal=True, scale=0.5),
     "taken: viewed as torch laid it out": lambda q, k, v, hidden: sdpa(q, k, v).view(8, 36),
-    "needs a gradient": lambda q, k, v, hidden: sdpa(q, k, v, q[:, :1]),
+    "could skip no tile" if torch.cuda.is_available() else "taken: a learnt mask": lambda q, k, v, hidden: sdpa(
+        q, k, v, q[:, :1]
+    ),
     "broadcast": lambda q, k, v, hidden: sdpa(q, k[:1], v[:1]),
     "not plain: five dimensions": lambda q, k, v, hidden: sdpa(q[None], k[None], v[None]),
     "not plain: inside grad": lambda q, k, v, hidden: torch.func.grad(lambda q: sdpa(q, k.detach(), v.detach()).sum())(

@@ -75,11 +75,35 @@ def length_first(*given):
     return [x.transpose(1, 2).contiguous() for x in given]
 
 
+def alibi(q):
+    return torch.arange(q.shape[2], device=q.device) / torch.arange(1, 5, device=q.device)[:, None, None]
+
+
 def as_in_bloom(q, k, v, mask):
-    scores = mask[0].baddbmm(batch1=q.flatten(0, 1), batch2=k.flatten(0, 1).mT, alpha=0.3).view(2, 4, 6, 6)
-    return torch.bmm(scores.softmax(-1).view(8, 6, 6), v.flatten(0, 1))
+    rows, heads, length, _ = q.shape
+    scores = alibi(q).repeat(rows, 1, 1).baddbmm(batch1=q.flatten(0, 1), batch2=k.flatten(0, 1).mT, beta=2, alpha=0.3)
+    weights = (scores.view(rows, heads, length, -1) + mask).softmax(-1)
+    return torch.bmm(weights.view(rows * heads, length, -1), v.flatten(0, 1)).view(-1)
 
 
+def with_sinks(q, k, v, mask):
+    sinks = v[0, :, 0, 0].reshape(1, -1, 1, 1).expand(len(q), -1, q.shape[2], -1)
+    scores = torch.cat([q @ k.mT * 0.3 + mask, sinks], dim=-1)
+    return (scores - scores.max(dim=-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
+
+
+MODIFIED = {
+    "soft cap": lambda q, k, v, mask: ((q @ k.mT * 0.3 / 2).tanh() * 2 + mask).softmax(-1) @ v,
+    "sinks": with_sinks,
+    "sinks and a fill": lambda q, k, v, mask: (
+        torch.cat([(q @ k.mT).masked_fill(mask < 0, -1e9), q[..., :1]], 3).softmax(3)[:, :, :, :-1] @ v
+    ),
+    "learnt bias": lambda q, k, v, mask: (q @ k.mT + v[:1, :, :, :1] * v[:1, :, None, :, 1] + mask).softmax(-1) @ v,
+    "learnt bias that hides": lambda q, k, v, mask: (q @ k.mT + (v[:, :, None, :, 0] + mask)).softmax(-1) @ v,
+    "bloom": as_in_bloom,
+    "alibi and a fill": lambda q, k, v, mask: (q @ k.mT + alibi(q)).masked_fill(mask < 0, LEAST).softmax(-1) @ v,
+    "alibi scaled": lambda q, k, v, mask: ((q @ k.mT + alibi(q)) * 0.3 + mask).softmax(-1) @ v,
+}
 FUSED = {
     "masks joined": lambda q, k, v, mask: (q @ k.mT).masked_fill(~(causal(q) & seen(mask)), -1e9).softmax(-1) @ v,
     "kept where": lambda q, k, v, mask: torch.where(mask == 0, q @ k.mT, LEAST).softmax(-1) @ v,
@@ -99,14 +123,15 @@ FUSED = {
     "shared keys": lambda q, k, v, mask: (q @ k[:, :1].mT + mask).softmax(-1) @ v[:, :1, :, :4],
     "dropout off": lambda q, k, v, mask: F.dropout((q @ k.mT).softmax(-1), 0.5, training=False) @ v,
     "in place": in_place,
+    "scaled after masking": lambda q, k, v, mask: ((q @ k.mT + mask.clamp(min=-2)) / 2).softmax(-1) @ v,
+    "heads split off": lambda q, k, v, mask: q[0].bmm(k[0].mT).view(2, 2, 6, 6).softmax(-1) @ v[:, :2],
+    "nothing added": lambda q, k, v, mask: torch.baddbmm(mask[0], q[0], k[0].mT, beta=0).softmax(-1) @ v[0],
+    "shifted": lambda q, k, v, mask: ((x := q @ k.mT) - x.amax(-1, keepdim=True).detach()).softmax(-1) @ v,
 }
 DECLINED = {
-    "soft cap": lambda q, k, v, mask: ((q @ k.mT).tanh() * 5 + mask).softmax(-1) @ v,
     "not over the keys": lambda q, k, v, mask: (q @ k.mT).softmax(-2) @ v,
-    "scaled after masking": lambda q, k, v, mask: ((q @ k.mT + mask.clamp(min=-2)) / 2).softmax(-1) @ v,
     "positive number": lambda q, k, v, mask: (q @ k.mT * -1).softmax(-1) @ v,
     "may not hide": lambda q, k, v, mask: (q @ k.mT).masked_fill(mask < 0, -1.0).softmax(-1) @ v,
-    "needs a gradient": lambda q, k, v, mask: (q @ k.mT + v[..., :6]).softmax(-1) @ v,
     "pass through div": lambda q, k, v, mask: (2 / (q.abs() @ k.abs().mT)).softmax(-1) @ v,
     "pass through add": lambda q, k, v, mask: torch.add(q @ k.mT, mask.clamp(min=-2), alpha=3).softmax(-1) @ v,
     "precision": lambda q, k, v, mask: (q @ k.mT).softmax(-1, dtype=torch.float64).float() @ v,
@@ -123,8 +148,13 @@ DECLINED = {
     "first product is an unknown form": summed("bhqd,bhke->bhqk", "bhqk,bhkd->bhqd"),
     "second product is an unknown form": summed("bhqd,bhkd->bhqk", "bhqk,bhqd->bhqd"),
     "operands are broadcast": summed("bhqd,bhkd->bhqk", "bhqk,bhkd->bhqd", lambda q, k, v: (q, k[..., :1], v)),
-    "weights are reshaped": as_in_bloom,
-    "scores are reshaped": lambda q, k, v, mask: q[0].bmm(k[0].mT).view(2, 2, 6, 6).softmax(-1) @ v[:, :2],
+    "scores are reshaped": lambda q, k, v, mask: (q @ k.mT).view(2, 2, 12, 6).softmax(-1) @ v[:, :2],
+    "weights are reshaped": lambda q, k, v, mask: (q @ k.mT).softmax(-1).view(2, 2, 12, 6) @ v[:, :2],
+    "pass through tanh": lambda q, k, v, mask: (q @ k.mT + mask).tanh().softmax(-1) @ v,
+    "cap is over": lambda q, k, v, mask: ((q @ k.mT / 1e6).tanh() * 1e6).softmax(-1) @ v,
+    "not those of its keys": lambda q, k, v, mask: (q @ k.mT).softmax(-1)[..., :-1] @ v[:, :, 1:],
+    "far from their product": lambda q, k, v, mask: torch.cat([v[..., :1], q @ k.mT], -1).softmax(-1)[..., :-1] @ v,
+    "pass through sub": lambda q, k, v, mask: ((x := q @ k.mT) - x.amax(-2, keepdim=True)).softmax(-1) @ v,
     "used elsewhere": with_weights_returned,
     "written in place": with_mask_overwritten,
 }
@@ -147,6 +177,19 @@ def test_other_spellings_are_fused(compiled_like_eager, spelling):
     assert "= attention(" in graph and "matmul(" not in graph and not declined
 
 
+@pytest.mark.parametrize("name", MODIFIED)
+def test_functions_of_the_scores_are_fused(compiled_like_eager, name):
+    graph, declined = compiled_like_eager(MODIFIED[name], operands())
+    assert "= modified_attention(" in graph and "matmul(" not in graph and not declined
+
+
+@pytest.mark.parametrize("name", ["sinks", "bloom", "learnt bias"])
+@pytest.mark.long
+def test_functions_of_the_scores_are_fused_as_lengths_vary(compiled_like_eager, name):
+    graph, declined = compiled_like_eager(MODIFIED[name], operands(5), operands(7), operands(9))
+    assert "= modified_attention(" in graph and "matmul(" not in graph and not declined
+
+
 def test_lengths_may_vary_and_be_read_from_the_scores(compiled_like_eager):
     graph, _ = compiled_like_eager(with_sizes_read, operands(6), operands(7), operands(9))
     assert "'varying': True" in graph and "matmul(" not in graph
@@ -155,7 +198,7 @@ def test_lengths_may_vary_and_be_read_from_the_scores(compiled_like_eager):
 @pytest.mark.parametrize("reason", DECLINED)
 def test_a_near_miss_is_left_as_written_with_its_reason(compiled_like_eager, reason):
     graph, declined = compiled_like_eager(DECLINED[reason], operands())
-    assert "= attention(" not in graph and reason in declined
+    assert "attention(" not in graph and reason in declined
 
 
 ORDINARY = {
@@ -179,11 +222,22 @@ def test_other_spellings_keep_their_strides_as_lengths_vary(compiled_like_eager,
     assert "= attention(" in compiled_like_eager(viewed, operands(4), operands(7), operands(9))[0]
 
 
-def test_dropout_on_the_weights_is_kept():
-    compiled = distfuse.jit(lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5) @ v, strict=True)
-    q, k, v, _ = operands()
-    assert not torch.equal(compiled(q, k, v), compiled(q, k, v))
-    assert "attention stays as it is written, as it has dropout" in distfuse.explain(compiled).graphs[0].declined
+@pytest.mark.parametrize("is_written", [True, False])
+def test_dropout_hides_its_share_of_the_weights_and_the_same_ones_in_backward(is_written):
+    def attention(q, v):
+        if is_written:
+            return F.dropout((q @ q.mT).softmax(-1), 0.25) @ v
+        return F.scaled_dot_product_attention(q, q, v, dropout_p=0.25)
+
+    torch.manual_seed(0)
+    compiled, q, v = distfuse.jit(attention, strict=True), torch.zeros(2, 3, 48, 48), torch.eye(48).repeat(2, 3, 1, 1)
+    weights = compiled(q, v.requires_grad_())
+    assert abs((weights == 0).float().mean() - 0.25) < 0.02 and torch.allclose(
+        weights[weights != 0], torch.tensor(1 / 36)
+    )
+    torch.testing.assert_close(torch.autograd.grad(weights, v, v.detach())[0], weights.mT)
+    assert not torch.equal(compiled(q, v), weights)
+    assert "= modified_attention(" in distfuse.explain(compiled).graphs[0].stages["lowered"]
 
 
 def test_a_row_hidden_by_infinities_gives_zeros_as_in_torchs_own_attention(compiled_like_eager):

@@ -132,8 +132,8 @@ def test_masks_broadcast_and_combine_with_the_causal_flag(where, kind):
 def test_few_heads_of_keys_share_their_queries_among_programs(where, processors, parts, size, monkeypatch):
     monkeypatch.setattr(sparse_attention, "FEWEST_QUERIES_TO_SPLIT", 0)
     monkeypatch.setattr(sparse_attention, "_processors", lambda _: processors)
-    summed, sum_groups = [], module._sum_groups
-    monkeypatch.setattr(module, "_sum_groups", lambda x, groups: summed.append(x.shape[1]) or sum_groups(x, groups))
+    summed, sum_groups = [], module.sum_groups
+    monkeypatch.setattr(module, "sum_groups", lambda x, groups: summed.append(x.shape[1]) or sum_groups(x, groups))
     check(where, make_inputs(*where[:2], heads=8, groups=2, size=size), padded_causal())
     assert summed == [2 * parts] * 2
 
