@@ -29,6 +29,7 @@ from distfuse.internals.torch_api import (
     tree_map,
     untraced,
     version_of,
+    view_base,
     without_autocast,
     without_subclass_functions,
     wrapper_tensor,
@@ -185,11 +186,12 @@ class _Defer(torch.autograd.Function):
 class LazyLogits(Tensor):
     note: _Note
     shadow: Tensor  # The same shape and strides on the meta device.
+    views: list[weakref.ref[Tensor]]  # Those that autograd follows.
 
     @staticmethod
     def __new__(cls: type, shadow: Tensor, device: torch.device, note: _Note) -> LazyLogits:
         self = wrapper_tensor(cls, shadow, device)
-        self.note, self.shadow = note, shadow
+        self.note, self.shadow, self.views = note, shadow, []
         return self
 
     def is_tracked(self) -> bool:
@@ -252,7 +254,11 @@ class LazyLogits(Tensor):
             asked = args[1] if function is torch.autograd.grad else ()
             if any(isinstance(x, LazyLogits) and x.note.gradient.bypassed for x in asked):
                 raise RuntimeError(_BYPASSED)
-            return _from_python(function, *args, **kwargs)
+            result = _from_python(function, *args, **kwargs)
+            for x in result if isinstance(result, tuple | list) else [result]:
+                if isinstance(x, Tensor) and x.requires_grad and (base := view_base(x)) is not x:
+                    getattr(base, "views", []).append(weakref.ref(x))
+            return result
 
     @classmethod
     @untraced
@@ -264,7 +270,12 @@ class LazyLogits(Tensor):
                 return cls.__torch_dispatch__(op, _types, args, kwargs) if result is NotImplemented else result
         if (lazy := _noted(op, args, kwargs)) is not None:
             return lazy
-        values, options = _values((args, kwargs), op.__name__.partition(".")[0])
+        name = op.__name__.partition(".")[0]
+        # Autograd would make such a view again from the new shape, and send its gradient to other elements.
+        reshapes = torch.Tag.inplace_view in op.tags and op is not aten.detach_.default
+        if reshapes and any(view() is not None for view in getattr(args[0], "views", ())):
+            raise RuntimeError(f"`{name}` would reshape lazy logits under a view of them: clone() them first")
+        values, options = _values((args, kwargs), name)
         result = op(*values, **options)
         for x in tree_leaves((args, kwargs)) if schema_of(op).is_mutable else ():
             if isinstance(x, LazyLogits):

@@ -336,6 +336,16 @@ if DEVICE == "cpu":
     IN_PLACE["no gradient: apply"] = lambda x: x.apply_(abs).mul_(2)
 
 
+@pytest.mark.parametrize("computed", [False, True])
+def test_a_new_shape_under_a_view_that_needs_its_gradient_is_refused(computed):
+    logits = logits_of_a_head(lazy=True, trains=True)[0] * 2
+    view = (logits.mul_(2) if computed else logits)[:, 1:]
+    with pytest.raises(RuntimeError, match="`transpose_` would reshape"):
+        logits.transpose_(0, 1)
+    del view
+    assert logits.transpose_(0, 1).shape == (6, 1, 65)
+
+
 @pytest.mark.parametrize("name", IN_PLACE)
 def test_they_act_as_a_tensor_under_operations_in_place(name):
     def outcome(lazy):
