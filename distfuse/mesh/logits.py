@@ -66,6 +66,7 @@ _PICKS = (aten.slice.Tensor, aten.select.int)
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 # Beside those that torch tags as pointwise.
 _POINTWISE = (aten._to_copy.default, aten.masked_fill.Scalar, aten.masked_fill.Tensor, aten.rsub.Scalar)
+_DISTANCES = (aten.mse_loss.default, aten.smooth_l1_loss.default, aten.huber_loss.default)  # If they do not reduce.
 _NOT_BY_ROW = frozenset([torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output])
 # Their second argument is a dimension, and they stay within a row if that is the last.
 _ALONG_ROWS = (aten._softmax.default, aten._log_softmax.default, aten.cumsum.default, aten.slice.Tensor)
@@ -311,11 +312,16 @@ def _noted(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _child(detached(lazy[0].note.formula), op(lazy[0].shadow), op, lazy)
     if any(x.note.value is not None or x.note.formula.depth > _DEEPEST_FORMULA for x in lazy):
         return None
+    if any(_is_stack(x.note.formula) for x in lazy):
+        return _unstacked(op, *args, **kwargs) if op is aten.logsumexp.default else None
+    if op is aten.stack.default:
+        return _stacked(*args)
     if op in _COPIES:
         return _child(_formula(lazy[0]), op(lazy[0].shadow, **kwargs), functools.partial(op, **kwargs), lazy)
     if op is aten.add.Tensor and not kwargs and (total := _summed(*args)) is not None:
         return total
     pointwise = op in _POINTWISE or (torch.Tag.pointwise in op.tags and _NOT_BY_ROW.isdisjoint(op.tags))
+    pointwise = pointwise or (op in _DISTANCES and tuple(args[2:3]) == (0,))
     if pointwise and not schema_of(op).is_mutable and len(schema_of(op).returns) == 1:
         return _applied(op, args, kwargs)
     if len(lazy) > 1 or lazy[0] is not args[0] or lazy[0].note.turned:
@@ -370,6 +376,30 @@ def _split(op: Any, logits: LazyLogits, *rest: Any) -> list[LazyLogits | None] |
     return [_rearranged(aten.slice.Tensor, logits, dim, *span) for span in itertools.pairwise(ends)]
 
 
+def _stacked(parts: Sequence[Tensor], dim: int = 0) -> LazyLogits | None:
+    """A mixture of distributions is usually written `stack([...]).logsumexp(0)`. Any other use computes the stack."""
+    lazy = [x for x in parts if isinstance(x, LazyLogits) and not x.note.turned and x.dtype == parts[0].dtype]
+    if dim or not _local.in_python_call or not 1 < len(lazy) == len(parts) or not all(_fits(x, lazy[0]) for x in lazy):
+        return None
+    formula, shadow = Applied(torch.stack, tuple(map(_formula, lazy))), torch.stack([x.shadow for x in lazy])
+    return _child(formula, shadow, lambda *values: torch.stack(values), lazy)
+
+
+def _is_stack(formula: Any) -> bool:
+    op = getattr(formula, "op", None)
+    return _is_stack(formula.arguments[0]) if op is aten.detach.default else op is torch.stack
+
+
+def _unstacked(op: Any, stack: LazyLogits, dims: Sequence[int], keepdim: bool = False) -> LazyLogits | None:
+    formula: Any = stack.note.formula
+    if list(dims) != [0] or keepdim or formula.op is not torch.stack or not stack.is_floating_point():
+        return None
+    mixed = functools.reduce(lambda *pair: Applied(aten.logaddexp.default, pair), formula.arguments)
+    return _child(
+        mixed if stack.requires_grad else detached(mixed), op(stack.shadow, dims), lambda x: op(x, dims), [stack]
+    )
+
+
 def _picked(logits: LazyLogits, indices: Sequence[Tensor | None]) -> LazyLogits | None:
     """Rows by a mask, or by their indices."""
     masks = [x for x in indices if x is not None and x.dtype in (torch.bool, torch.uint8)]
@@ -406,7 +436,7 @@ def _applied(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> LazyLogits
     adds_zero = op is aten.add.Tensor and type(args[1]) in (int, float) and args[1] == 0
     if (op is aten._to_copy.default and shadow.dtype == first.dtype) or adds_zero:  # Only a copy, and so one to keep.
         return None
-    arguments: list[Any] = [_argument(x, first.shape[:-1], fixed=op in _ALONG_ROWS) for x in args]
+    arguments: list[Any] = [_argument(x, first.shape[:-1], fixed=op in (*_ALONG_ROWS, *_DISTANCES)) for x in args]
     values = [x.copy if isinstance(x, Operand) else given for x, given in zip(arguments, args)]
     values = [_PARENT if isinstance(x, LazyLogits) else x for x in values]
 
@@ -488,7 +518,7 @@ def _summed(left: Any, right: Any) -> LazyLogits | None:
 
 def _may_be_fused(logits: Any) -> bool:
     """If not, the reason is left for whoever reports that they were computed."""
-    if not isinstance(logits, LazyLogits) or logits.note.value is not None:
+    if not isinstance(logits, LazyLogits) or logits.note.value is not None or _is_stack(logits.note.formula):
         return False
     note, refusal = logits.note, ""
     if not all(call.fusable for call in note.calls):

@@ -170,14 +170,17 @@ def _class_loss(function: Any, rows_of: RowsOf, input: Any, target: Tensor, weig
     return reduced(wide, len(losses) if soft else count, reduction).to(losses.dtype)  # type: ignore[arg-type]
 
 
-def _kl_div(function: Any, rows_of: RowsOf, input: Tensor, target: Tensor, **options: Any) -> Tensor | None:
-    """Its terms are lazy, and torch would add them up where no rule sees it."""
+def _pointwise_loss(function: Any, rows_of: RowsOf, input: Tensor, target: Tensor, **options: Any) -> Tensor | None:
+    """Such as `kl_div`. Its terms are lazy, and torch would add them up where no rule sees it."""
     reduction = options["reduction"]
-    if reduction not in ("sum", "batchmean") or options["size_average"] is not None or options["reduce"] is not None:
+    if reduction not in ("sum", "batchmean" if function is F.kl_div else "mean"):
+        return None
+    if any(options.get(name) is not None for name in ("size_average", "reduce", "weight")):
         return None
     terms = function(input, target, **options | {"reduction": "none"})
-    total = REDUCTIONS[torch.sum](torch.sum, rows_of, terms)
-    total = terms.sum() if total is None else total
+    reduce = torch.mean if reduction == "mean" else torch.sum
+    total = REDUCTIONS[reduce](reduce, rows_of, terms)
+    total = reduce(terms) if total is None else total
     return total / len(input) if reduction == "batchmean" and input.dim() else total
 
 
@@ -188,5 +191,6 @@ REDUCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: _index,
     F.cross_entropy: _class_loss,
     F.nll_loss: _class_loss,
-    F.kl_div: _kl_div,
+    **dict.fromkeys([F.kl_div, F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss], _pointwise_loss),
+    torch.special.logsumexp: _RULES["logsumexp"],
 }

@@ -80,6 +80,14 @@ def jsd(x, given):
     return (0.7 * next(terms) + 0.3 * next(terms))[given.mask].sum() / given.mask.sum()
 
 
+def mixture(x, given):
+    """As trl's GKD spells its divergence."""
+    ours, theirs = x.log_softmax(-1), given.teacher.log_softmax(-1)
+    mixed = torch.logsumexp(torch.stack([ours + math.log(0.7), theirs + math.log(0.3)]), dim=0)
+    divergence = F.kl_div(mixed, ours, log_target=True, reduction="none")[given.mask].sum()
+    return divergence, torch.special.logsumexp(2 * mixed, -1)
+
+
 def several(x, given):
     entropy = x.logsumexp(-1) - (x.softmax(-1) * x).sum(-1)
     loss = F.cross_entropy(x.flatten(0, 1), given.labels.flatten()) + 1e-2 * x.logsumexp(-1).square().mean()
@@ -100,6 +108,12 @@ def rows(x):
 LOSSES = {
     "picked": picked,
     "jsd": jsd,
+    "mixture": mixture,
+    "distances": lambda x, given: (F.mse_loss(x, given.teacher), F.l1_loss(x, given.teacher, reduction="sum")),
+    "robust distances": lambda x, given: (
+        F.smooth_l1_loss(x, given.teacher, beta=0.5),
+        F.huber_loss(x, given.teacher, delta=2.0),
+    ),
     "several": several,
     "learnt operands": lambda x, given: (x / given.heat * given.each + given.bias).logsumexp(-1, keepdim=True),
     "rows filled": lambda x, given: F.cross_entropy(x.masked_fill(~given.mask[..., None], 0).mT, given.labels),
@@ -131,7 +145,17 @@ LOSSES = {
 }
 
 
-@pytest.mark.long(but=["picked-*", "jsd-frozen", "several-frozen", "learnt operands-trained", "rows filled-trained"])
+@pytest.mark.long(
+    but=[
+        "picked-*",
+        "jsd-frozen",
+        "mixture-frozen",
+        "distances-frozen",
+        "several-frozen",
+        "learnt operands-trained",
+        "rows filled-trained",
+    ]
+)
 @pytest.mark.parametrize("head", ["frozen", "trained"])
 @pytest.mark.parametrize("name", LOSSES)
 def test_it_has_eagers_results_and_gradients_and_never_all_logits(name, head, products):
@@ -144,7 +168,7 @@ def test_it_has_eagers_results_and_gradients_and_never_all_logits(name, head, pr
 
 @pytest.mark.long(but=["picked-bf16"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "autocast"])
-@pytest.mark.parametrize("name", ["picked", "jsd", "several", "rows filled", "kl"])
+@pytest.mark.parametrize("name", ["picked", "jsd", "several", "rows filled", "kl", "distances"])
 def test_its_kernels_agree_with_eager_in_half_precision(name, precision, kernels):
     dtype = torch.float16 if precision == "fp16" else torch.bfloat16
     options = {"autocast": dtype} if precision == "autocast" else {"dtype": dtype}
@@ -207,6 +231,8 @@ STEPS = [
     lambda x, _: x - x.mean(-1, keepdim=True),
     lambda x, _: (x * 1).mul_(2),
     without_gradients,
+    lambda x, other: torch.stack([x, other.to(x.dtype) if x.shape == other.shape else -x]).logsumexp(0),
+    lambda x, _: torch.stack([x, x / 2]),
     *[lambda x, other: x * other.sigmoid() if x.shape == other.shape else x] * 4,
 ]
 ENDS = [
@@ -255,6 +281,8 @@ WHOLE = {
     "div_": lambda x, given: (x + 1).div_(2).logsumexp(-1),
     "mul": lambda x, given: (x * given.teacher[:1]).sum(-1),
     "gather": lambda x, given: x.gather(1, given.ids[..., None] % LENGTH),
+    "sum": lambda x, given: torch.stack([x, given.teacher]).sum(-1),
+    "clone": lambda x, given: torch.stack([x, 2 * x, given.teacher]).logsumexp(0).clone(),
     "amax": lambda x, given: x.clamp(max=1).amax((1, 2)),
 }
 
