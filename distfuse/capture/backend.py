@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -224,7 +224,7 @@ class Backend:
         self, lowered: Lowered, device: torch.device, saving: Saving
     ) -> tuple[CompiledGraph, bool, dict[str, float]]:
         started, convention, target = time.perf_counter(), lowered.convention, target_for(device, self.fp8)
-        joint = checkpointed(lowered.graph, saving)
+        joint, target = checkpointed(lowered.graph, saving), replace(target, chunks=saving.chunks)
         mutated = [convention.tensors.index(position) for position in convention.mutated]
         with leaving_script(lambda: script_of(joint, target, lowered.forward_outputs, mutated)):
             program, cached = compile_graph(joint, target, lowered.forward_outputs, mutated)

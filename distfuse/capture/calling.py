@@ -173,7 +173,7 @@ class CompiledGraph:
 
     def owns(self, executable: Executable) -> bool:
         directions = filter(None, (self._forward, self._whole, *self._backwards.values()))
-        return any(direction.executable is executable for direction in directions)
+        return any(executable in (x.executable, *x.executable.loops.values()) for x in directions)
 
     def _bound(self, sizes: Sequence[int]) -> dict[str, int]:
         return dict(zip(self.program.forward.schedule.graph.symbols, sizes))

@@ -123,9 +123,12 @@ def _describe(compilation: Compilation) -> GraphInfo:
     errors: dict[str, float] = {}
     for number, graph in enumerate(graphs):
         directions = {name: x for name, x in (("forward", graph.forward), ("backward", graph.backward)) if x}
+        directions |= {f"{name} loop": body for name, x in directions.items() for body in x.loops.values()}
         plans = {name: x.plan for name, x in directions.items()}
         errors |= {f"{name} {call}": error for name, x in directions.items() for call, error in x.errors.items()}
-        fusions += [x for direction, plan in plans.items() for x in _fusions_of(plan, compilation.region, direction)]
+        fusions += [
+            x for direction, plan in plans.items() for x in _fusions_of(plan, compilation.region, direction.split()[0])
+        ]
         texts = {**graph.program.stages, **{f"{name} launcher": plan.launcher for name, plan in plans.items()}}
         stages |= {f"part {number}: " * bool(compilation.stages) + name: text for name, text in texts.items()}
     return GraphInfo(

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from distfuse.compile.errors import InvalidGraph
-from distfuse.compile.extents import Extent, hint, may_equal, product
+from distfuse.compile.extents import Extent, Shape, hint, may_equal, product
 from distfuse.compile.ir import Graph, TensorType, Value
 from distfuse.compile.pointwise import POINTWISE
 
@@ -299,6 +299,12 @@ def partial_matmul(a: Value, b: Value, *, tiled: int, parts: Extent) -> Value:
 def pack(*weights: Value, dim: int = 0) -> Value:
     """Weights, one below the other, without a copy: the runtime keeps them adjacent in memory."""
     return _joined("pack", weights, dim)
+
+
+@op(Kind.LIBRARY)
+def loop(*operands: Value, body: object, results: tuple[TensorType, ...], **layouts: Sequence[Shape]) -> Value:
+    """Runs `body`, a `loops.Loop`. Read its results with `item`. It has `strides` and `operand_strides`, as a call."""
+    return Value("loop", operands, {"body": body, "results": results, **layouts}, results)
 
 
 @dataclass(frozen=True)

@@ -31,13 +31,20 @@ class Saving(enum.Enum):
     ALL = "what is dear to recompute"
     ATTENTION = "its inputs, and attention's results, whose cost grows with the square of the length"
     INPUTS = "its inputs"
+    CHUNKED_ATTENTION = "as ATTENTION, and its widest stretch runs in chunks of tokens"
+    CHUNKED_INPUTS = "as INPUTS, and its widest stretch runs in chunks of tokens"
+
+    @property
+    def chunks(self) -> bool:
+        return self in (Saving.CHUNKED_ATTENTION, Saving.CHUNKED_INPUTS)
 
 
 def checkpointed(joint: Graph, saving: Saving) -> Graph:
     """The same graph, as if one checkpoint were around all of it, unless it saves all."""
+    keeps_attention = saving in (Saving.ATTENTION, Saving.CHUNKED_ATTENTION)
 
     def marked(value: Value, new: Mapping[Value, Value]) -> Value:
-        kept = saving is Saving.ATTENTION and value.op in ("attention", "modified_attention")
+        kept = keeps_attention and value.op in ("attention", "modified_attention")
         origin = dataclasses.replace(value.origin or Origin(), checkpoint=1, kept=kept)
         return Value(value.op, tuple(new[arg] for arg in value.args), value.attrs, value.types, origin)
 

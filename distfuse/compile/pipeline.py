@@ -15,6 +15,7 @@ from distfuse.compile.errors import Unsupported, stage
 from distfuse.compile.extents import atoms_of
 from distfuse.compile.ir import Graph, with_args
 from distfuse.compile.partition import Split, partition
+from distfuse.compile.passes.chunking import chunk_widest_stretch
 from distfuse.compile.passes.contractions import merge_contractions
 from distfuse.compile.passes.fp8 import multiply_in_fp8
 from distfuse.compile.passes.linears import merge_linears
@@ -109,7 +110,9 @@ def _compile(graph: Graph, text: str, target: Target, results: int | None, mutat
     with stage("partitioned"):
         split = partition(graph, results, mutated)
     forward, backward = plan(split.forward, target, notes), plan(split.backward, target, notes)
-    if target.verifies:
+    if target.verifies and target.chunks:  # A loop's kernels are verified, but it cannot be evaluated as one op.
+        forward = replace(forward, history=(*history, Version("partition", _rejoined(split))), results=results)
+    elif target.verifies:
         scheduled = replace(split, forward=forward.schedule.graph, backward=backward.schedule.graph)
         history += [Version("partition", _rejoined(split)), Version("schedule", _rejoined(scheduled))]
         forward = replace(forward, history=tuple(history), results=results)
@@ -131,6 +134,9 @@ def _rejoined(split: Split) -> Graph:
 
 
 def plan(graph: Graph, target: Target, notes: list[str]) -> Plan:
+    if target.chunks:
+        with stage("chunked"):
+            graph = chunk_widest_stretch(graph, partial(plan, target=replace(target, chunks=False), notes=notes))
     with stage("scheduled"):
         scheduled = schedule(ops.check(graph), target, notes)
     return generate(scheduled, target)

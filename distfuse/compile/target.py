@@ -21,6 +21,7 @@ class Target:
     deterministic: bool = False
     verifies: bool = False
     fp8: bool = False  # Whether large products may be rounded to it.
+    chunks: bool = False  # Whether the widest stretch of ops runs on a chunk of tokens at a time, to save memory.
 
 
 def target_for(device: torch.device, fp8: bool = False) -> Target:

@@ -57,7 +57,7 @@ class _Block:
 
     def _plan(self, saving: Saving) -> Program:
         joint = checkpointed(self._lowered.graph, saving)
-        return compile_graph(joint, Target("reference"), self._lowered.forward_outputs)[0]
+        return compile_graph(joint, Target("reference", chunks=saving.chunks), self._lowered.forward_outputs)[0]
 
     def _split_share(self, values: Iterable[Value]) -> float:
         """Of their bytes. tp leaves whole what is as wide as the hidden states, what is thin, and what is routed."""

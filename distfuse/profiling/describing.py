@@ -88,6 +88,8 @@ def _ir(values: Sequence[Value], names: Mapping[Value, str]) -> str:
 def _matrix_flops(value: Value) -> Extent | None:
     if value.op in ("matmul", "thin_matmul", "partial_matmul"):
         return 2 * value.args[0].numel * value.args[1].shape[-1]
+    if loop := value.attrs.get("body"):
+        return loop.at(loop.tokens, sum(filter(None, map(_matrix_flops, loop.plan.schedule.graph.values))))
     rule = LIBRARY[value.op].flops if value.op in LIBRARY else None
     return apply_rule(rule, value) if rule else None
 

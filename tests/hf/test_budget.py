@@ -23,7 +23,12 @@ def without_a_limit(monkeypatch):
 
 
 def make():
-    return llama(layers=LAYERS, sizes={"hidden_size": 32}, target_modules=["q_proj", "v_proj"], lora_dropout=0.2)
+    return llama(
+        layers=LAYERS,
+        sizes={"hidden_size": 32, "intermediate_size": 256},
+        target_modules=["q_proj", "v_proj"],
+        lora_dropout=0.2,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +64,7 @@ def test_every_budget_from_the_least_gives_the_same_results_with_dropout(model, 
         torch.testing.assert_close(loss, want_loss)
         assert distance(got, want) < 1e-5, plan
         plans += plan
-    assert all(x in plans for x in ("offload their", "keep their input and attention's"))
+    assert all(x in plans for x in ("offload their", "keep their input and attention's", "in chunks"))
     with pytest.raises(ValueError, match="needs at least"):
         step_within(model, int(0.98 * least), batch)
 

@@ -39,7 +39,8 @@ POLICIES = (
     Policy(Saving.ATTENTION, False, "keep their input and attention's result, and recompute the rest"),
     Policy(Saving.INPUTS, False, "keep their input, and recompute the rest"),
     Policy(Saving.ATTENTION, True, "offload their input and attention's result, and recompute the rest"),
-    Policy(Saving.INPUTS, True, "offload their input, and recompute the rest"),
+    Policy(Saving.CHUNKED_ATTENTION, True, "offload their input and attention's result, and recompute in chunks"),
+    Policy(Saving.CHUNKED_INPUTS, True, "offload their input, and recompute in chunks"),
 )
 
 

@@ -169,6 +169,8 @@ class _Writer:
             keywords = [f"{key!r}: {self.argument(x, operands)}" for key, x in value.attrs["keywords"]]
             arguments += [f"**{{{', '.join(keywords)}}}"] * bool(keywords)
             code = f"leaves({self.constant(value.attrs['target'], callee=True)}({', '.join(arguments)}))"
+        elif value.op == "loop":
+            code = f"loops[{self.constant(value.attrs['body'])}](sizes, device, {', '.join(operands)})"
         else:
             arguments = [operand or "None" for operand in in_slots(operands, value.attrs["slots"])]
             arguments += [f"**{self.constant(value.attrs['options'])}", f"kernels={self.executor != 'reference'}"]

@@ -17,6 +17,7 @@ from torch import Tensor
 from distfuse.compile import ops
 from distfuse.compile.codegen.kernels import Kernel
 from distfuse.compile.library import LIBRARY
+from distfuse.compile.loops import run_loop
 from distfuse.compile.pipeline import Plan, generate
 from distfuse.compile.runtime.building import start_building, wait_for
 from distfuse.compile.runtime.memory import SizeClassAllocator, check_shape, conform, pack, realign
@@ -49,6 +50,8 @@ class Executable:
         self.errors: dict[str, float] = {}  # Of approximate calls, if it verifies.
         compiles = plan.target.executor == "triton"
         self._building = start_building(list(plan.kernels.values()), plan.target) if compiles else []
+        loops = (value for value in plan.schedule.graph.values if value.op == "loop")
+        self.loops = {value: Executable(value.attrs["body"].plan, device) for value in loops}
         self.run: Run = self._first_run
         LIVING.add(self)
         for observer in OBSERVERS:
@@ -56,6 +59,8 @@ class Executable:
 
     def binaries(self) -> list[Binary]:
         """Waits for the compiler, and raises what it raised."""
+        for body in self.loops.values():
+            body.binaries()
         return wait_for(self._building)
 
     def _first_run(self, inputs: list[Any], sizes: Sequence[int]) -> list[Any]:
@@ -93,6 +98,7 @@ class Executable:
             "empty_rounded": SizeClassAllocator(empty),
             "leaves": lambda result: (result,) if isinstance(result, Tensor) else tree_leaves(result),
             "constants": plan.constants,
+            "loops": {x.attrs["body"]: functools.partial(run_loop, x, body) for x, body in self.loops.items()},
             "callees": _Callees(plan.constants),
             "current_stream": functools.partial(raw_stream, device.index),
             "run_wide": lambda inputs, sizes: wide().run(inputs, sizes),

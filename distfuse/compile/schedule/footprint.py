@@ -17,6 +17,14 @@ _SCRATCH = 3
 @functools.lru_cache(256)
 def footprint(schedule: Schedule) -> Callable[[Sequence[int]], tuple[int, int]]:
     """From the sizes: the bytes of the outputs, and the most that it holds at once. Its inputs do not count."""
+    outputs, peaks = _bytes(schedule)
+    kept, *others = (render(x, lambda atom: atom.text) for x in (outputs, *dict.fromkeys(peaks)))
+    function = eval(f"lambda {', '.join(schedule.graph.symbols)}: ({kept}, max([{', '.join(others)}]))")
+    return lambda sizes: function(*sizes)
+
+
+def _bytes(schedule: Schedule) -> tuple[Extent, list[Extent]]:
+    """Those of the outputs, and those held at each step."""
 
     def buffers(values: Sequence[Value]) -> set[Value]:
         homes = (schedule.homes[views_of(x)[0]][0] for x in values if len(x.types) == 1 and x.op != "call")
@@ -33,11 +41,10 @@ def footprint(schedule: Schedule) -> Callable[[Sequence[int]], tuple[int, int]]:
         else:
             items = [x for x in schedule.graph.values if x.op == "item" and x.args[0] is step]
             touched.append(buffers([*step.args, *(items if "operand_strides" in step.attrs else [step])]))
-            scratch.append(total(set(items)) * _SCRATCH)
-    outputs, peaks = buffers(schedule.graph.outputs), [0]
-    for n, extra in enumerate(scratch):
-        held = set[Value]().union(*touched[: n + 1]) & outputs.union(*touched[n:])
-        peaks.append(total(held) + extra)  # type: ignore[arg-type]
-    kept, *others = (render(x, lambda atom: atom.text) for x in (total(outputs), *dict.fromkeys(peaks)))
-    function = eval(f"lambda {', '.join(schedule.graph.symbols)}: ({kept}, max([{', '.join(others)}]))")
-    return lambda sizes: function(*sizes)
+            scratch.append(0 if step.op == "loop" else total(set(items)) * _SCRATCH)
+    outputs, peaks = buffers(schedule.graph.outputs), list[Extent]([0])
+    for n, (step, extra) in enumerate(zip(schedule.steps, scratch)):
+        held = total(set[Value]().union(*touched[: n + 1]) & outputs.union(*touched[n:])) + extra
+        loop = step.attrs.get("body") if isinstance(step, Value) else None
+        peaks += [held + loop.at(loop.most, x) for x in _bytes(loop.plan.schedule)[1]] if loop else [held]
+    return total(outputs), peaks

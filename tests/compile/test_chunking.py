@@ -1,0 +1,104 @@
+"""A graph whose widest stretch runs in chunks of tokens computes what it does whole, in less memory."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import distfuse
+from distfuse.capture.backend import Variants
+from distfuse.capture.log import LOG
+from distfuse.compile.partition import Saving
+from distfuse.compile.schedule.footprint import footprint
+from tests.support import DEVICE, data, distance, gradients_of, leaf, llama, tokens, train_step
+
+
+def saving_as(patch, saving):
+    patch.setattr(Variants, "current", lambda self: self[saving if self.convention.differentiable else Saving.ALL])
+
+
+def programs(model):
+    return [graph.program for each in vars(model)[LOG].compilations for graph in each.graphs]
+
+
+def loops_in(program):
+    return [sum(x.op == "loop" for x in plan.schedule.graph.values) for plan in (program.forward, program.backward)]
+
+
+SIZES = {"hidden_size": 96, "intermediate_size": 320}
+MODELS = {
+    "dropout": lambda: (llama(layers=2, sizes=SIZES, lora_dropout=0.2), {}),
+    "halves": lambda: (llama(torch.bfloat16, layers=2, sizes=SIZES, lora_dropout=0.2), {}),
+    "full": lambda: (llama(layers=2, lora=False, sizes=SIZES | {"mlp_bias": True}), {}),
+    "fp8": lambda: (
+        llama(torch.bfloat16, 2, sizes={"hidden_size": 256, "intermediate_size": 512}),
+        {"precision": "fp8"},
+    ),
+}
+
+
+@pytest.mark.long(but=["halves-CHUNKED_ATTENTION"])
+@pytest.mark.parametrize("saving", [Saving.CHUNKED_ATTENTION, Saving.CHUNKED_INPUTS], ids=lambda x: x.name)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_block_in_chunks_has_the_same_gradients(name, saving, monkeypatch):
+    found, peaks = [], []
+    for each in (Saving.INPUTS, saving):
+        saving_as(monkeypatch, each)
+        model, options = MODELS[name]()
+        # As many tokens as a hidden state has numbers, and then a last chunk that is short.
+        batches = [tokens(2, 48), tokens(3, 70)]
+        found.append([train_step(distfuse.jit(model, strict=True, **options), batches[0])[1]])
+        found[-1].append(train_step(model, batches[1])[1])
+        blocks = [x for x in programs(model) if "= attention(" in x.stages["lowered"]]
+        peaks.append(footprint(blocks[-1].backward.schedule)([3, 70])[1])
+    assert all(loops_in(block) == [1, 1] for block in blocks)
+    assert max(map(distance, *found)) < (1e-5 if name in ("dropout", "full") else 1e-2)
+    assert peaks[1] < peaks[0]
+
+
+class Mixing(torch.nn.Module):
+    def __init__(self, mix):
+        super().__init__()
+        self.up, self.down, self.mix = torch.nn.Linear(16, 80), torch.nn.Linear(80, 16), mix
+
+    def forward(self, x):
+        return self.down(self.mix(F.gelu(self.up(x))))
+
+
+MIXES = {
+    "none": lambda h: h * h.amax(-1, keepdim=True),
+    "flip": lambda h: h * h.flip(1),
+    "mean": lambda h: h - h.mean((0, 1)),
+    "rows": lambda h: h * h.amax(1, keepdim=True),
+    "shift": lambda h: h + F.pad(h, (0, 0, 1, -1)),
+    "places": lambda h: h * torch.arange(h.shape[1], device=h.device)[:, None],
+    "transposed": lambda h: h + h.transpose(0, 1).reshape(h.shape),
+    "cumsum": lambda h: h.cumsum(1),
+    "gram": lambda h: (h.flatten(0, 1) @ h.flatten(0, 1).T @ h.flatten(0, 1)).view(h.shape),
+}
+
+
+@pytest.mark.parametrize("name", MIXES)
+def test_what_mixes_tokens_is_never_cut(name, executor, monkeypatch):
+    saving_as(monkeypatch, Saving.CHUNKED_INPUTS)
+    model, x, dy, found = Mixing(MIXES[name]).to(DEVICE), leaf(2, 40, 16), data(2, 40, 16), []
+    for compile_ in (lambda model: model, distfuse.jit):
+        model.zero_grad()
+        y = compile_(model)(x)
+        y.backward(dy, inputs=[*model.parameters()], retain_graph=True)
+        found.append([y, gradients_of(model), *torch.autograd.grad(y, x, dy)])
+    assert max(map(distance, *found)) < 1e-5
+    assert name != "none" or loops_in(*programs(model)) == [1, 1]
+
+
+@pytest.mark.long
+def test_a_loops_kernels_are_explained_verified_and_profiled(kernels, monkeypatch, tmp_path):
+    saving_as(monkeypatch, Saving.CHUNKED_INPUTS)
+    monkeypatch.setenv("DISTFUSE_VERIFY", "1")
+    model = distfuse.jit(Mixing(MIXES["none"]).to(DEVICE))
+    with distfuse.profile(tmp_path):
+        model(leaf(2, 40, 16)).sum().backward()
+    assert {fusion.direction for fusion in distfuse.explain(model).fusions if "erf" in fusion.ops} == {
+        "forward",
+        "backward",
+    }
+    assert any("fused_erf" in path.read_text(errors="replace") for path in tmp_path.rglob("*.json"))
