@@ -74,8 +74,8 @@ def quantize(model: Any, device: torch.device) -> None:
     for name in linear_names(model):
         old = model.get_submodule(name)
         new = bnb.nn.Linear4bit(old.in_features, old.out_features, False, old.weight.dtype, True, "nf4", device="meta")
-        new.weight = bnb.nn.Params4bit(old.weight.data, False, quant_type="nf4", module=new).to(device)
-        new.bias = old.bias
+        weight: Any = bnb.nn.Params4bit(old.weight.data, False, quant_type="nf4", module=new)
+        new.weight, new.bias = weight.to(device), old.bias
         model.set_submodule(name, new)
     model.is_loaded_in_4bit = True
 

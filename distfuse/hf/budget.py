@@ -29,7 +29,7 @@ HOST_SHARE = 0.8  # Of the host's memory, for all ranks on it together.
 _HIDDEN_STATES_AT_THE_HEAD = 6
 GATHERED_BLOCKS = 3  # Under FSDP: the running one, the next, and the gradients of the last.
 
-_blocks: weakref.WeakKeyDictionary[nn.Module, list[nn.Module]] = weakref.WeakKeyDictionary()
+_inventories: weakref.WeakKeyDictionary[nn.Module, _Inventory] = weakref.WeakKeyDictionary()
 
 
 def call_within_budget(
@@ -43,11 +43,10 @@ def call_within_budget(
     assert isinstance(log.memory, int)
     limit_memory(device, log.memory)
     _stepped()
-    if (blocks := _blocks.get(model)) is None:
-        blocks = _blocks[model] = [x for x in model.modules() if isinstance(vars(x).get("forward"), BlockForward)]
-    planner = Planner(log.memory, blocks, functools.partial(_surroundings, model, blocks))
+    inventory = _inventories.get(model) or _inventories.setdefault(model, _Inventory(model))
+    planner = Planner(log.memory, inventory.blocks, functools.partial(inventory.surroundings, model))
     with contextlib.ExitStack() as stack:
-        for block in (x for x in blocks if getattr(x, "gradient_checkpointing", False)):
+        for block in (x for x in inventory.blocks if getattr(x, "gradient_checkpointing", False)):
             stack.enter_context(temporarily(block, gradient_checkpointing=False))
         if torch.is_grad_enabled():
             stack.enter_context(planner.planning())
@@ -80,22 +79,40 @@ def _bytes(tensors: Iterable[Any]) -> int:
     return sum(local_tensor(x).nbytes for x in tensors if isinstance(x, Tensor))
 
 
-def _surroundings(model: nn.Module, blocks: list[nn.Module], hidden: Tensor) -> Surroundings:
-    parameters = list(model.parameters())
-    trained, optimizers = [x for x in parameters if x.requires_grad], list(_stepped())
-    seen = {id(x) for optimizer in optimizers for group in optimizer.param_groups for x in group["params"]}
-    states = (x for each in optimizers for p in trained for x in each.state.get(p, {}).values())
-    weights, state = _bytes([*parameters, *model.buffers()]), _bytes(states)
-    lasting = {"weights": weights, "gradients": _bytes(trained)}
-    lasting["the optimizer"] = state + 2 * _bytes(x for x in trained if id(x) not in seen)
-    allocated = torch.cuda.memory_allocated(hidden.device) if hidden.is_cuda else 0
-    lasting["other tensors"] = max(allocated - weights - state - _bytes(x.grad for x in trained), hidden.nbytes)
-    if blocks and managed_by_fsdp(blocks[0]):
-        lasting["gathered weights"] = GATHERED_BLOCKS * max(sum(p.nbytes for p in x.parameters()) for x in blocks)
-    heads: list[Any] = [x.weight for x in heads_of(model) if isinstance(getattr(x, "weight", None), Tensor)]
-    cp = getattr(blocks[0], "cp_stack", None) if blocks else None  # It joins the tokens before the head.
-    joined = hidden.expand(cp.cp.size, *hidden.shape) if cp else hidden
-    return Surroundings(lasting, max(at_the_head(heads, joined), lasting["gradients"]), _host_memory())
+class _Inventory:
+    """A model's parts and sizes. The GPU waits while they are counted, so that is done again only after a change."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.blocks = [x for x in model.modules() if isinstance(vars(x).get("forward"), BlockForward)]
+        self._counted: object = None
+
+    def surroundings(self, model: nn.Module, hidden: Tensor) -> Surroundings:
+        parameters, optimizers = list(model.parameters()), list(_stepped())
+        trained = [x for x in parameters if x.requires_grad]
+        state = [x.nbytes for x in parameters], sum(x.nbytes for x in trained), [len(x.state) for x in optimizers]
+        if state != self._counted:
+            self._counted = state
+            self._count(model, parameters, trained, optimizers)
+        allocated = torch.cuda.memory_allocated(hidden.device) if hidden.is_cuda else 0
+        gradients = _bytes(x.grad for x in trained if x.grad is not None)
+        lasting = self._lasting | {"other tensors": max(allocated - self._held - gradients, hidden.nbytes)}
+        heads: list[Any] = [x.weight for x in self._heads]
+        cp = getattr(self.blocks[0], "cp_stack", None) if self.blocks else None  # It joins the tokens before the head.
+        joined = hidden.expand(cp.cp.size, *hidden.shape) if cp else hidden
+        return Surroundings(lasting, max(at_the_head(heads, joined), lasting["gradients"]), _host_memory())
+
+    def _count(
+        self, model: nn.Module, parameters: Sequence[Tensor], trained: Sequence[Tensor], optimizers: list[Optimizer]
+    ) -> None:
+        seen = {id(x) for optimizer in optimizers for group in optimizer.param_groups for x in group["params"]}
+        states = (x for each in optimizers for p in trained for x in each.state.get(p, {}).values())
+        weights, state = _bytes([*parameters, *model.buffers()]), _bytes(states)
+        self._held, self._lasting = weights + state, {"weights": weights, "gradients": _bytes(trained)}
+        self._lasting["the optimizer"] = state + 2 * _bytes(x for x in trained if id(x) not in seen)
+        if self.blocks and managed_by_fsdp(self.blocks[0]):
+            largest = max(sum(p.nbytes for p in x.parameters()) for x in self.blocks)
+            self._lasting["gathered weights"] = GATHERED_BLOCKS * largest
+        self._heads = [x for x in heads_of(model) if isinstance(getattr(x, "weight", None), Tensor)]
 
 
 def at_the_head(heads: Sequence[Tensor], hidden: Tensor) -> int:

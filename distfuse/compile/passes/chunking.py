@@ -90,14 +90,17 @@ def _ways(value: Value, tokens: Extent) -> Iterator[tuple[Cut, Sequence[Cut]]]:
     """Each way to cut the value, with how its operands must then be cut."""
     op, attrs, args = value.op, value.attrs, value.args
     if op == "fp8_matmul":
-        yield from [((0,), [(0,), WHOLE] * (len(args) // 2))] * (args[0].shape[0] == tokens)
+        if args[0].shape[0] == tokens:
+            yield (0,), [(0,), WHOLE] * (len(args) // 2)
     elif op in _PRODUCTS and args[0].rank == 2:
         sizes, first = (args[0].shape[0], args[1].shape[1], args[0].shape[1]), int(op == "partial_matmul")
-        ways = ((first,), [(0,), WHOLE]), ((first + 1,), [WHOLE, (1,)]), (SUMMED, [(1,), (0,)])
-        yield from (way for way, size in zip(ways, sizes) if size == tokens)
+        own: list[Cut] = [(first,), (first + 1,), SUMMED]
+        of_operands: list[list[Cut]] = [[(0,), WHOLE], [WHOLE, (1,)], [(1,), (0,)]]
+        yield from ((cut, demands) for cut, demands, size in zip(own, of_operands, sizes) if size == tokens)
     elif op == "reduce":
         kept = [dim for dim in range(args[0].rank) if dim not in attrs["dims"]]
-        yield from [(SUMMED, [SUMMED])] * (args[0].op == "partial_matmul")
+        if args[0].op == "partial_matmul":
+            yield SUMMED, [SUMMED]
         for run in _runs(args[0].shape, tokens):
             if set(run) <= set(kept):
                 yield tuple(map(kept.index, run)), [run]
