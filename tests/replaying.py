@@ -39,7 +39,7 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
         results = op(*args, **kwargs or {})
         if not (op.is_view or "empty" in op.__name__ or "set_" in op.__name__ or op.namespace != "aten"):
-            made = [] if op._schema.is_mutable or not torch.is_tensor(results) else results
+            made = [] if op._schema.is_mutable else [x for x in tree_leaves(results) if torch.is_tensor(x)]
             self.note(lambda args, kwargs: op(*args, **kwargs), (args, kwargs or {}), made)
         return results
 
@@ -81,8 +81,11 @@ class PoolOnACpu(cuda_graph.Pool):
         return lambda: [repeat() for repeat, _ in entries]
 
 
-def allow_replays(patch):
-    """Gives a list that gets each CUDA graph that replays. However often sizes change, they are soon captured again."""
+def allow_replays(patch, op_by_op=False):
+    """Gives a list that gets each CUDA graph that replays. However often sizes change, they are soon captured again.
+
+    A tape that is cut inside a plan, as at a collective, must note that plan `op_by_op`.
+    """
     replayed, original = [], cuda_graph.CudaGraph.replay
     patch.setattr(cuda_graph.CudaGraph, "replay", lambda self: (replayed.append(id(self)), original(self)))
     patch.setattr(cuda_graph, "has_memory_to_spare", lambda _: True)
@@ -91,5 +94,6 @@ def allow_replays(patch):
         patch.setattr(cuda_graph, "REPLAYED_EXECUTORS", ("reference",))
         patch.setattr(cuda_graph, "is_on_default_stream", lambda _: True)
         patch.setattr(replay, "Pool", PoolOnACpu)
-        patch.setattr(calling._Direction, "launch", launch_on_tape)
+        if not op_by_op:
+            patch.setattr(calling._Direction, "launch", launch_on_tape)
     return replayed

@@ -161,6 +161,9 @@ class Bound(Binding):
         function = _without_guards(step, front, len(args), {n: calls[n] for n in blocks}, list(held))
         self.replayer = Replayer(function, lambda _: runs, runs[0][0].device, sizes, groups, warm=True)
         self._used = picker(step.used)
+        self._talks = any(
+            "label" in x.attrs for graph in {x for x, _ in runs} for x in graph.forward.plan.schedule.graph.values
+        )
 
     def holds(self, tensors_are_checked: bool = False) -> bool:
         return self.guard.holds(tensors_are_checked) and all(
@@ -169,6 +172,7 @@ class Bound(Binding):
 
     def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
         self.count_run()
+        self.streak *= not self._talks  # One rank alone cannot run its collectives again, so it asks its guard first.
         results = self.replayer(*self._used(args), *self._weights)
         return results if self._back is None else self._back.forward(self._step.call_part, *args, *results)
 

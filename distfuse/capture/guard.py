@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from distfuse.capture.log import LOG
 from distfuse.internals.python_api import watch
 from distfuse.internals.torch_api import CALL_HOOKS, tensors_guard
+from distfuse.mesh.collectives import AxisGroup
+from distfuse.mesh.layers import Inputs, Share
 
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 # Our own attribute, and torch's bookkeeping that a call does not read.
@@ -90,6 +92,10 @@ class ModuleGuard:
             return []
         if type(thing) in (tuple, frozenset):
             return list(thing)
+        if isinstance(thing, Share | Inputs | AxisGroup):  # Each split layer has its own.
+            return [vars(thing)]
+        if isinstance(thing, types.FunctionType) and hasattr(thing, "around"):  # A hook that a step does without.
+            return []
         if isinstance(thing, types.MethodType):
             return [thing.__func__, thing.__self__]
         return [thing.func, thing.args, thing.keywords] if type(thing) is functools.partial else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from distfuse.capture.log import CompileLog
 from distfuse.capture.step import Bindings, StepRegion, is_tracing_step
 from distfuse.capture.step_graph import Declined
 from distfuse.hf import masks
-from distfuse.hf.blocks import collecting_nothing, is_collector
+from distfuse.hf.blocks import collecting_nothing, is_checkpointing, is_collector
 from distfuse.hf.forwards import BlockForward, CompiledForward
 from distfuse.hf.kv_cache import fill_when_read
 from distfuse.hf.padding import request_for
@@ -21,6 +22,7 @@ from distfuse.internals.comptime_api import trace_instead
 from distfuse.internals.distributed_api import child_slots
 from distfuse.internals.torch_api import CALL_HOOKS, saved_tensors_are_hooked
 
+Around = Callable[[], contextlib.AbstractContextManager[Any]]
 _PLAIN = (Tensor, nn.Parameter, type(None), bool, int, float, str)
 
 
@@ -49,6 +51,8 @@ class StepForward(CompiledForward):
         self._below.refresh()
         if hooked := self._below.hooked():
             return self._block_by_block(f"{hooked} has a hook", args, kwargs)
+        if self._below.is_split and self._below.checkpoints():
+            return self._block_by_block("a step would save the results of collectives in a checkpoint", args, kwargs)
         kind = module.training, torch.is_grad_enabled(), *kwargs, *[x if type(x) is bool else x is None for x in things]
         left, last = self._declined.get(kind, (0, 0))
         if left:
@@ -56,8 +60,9 @@ class StepForward(CompiledForward):
             return self.eager(module, *args, **kwargs)
         masks.look_at(module, self.by_name(args, kwargs))
         request = request_for(module, self.compiled.log)
+        request.packs = not self._below.is_split
         try:
-            with collecting_nothing():
+            with collecting_nothing(), self._below.surroundings():
                 outputs = self.compiled.run(self._bindings, request, module, *args, **kwargs)
             if request.fill_cache:
                 fill_when_read(outputs, request.fill_cache)
@@ -89,6 +94,7 @@ class _Below:
         self._seen: list[list[Any]] | None = None
         self._modules: list[tuple[str, nn.Module]] = []
         self._hooks: list[tuple[str, dict[int, Any]]] = []
+        self.is_split = False
 
     def _walk(self, module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         if not isinstance(vars(module).get("forward"), BlockForward):
@@ -102,31 +108,47 @@ class _Below:
             self._children = []
             modules = self._modules = list(self._walk(self._root, ""))
             self._hooks = [(path, vars(x)[name]) for path, x in modules for name in CALL_HOOKS]
+            self.is_split = any(hasattr(module, "tp_share") for module in self._root.modules())
             self._seen = [list(children.values()) for children in self._children]
         for _, module in self._modules:
             if isinstance(forward := vars(module).get("forward"), CompiledForward):
                 forward.follow_its_class()
 
+    def checkpoints(self) -> bool:
+        return any(is_checkpointing(module) for _, module in self._modules)
+
+    @contextlib.contextmanager
+    def surroundings(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for hook in [hook for _, hooks in self._hooks if hooks for hook in hooks.values()]:
+                if around := getattr(hook, "__module__", None) == __name__ and hook.around:
+                    stack.enter_context(around())
+            yield
+
     def hooked(self) -> str | None:
         return next((path for path, hooks in self._hooks if hooks and not all(map(_admit, hooks.values()))), None)
 
 
+def outside_steps(function: Callable[..., None], around: Around | None = None) -> Callable[..., None]:
+    """A hook that a step does without. In its place, the step runs inside `around()`."""
+    untraced = torch.compiler.disable(function)
+
+    def hook(*args: Any) -> None:
+        if not (torch.compiler.is_compiling() and is_tracing_step()):
+            untraced(*args)
+
+    hook.around = around  # type: ignore[attr-defined]
+    return hook
+
+
 def as_pre_hook(check: Callable[[], None]) -> Callable[..., None]:
     """A hook that only checks the model. A step calls it before it starts."""
-    untraced = torch.compiler.disable(check)
-
-    def hook(_module: nn.Module, _args: Any) -> None:
-        if not (torch.compiler.is_compiling() and is_tracing_step()):
-            untraced()
-
-    hook.check = check  # type: ignore[attr-defined]
-    return hook
+    return outside_steps(lambda *_: check(), lambda: contextlib.nullcontext(check()))
 
 
 def _admit(hook: Any) -> bool:
     """Whether a step can do without this hook, or Dynamo can trace it."""
     if getattr(hook, "__module__", None) == __name__:
-        hook.check()
         return True
     library, name = (getattr(hook, "__module__", None) or "").partition(".")[0], getattr(hook, "__name__", "")
     if library in ("transformers", "peft") and name.startswith("make_inputs_require_grad"):

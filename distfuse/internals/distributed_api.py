@@ -168,6 +168,20 @@ def all_reduce(tensor: torch.Tensor, group: str) -> torch.Tensor:
     return ops.wait_tensor(ops.all_reduce(tensor.contiguous(), "sum", group))
 
 
+def start_all_reduce(tensor: torch.Tensor, how: str, group: str, mark: str) -> None:
+    """In place. `wait_for` must get the very same tensor."""
+    with marked(mark):
+        torch.ops._c10d_functional.all_reduce_(tensor, how, group)
+
+
+def wait_for(tensor: torch.Tensor) -> None:
+    torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+def current_mark() -> str:
+    return _label.mark
+
+
 def all_gather(tensor: torch.Tensor, size: int, group: str) -> torch.Tensor:
     """The ranks' tensors, stacked on a new first axis, in a form that Dynamo traces."""
     ops = torch.ops._c10d_functional

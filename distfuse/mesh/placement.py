@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,55 +73,79 @@ class _ToLocal(torch.autograd.Function):
         return None, None, *placed
 
 
-def run_on_local_tensors(unit: nn.Module, layouts: Mapping[Slot, Layout], groups: Groups) -> None:
-    """While `unit` runs, these parameters are local tensors. Call before FSDP, whose hooks must be the outer ones."""
-    slots = [(api.parameter_slots(module), name, layout) for (module, name), layout in layouts.items()]
-    swapped: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
+class LocalParameters:
+    """Puts local tensors in the place of these parameters while a module runs.
 
-    def swap_in(tensors: list[Tensor]) -> None:
-        swap_out()
-        for (owner, name, _), tensor in zip(slots, tensors):
-            swapped.append((owner, name, owner[name], tensor))
+    If they are `lasting`, they are the same tensors at each call, as a bound step needs. FSDP's are not.
+    """
+
+    def __init__(self, layouts: Mapping[Slot, Layout], groups: Groups, lasting: bool) -> None:
+        self._slots = [(api.parameter_slots(module), name) for module, name in layouts]
+        self._layouts, self._groups = list(layouts.values()), groups
+        self._lasting = lasting and not any(layout.summed for layout in self._layouts)
+        self._swapped: list[tuple[Tensor, Tensor]] = []  # Each slot's parameter, and its local tensor.
+        self._made: dict[bool, tuple[object, list[Tensor], list[Tensor]]] = {}  # By grad mode.
+
+    def _local_tensors(self, parameters: list[Tensor]) -> list[Tensor]:
+        tensors = [api.local_tensor(parameter) for parameter in parameters]
+        keeps = self._lasting and not torch.is_inference_mode_enabled()
+        # A trained parameter's local tensor is a second one, which would stay behind if the first got other memory.
+        state = [(id(p), id(x), p.requires_grad and x.data_ptr()) for p, x in zip(parameters, tensors) if keeps]
+        if keeps and (made := self._made.get(torch.is_grad_enabled())) and made[0] == state:
+            return made[2]
+        if trained := [i for i, parameter in enumerate(parameters) if parameter.requires_grad]:
+            own = [self._layouts[i] for i in trained]
+            for i, tensor in zip(trained, _ToLocal.apply(own, self._groups, *(parameters[i] for i in trained))):
+                tensors[i] = tensor
+        tensors = [x / self._groups["tp"].size if layout.summed else x for layout, x in zip(self._layouts, tensors)]
+        tensors = list(map(api.as_parameter, tensors))  # The compiler's rewrites of linear layers look for parameters.
+        if keeps:
+            self._made[torch.is_grad_enabled()] = state, parameters, tensors
+        return tensors
+
+    def _swap_in(self, tensors: list[Tensor]) -> None:
+        self._swap_out()
+        for (owner, name), tensor in zip(self._slots, tensors):
+            self._swapped.append((owner[name], tensor))
             owner[name] = tensor
 
-    def swap_out() -> None:
-        for owner, name, parameter, tensor in swapped:
+    def _swap_out(self) -> None:
+        for (owner, name), (parameter, tensor) in zip(self._slots, self._swapped):
             if owner[name] is tensor:  # Otherwise FSDP has put its own back.
                 owner[name] = parameter
-        swapped.clear()
+        self._swapped = []
 
-    def undo(tensors: list[Tensor]) -> None:
-        if all(ours is tensor for (*_, ours), tensor in zip(swapped, tensors)):
-            swap_out()
+    def _undo(self, tensors: list[Tensor]) -> None:
+        if all(ours is tensor for (_, ours), tensor in zip(self._swapped, tensors)):
+            self._swap_out()
 
-    def before_forward(module: nn.Module, args: Any) -> None:
-        swap_out()
-        parameters = [owner[name] for owner, name, _ in slots]
-        tensors = [api.local_tensor(parameter) for parameter in parameters]
-        if trained := [i for i, parameter in enumerate(parameters) if parameter.requires_grad]:
-            own = [slots[i][2] for i in trained]
-            for i, tensor in zip(trained, _ToLocal.apply(own, groups, *(parameters[i] for i in trained))):
-                tensors[i] = tensor
-        tensors = [x / groups["tp"].size if layout.summed else x for (*_, layout), x in zip(slots, tensors)]
-        swap_in(list(map(api.as_parameter, tensors)))  # The compiler's rewrites of linear layers look for parameters.
+    def before_forward(self, *_details: Any) -> None:
+        self._swap_out()
+        self._swap_in(self._local_tensors([owner[name] for owner, name in self._slots]))
 
-    def after_forward(module: nn.Module, args: Any, output: Any) -> None:
-        tensors = [tensor for *_, tensor in swapped]
-        swap_out()
+    def after_forward(self, _module: nn.Module, _args: Any, output: Any) -> None:
+        tensors = [tensor for _, tensor in self._swapped]
+        self._swap_out()
 
         def before_backward(gradients: Any) -> None:
-            """A checkpoint inside the unit runs its code again, without these hooks."""
-            swap_in(tensors)
-            done = functools.partial(undo, tensors)
-            weakref.finalize(done, undo, tensors)  # A backward that raises drops its callbacks without calling them.
+            """A checkpoint inside the module runs its code again, without these hooks."""
+            self._swap_in(tensors)
+            done = functools.partial(self._undo, tensors)
+            weakref.finalize(done, self._undo, tensors)  # A backward that raises drops its callbacks uncalled.
             api.after_backward(done)
 
         for node in {tensor.grad_fn for tensor in api.tensors_in(output)}:
             if node is not None:
                 node.register_prehook(before_backward)
 
-    unit.register_forward_pre_hook(torch.compiler.disable(before_forward))
-    unit.register_forward_hook(torch.compiler.disable(after_forward), always_call=True)
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        """For compiled code, whose backward pass reads no module."""
+        self.before_forward()
+        try:
+            yield
+        finally:
+            self._swap_out()
 
 
 def _runs(mesh: DeviceMesh, axis: int, placement: Placement) -> int:

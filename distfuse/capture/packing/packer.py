@@ -50,6 +50,7 @@ class Request:
 
     padded: bool = False
     kept: Tensor | None = None
+    packs: bool = True  # Ranks that share layers might pack to different lengths.
     looked: bool = False
     skipped: int = 0
     fill_cache: Callable[[], None] | None = None
@@ -87,6 +88,8 @@ class Packer:
 
     def run(self, step: Step, args: Sequence[Any], request: Request) -> Sequence[Any] | None:
         """The step's outputs, or None if it is to run as it is."""
+        if not request.packs:
+            return None
         request.looked, history = True, self._histories.setdefault(step, _History())
         history.barred -= 1
         if step.log.padding == "compute" or history.barred >= 0:

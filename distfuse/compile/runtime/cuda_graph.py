@@ -19,6 +19,7 @@ from distfuse.compile.extents import Extent, evaluate, product
 from distfuse.compile.ir import Value
 from distfuse.compile.library.loss import WORTH_A_SYNC
 from distfuse.compile.pipeline import Plan
+from distfuse.compile.runtime import collectives
 from distfuse.compile.runtime.executable import Executable
 from distfuse.compile.runtime.memory import release_cached_blocks
 from distfuse.internals.torch_api import on_device, raw_stream, without_autocast
@@ -48,12 +49,17 @@ def can_capture(plan: Plan) -> bool:
     on_host = any(kind is not None and kind.host for value in values for kind in value.types)
     # Verifying waits for the GPU.
     wanted = setting == "1" and plan.target.executor in REPLAYED_EXECUTORS and not plan.target.verifies
-    return wanted and not on_host and all(_is_capturable(x.attrs["target"]) for x in values if x.op == "call")
+    calls = [x for x in values if x.op == "call"]
+    # A collective that another plan awaits would still be under way when its CUDA graph ends.
+    awaited = 2 * sum("label" in x.attrs for x in calls) == sum(
+        str(x.attrs["target"]) in collectives.REPLAYABLE for x in calls
+    )
+    return wanted and not on_host and awaited and all(_is_capturable(x.attrs["target"]) for x in calls)
 
 
 def _is_capturable(target: object) -> bool:
     if not isinstance(target, str) or not target.startswith("aten."):
-        return False
+        return isinstance(target, str) and target in collectives.REPLAYABLE
     op = operator.attrgetter(target)(torch.ops)
     return op.is_view or torch.Tag.pointwise in op.tags or target.split(".")[1] in CAPTURABLE_CALLS
 
@@ -134,6 +140,7 @@ class Pool:
         self.device = device
         self._handle: Any = None
         self._open: Any = None
+        self._pieces: list[Callable[[], None]] = []
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[list[CudaGraph]]:
@@ -145,16 +152,30 @@ class Pool:
             self._begin()
             _local.runs = []
             try:
-                yield self._graphs
+                with collectives.postponed(self._between):
+                    yield self._graphs
             finally:
                 runs, _local.runs = _local.runs, None
-                self._graphs.append(CudaGraph(self._end(), runs))
+                self._graphs.append(CudaGraph(self._finish(), runs))
                 del self._graphs
 
     def cut(self) -> None:
-        self._graphs.append(CudaGraph(self._end(), _local.runs or []))
+        self._graphs.append(CudaGraph(self._finish(), _local.runs or []))
         self._begin()
         _local.runs = []
+
+    def _between(self, action: Callable[[], None]) -> None:
+        self._pieces += [self._end(), action]
+        self._begin()
+
+    def _finish(self) -> Callable[[], None]:
+        pieces, self._pieces = [*self._pieces, self._end()], []
+
+        def launch() -> None:
+            for piece in pieces:
+                piece()
+
+        return launch
 
     @contextlib.contextmanager
     def on_its_stream(self) -> Iterator[None]:

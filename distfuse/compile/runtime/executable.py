@@ -20,6 +20,7 @@ from distfuse.compile.library import LIBRARY
 from distfuse.compile.loops import run_loop
 from distfuse.compile.pipeline import Plan, generate
 from distfuse.compile.runtime.building import start_building, wait_for
+from distfuse.compile.runtime.collectives import REPLAYABLE
 from distfuse.compile.runtime.memory import SizeClassAllocator, check_shape, conform, pack, realign
 from distfuse.compile.runtime.reference import reference_kernel
 from distfuse.compile.verifying.kernels import verifier
@@ -130,6 +131,8 @@ class _Callees(dict[int, Callable[..., Any]]):
         target: Any = self.constants[position]
         foreign = isinstance(target, ops.Foreign)
         self[position] = target.function if foreign else operator.attrgetter(target)(torch.ops)
+        if not foreign and target in REPLAYABLE:
+            self[position] = functools.partial(REPLAYABLE[target], self[position])
         return self[position]
 
 

@@ -45,6 +45,7 @@ def lay_out(
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
     from distfuse.hf.sharding import cp_plan, ep_plan, tp_plan
+    from distfuse.hf.steps import outside_steps
     from distfuse.mesh import placement
 
     sizes = _check_arguments(model, mesh)
@@ -103,7 +104,11 @@ def lay_out(
         for slot in slots:
             place(slot)
         if splitting and slots:
-            placement.run_on_local_tensors(unit, {slot: layouts.get(slot, tp_plan.WHOLE) for slot in slots}, along)
+            own = {slot: layouts.get(slot, tp_plan.WHOLE) for slot in slots}
+            local = placement.LocalParameters(own, along, lasting="fsdp" not in sizes and inspect_values)
+            # Before FSDP's hooks, which must be the outer ones.
+            unit.register_forward_pre_hook(outside_steps(local.before_forward, local.in_place))
+            unit.register_forward_hook(outside_steps(local.after_forward), always_call=True)
 
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
@@ -240,6 +245,7 @@ def structure_of(model: nn.Module) -> tuple[dict[str, nn.Module], list[nn.Module
 
 def _label_collectives(block: nn.Module, name: str) -> None:
     """Blocks' collectives have equal shapes: without a name, ranks that run different blocks would not be noticed."""
+    from distfuse.hf.steps import outside_steps  # It imports Dynamo.
 
     def enter(module: nn.Module, args: Any) -> None:
         api.set_label(name)
@@ -247,8 +253,8 @@ def _label_collectives(block: nn.Module, name: str) -> None:
     def leave(module: nn.Module, args: Any, output: Any) -> None:
         api.set_label("")
 
-    block.register_forward_pre_hook(torch.compiler.disable(enter), prepend=True)
-    block.register_forward_hook(torch.compiler.disable(leave), always_call=True)
+    block.register_forward_pre_hook(outside_steps(enter), prepend=True)
+    block.register_forward_hook(outside_steps(leave), always_call=True)
 
 
 def _reshard_after_inference(model: Any) -> None:
