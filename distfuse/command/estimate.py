@@ -42,6 +42,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--length", type=large, default=2048, help="tokens in a row (default: 2048)")
     add("--rows", type=_from_one_to(1024), default=1, help="in each rank's batch (default: 1)")
     add("--rank", type=_from_one_to(1024), default=16, help="of the adapters (default: 16)")
+    add("--load-in-4bit", action="store_true", help="with the frozen linear layers in NF4")
     add("--tflops", type=large, default=600, help="that a GPU sustains in bf16 (default: 600, an H100)")
     add("--link", type=large, default=300, metavar="GB/S", help="that a GPU sends within its host (default: 300)")
     add("--network", type=large, default=40, metavar="GB/S", help="that it sends to other hosts (default: 40)")
@@ -88,7 +89,7 @@ def _table(rows: list[_Row]) -> list[str]:
 def _report(options: argparse.Namespace) -> str:
     budget = budget_of(options.memory)
     from distfuse.estimating.compiled import HOST_MEMORY, CompiledStep
-    from distfuse.hf.sharding.imagined import with_adapters
+    from distfuse.hf.sharding.imagined import nf4, with_adapters
 
     try:
         model = with_adapters(options.model, options.rank)
@@ -96,9 +97,8 @@ def _report(options: argparse.Namespace) -> str:
         raise ValueError(
             f"Cannot load {options.model}. Give a causal language model's name or folder. {error}"
         ) from None
-    step = CompiledStep(
-        model, {"input_ids": torch.empty(options.rows, options.length, dtype=torch.long, device="meta")}
-    )
+    ids = torch.empty(options.rows, options.length, dtype=torch.long, device="meta")
+    step = CompiledStep(model, {"input_ids": ids}, quantization=nf4() if options.load_in_4bit else None)
     rows, refusals = list[_Row](), list[tuple[BudgetError, str]]()
     for shape in axes.shapes(list(axes.AXES), options.gpus):
         sizes = {axis: size for axis, size in shape.items() if size > 1} or {"dp": 1}
@@ -133,7 +133,7 @@ def execute(options: argparse.Namespace) -> int:
     try:
         print(_report(options))
     except ModuleNotFoundError as error:
-        print(f"distfuse: error: An estimate needs {error.name}. Install distfuse[train].", file=sys.stderr)
+        print(f"distfuse: error: An estimate needs {error.name}. Install distfuse[train,qlora].", file=sys.stderr)
         return 1
     except ValueError as error:
         print(f"distfuse: error: {printable(str(error))}", file=sys.stderr)

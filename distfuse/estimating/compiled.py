@@ -110,8 +110,14 @@ class _Block:
 class CompiledStep:
     """`inputs` are one rank's. Only their shapes and dtypes count."""
 
-    def __init__(self, model: nn.Module, inputs: Mapping[str, Tensor], plan: Mapping[str, str] | None = None) -> None:
-        self._model = ImaginedModel(model, inputs, plan)
+    def __init__(
+        self,
+        model: nn.Module,
+        inputs: Mapping[str, Tensor],
+        plan: Mapping[str, str] | None = None,
+        quantization: object = None,
+    ) -> None:
+        self._model = ImaginedModel(model, inputs, plan, quantization)
         self._hidden = self._model.hidden
         window = self._model.window / self._hidden.shape[1]
         graphs = {(id(lowered), sizes): lowered for lowered, sizes in self._model.graphs}

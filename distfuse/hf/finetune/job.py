@@ -85,8 +85,6 @@ def _lay_out_ranks(options: Options) -> tuple[Any, int]:
         raise InputError(str(error)) from None
     tp = sharing_a_batch({axis: mesh[axis].size() for axis in sizes})
     require_even_batches(options.batch_size, options.accumulate, world.size // tp)
-    if options.load_in_4bit and sizes.keys() - {"dp"}:
-        raise InputError("4-bit weights cannot be split among ranks. With --load-in-4bit, leave --mesh at dp=-1.")
     return mesh, tp
 
 
@@ -150,7 +148,7 @@ def finetune(options: Options, jit: Callable[..., Any]) -> None:
 
         model = models.load_adapted(options, world.device)
         try:
-            model = shard(model, mesh)
+            model = shard(model, mesh, quantization_config=models.nf4(options) if models.splits_nf4(options) else None)
         except ValueError as error:
             raise InputError(f"--mesh does not suit {options.model}. {error}") from None
         if options.compile == "distfuse":

@@ -41,10 +41,11 @@ def lay_out(
     patterns: Mapping[str, str] | None,
     open_reader: Callable[[], Reader],
     inspect_values: bool,
+    quantization: Any = None,
 ) -> Model:
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
-    from distfuse.hf.sharding import cp_plan, ep_plan, tp_plan
+    from distfuse.hf.sharding import cp_plan, ep_plan, four_bits, tp_plan
     from distfuse.hf.steps import outside_steps
     from distfuse.mesh import placement
 
@@ -54,16 +55,25 @@ def lay_out(
     device = torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else torch.device("cpu")
     plan = tp_plan.resolve(model, patterns, sizes["tp"]) if "tp" in sizes else tp_plan.TensorParallelPlan([], {})
     experts = ep_plan.resolve(model, sizes["ep"]) if "ep" in sizes else ep_plan.ExpertParallelPlan([], {})
-    blocks, stacks, others = structure_of(model)
-    decoders = cp_plan.resolve(model, stacks) if "cp" in sizes else {}
+    decoders = cp_plan.resolve(model, structure_of(model)[1]) if "cp" in sizes else {}
     along = {axis: AxisGroup(group.group_name, group.rank(), group.size()) for axis, group in groups.items()}
     tp, layouts, splitting = along.get("tp"), plan.layouts | experts.layouts, _among(sizes, "ep", "tp")
+    formats = four_bits.resolve(model, quantization, splits=bool(splitting) or "fsdp" in sizes)
+    column_parts = {x: sizes["tp"] for x in formats if layouts.get((x, "weight"), tp_plan.WHOLE).axis == 1}
+    for name, layer in model.named_modules():
+        if layer in column_parts:
+            four_bits.check_columns(name, layer, formats[layer], column_parts[layer])
     read = open_reader()
     summary = _summary(model, [(layer.name, layer.style) for layer in plan.layers], sizes)
     for group in groups.values():
         axes.agree(summary, group, device)
 
     # From here on the model changes.
+    if formats:
+        read = four_bits.install(model, formats, column_parts, read, groups.values(), device)
+        split = ((x, layouts[x, "weight"]) for x in formats if (x, "weight") in layouts)
+        layouts |= {(layer, name): layout for layer, layout in split for name in ("scales", "steps")}
+    blocks, stacks, others = structure_of(model)
     if splitting or decoders:
         from distfuse.hf.regions import make_adapters_traceable  # It imports Dynamo.
 
@@ -141,9 +151,9 @@ def lay_out(
     # FSDP averages over dp too. An expert has no copies along ep.
     copying = _among(sizes, "dp", "ep", "cp") if data_mesh is None else _among(sizes, "ep", "cp")
     copies: dict[tuple[str, ...], list[nn.Parameter]] = {}
-    split = {getattr(*slot) for slot in experts.layouts}
+    routed = {getattr(*slot) for slot in experts.layouts}
     for parameter in model.parameters():
-        copies.setdefault(tuple(x for x in copying if x != "ep" or parameter not in split), []).append(parameter)
+        copies.setdefault(tuple(x for x in copying if x != "ep" or parameter not in routed), []).append(parameter)
     averages = [
         _average_gradients(model, parameters, axes.joined(mesh, over), overlaps=data_mesh is None)
         for over, parameters in copies.items()

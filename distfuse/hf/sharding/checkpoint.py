@@ -164,6 +164,8 @@ def _save(model: Any, folder: str | os.PathLike[str], options: dict[str, Any]) -
 
     from distfuse.mesh.world import init
 
+    if not hasattr(model, "peft_config") and any(hasattr(module, "four_bits") for module in model.modules()):
+        raise ValueError("Split 4-bit weights cannot be saved. Save the adapters, from the PEFT model that has them.")
     first = init().rank == 0
     with api.labelled("distfuse.save, which every rank must call"):
         embeddings = options.get("save_embedding_layers", "auto")

@@ -17,7 +17,7 @@ from distfuse.capture.log import LOG
 from distfuse.capture.proving import Tracer
 from distfuse.compile.errors import CompileError
 from distfuse.hf.regions import make_adapters_traceable
-from distfuse.hf.sharding import cp_plan, ep_plan, tp_plan
+from distfuse.hf.sharding import cp_plan, ep_plan, four_bits, tp_plan
 from distfuse.hf.sharding.apply import axes_of, structure_of
 from distfuse.hf.sharding.dry_run import without_memory
 from distfuse.hf.structure import heads_of
@@ -34,6 +34,13 @@ def with_adapters(name: str, lora_rank: int) -> nn.Module:
     with torch.device("meta"):
         base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, trust_remote_code=False)
         return peft.get_peft_model(base, peft.LoraConfig(r=lora_rank, target_modules="all-linear")).train()
+
+
+def nf4() -> Any:
+    from transformers import BitsAndBytesConfig
+
+    options = {"bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": torch.bfloat16}
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **options)
 
 
 @dataclass(frozen=True)
@@ -63,9 +70,13 @@ def _on_the_cpu(x: Tensor) -> Tensor:
 class ImaginedModel:
     """It has its first block's `hidden` states, the bytes that its blocks are `given` beside, and their `graphs`."""
 
-    def __init__(self, model: nn.Module, inputs: Mapping[str, Tensor], plan: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, model: nn.Module, inputs: Mapping[str, Tensor], plan: Mapping[str, str] | None, quantization: Any
+    ) -> None:
         if axes_of(model) is not None or LOG in vars(model):
             raise ValueError("estimate takes a model before shard and jit. Call it first, or on another instance.")
+        if any(map(four_bits.is_quantized, model.modules())):
+            raise ValueError("estimate takes no quantized model. Use `distfuse estimate MODEL --load-in-4bit`.")
         self._model = model = without_memory(model)
         blocks, self._stacks, _ = structure_of(model)
         config = getattr(getattr(model, "config", None), "get_text_config", lambda: None)()
@@ -77,6 +88,9 @@ class ImaginedModel:
         self._ep = functools.cache(functools.partial(ep_plan.resolve, model))
         self._parts = functools.cache(self._parts_under)
         traced = without_memory(model)
+        self._formats = four_bits.resolve(model, quantization, splits=True)
+        for layer, how in four_bits.resolve(traced, quantization, splits=True).items():
+            four_bits.convert(layer, how)
         calls = _calls_of_blocks(traced, inputs)
         self.hidden = torch.empty(calls[0][1][0].shape, dtype=calls[0][1][0].dtype, device="meta")
         # On imagined tensors transformers builds a mask even where it needs none.
@@ -96,6 +110,11 @@ class ImaginedModel:
         layouts = (self._tp(tp).layouts if tp > 1 else {}) | (self._ep(ep).layouts if ep > 1 else {})
         split = {getattr(*slot): layout.over for slot, layout in layouts.items() if layout.axis is not None}
         parts = {x: x.nbytes // {"ep": ep, "tp": tp}.get(split.get(x, ""), 1) for x in self._model.parameters()}
+        for layer, how in self._formats.items():
+            weight: Any = layer.weight
+            parts[weight] = int(parts[weight] * how.bits() / (8 * weight.itemsize))
+            if layouts.get((layer, "weight"), tp_plan.WHOLE).axis == 1:
+                four_bits.check_columns("a rowwise layer", layer, how, tp)
         return parts, {x for x, axis in split.items() if axis == "ep"}
 
     def holdings(self, sizes: Mapping[str, int]) -> Holdings:

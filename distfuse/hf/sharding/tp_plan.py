@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from distfuse.hf.sharding.four_bits import is_quantized
 from distfuse.mesh import layers
 from distfuse.mesh.axes import divisors
 from distfuse.mesh.collectives import AxisGroup
@@ -224,7 +225,8 @@ def _lay_out(name: str, module: nn.Module, style: str, size: int, layouts: dict[
     extent = 0
     if isinstance(table, Mapping):
         fits = isinstance(core, nn.Embedding if table is _BY_TOKEN else nn.Linear)
-        if not (fits or (table is not _BY_TOKEN and _is_transposed(core))) or type(core.weight) is not nn.Parameter:
+        fits = fits or (table is not _BY_TOKEN and _is_transposed(core))
+        if not fits or not (type(core.weight) is nn.Parameter or is_quantized(core)):
             raise ValueError(f"{name} is a {type(core).__name__}, which the style {style!r} cannot split. {cure}")
         for adapter in getattr(module, "lora_variant", ()):
             if (variant := variant_of(module, adapter)) not in _SPLIT_VARIANTS:
@@ -236,7 +238,8 @@ def _lay_out(name: str, module: nn.Module, style: str, size: int, layouts: dict[
             raise ValueError(f"The style {style!r} cannot split {name}.{path}. {cure}")
         if layout.axis is not None and role_of(path) == "weight":
             layout = Layout(1 - layout.axis) if _is_transposed(core) else layout
-            extent = parameter.shape[layout.axis or 0]
+            shape = (core.out_features, core.in_features) if is_quantized(core) else parameter.shape
+            extent = shape[layout.axis or 0]
         layouts[module.get_submodule(owner), leaf] = layout
     return extent
 
