@@ -49,6 +49,8 @@ KNOWN = {
     | {"first_k_dense_replace": 3, "n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048}
     | {"num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5},
     "tiny": _sizes("llama", 512, 64, 128, 2, 4, 2),
+    "tiny-experts": _sizes("qwen3_moe", 512, 64, 128, 2, 4, 2, head_dim=16)
+    | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
 }
 
 

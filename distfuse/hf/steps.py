@@ -19,7 +19,7 @@ from distfuse.hf.forwards import BlockForward, CompiledForward
 from distfuse.hf.kv_cache import fill_when_read
 from distfuse.hf.padding import request_for
 from distfuse.internals.comptime_api import trace_instead
-from distfuse.internals.distributed_api import child_slots
+from distfuse.internals.distributed_api import child_slots, labelled
 from distfuse.internals.torch_api import CALL_HOOKS, saved_tensors_are_hooked
 
 Around = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -120,6 +120,10 @@ class _Below:
     @contextlib.contextmanager
     def surroundings(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            if self.is_split:  # A rank that runs block by block would send its gradients in another order.
+                stack.enter_context(
+                    labelled("a whole step, which all ranks of tp must run or none, so give all the same hooks")
+                )
             for hook in [hook for _, hooks in self._hooks if hooks for hook in hooks.values()]:
                 if around := getattr(hook, "__module__", None) == __name__ and hook.around:
                     stack.enter_context(around())

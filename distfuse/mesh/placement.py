@@ -20,6 +20,8 @@ from distfuse.mesh.collectives import AxisGroup
 Slot = tuple[nn.Module, str]
 Groups = Mapping[str, AxisGroup]
 
+MOST_LASTING_BYTES = 32 << 20  # Of one block's trained parameters.
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -74,34 +76,30 @@ class _ToLocal(torch.autograd.Function):
 
 
 class LocalParameters:
-    """Puts local tensors in the place of these parameters while a module runs.
+    """Puts local tensors in the place of these parameters while a module runs."""
 
-    If they are `lasting`, they are the same tensors at each call, as a bound step needs. FSDP's are not.
-    """
-
-    def __init__(self, layouts: Mapping[Slot, Layout], groups: Groups, lasting: bool) -> None:
+    def __init__(self, layouts: Mapping[Slot, Layout], groups: Groups) -> None:
         self._slots = [(api.parameter_slots(module), name) for module, name in layouts]
         self._layouts, self._groups = list(layouts.values()), groups
-        self._lasting = lasting and not any(layout.summed for layout in self._layouts)
         self._swapped: list[tuple[Tensor, Tensor]] = []  # Each slot's parameter, and its local tensor.
-        self._made: dict[bool, tuple[object, list[Tensor], list[Tensor]]] = {}  # By grad mode.
+        self._lasting: dict[object, tuple[object, list[Tensor], list[Tensor]]] = {}  # By mode.
+
+    def can_last(self) -> bool:
+        """Backward reaches a lasting node last, and holds its gradients until then. A summed bias is computed."""
+        trained = sum(api.local_tensor(x).nbytes for x in self._parameters_now() if x.requires_grad)
+        return trained <= MOST_LASTING_BYTES and not any(layout.summed for layout in self._layouts)
+
+    def _parameters_now(self) -> list[Tensor]:
+        return [owner[name] for owner, name in self._slots]
 
     def _local_tensors(self, parameters: list[Tensor]) -> list[Tensor]:
         tensors = [api.local_tensor(parameter) for parameter in parameters]
-        keeps = self._lasting and not torch.is_inference_mode_enabled()
-        # A trained parameter's local tensor is a second one, which would stay behind if the first got other memory.
-        state = [(id(p), id(x), p.requires_grad and x.data_ptr()) for p, x in zip(parameters, tensors) if keeps]
-        if keeps and (made := self._made.get(torch.is_grad_enabled())) and made[0] == state:
-            return made[2]
         if trained := [i for i, parameter in enumerate(parameters) if parameter.requires_grad]:
             own = [self._layouts[i] for i in trained]
             for i, tensor in zip(trained, _ToLocal.apply(own, self._groups, *(parameters[i] for i in trained))):
                 tensors[i] = tensor
         tensors = [x / self._groups["tp"].size if layout.summed else x for layout, x in zip(self._layouts, tensors)]
-        tensors = list(map(api.as_parameter, tensors))  # The compiler's rewrites of linear layers look for parameters.
-        if keeps:
-            self._made[torch.is_grad_enabled()] = state, parameters, tensors
-        return tensors
+        return list(map(api.as_parameter, tensors))  # The compiler's rewrites of linear layers look for parameters.
 
     def _swap_in(self, tensors: list[Tensor]) -> None:
         self._swap_out()
@@ -121,7 +119,7 @@ class LocalParameters:
 
     def before_forward(self, *_details: Any) -> None:
         self._swap_out()
-        self._swap_in(self._local_tensors([owner[name] for owner, name in self._slots]))
+        self._swap_in(self._local_tensors(self._parameters_now()))
 
     def after_forward(self, _module: nn.Module, _args: Any, output: Any) -> None:
         tensors = [tensor for _, tensor in self._swapped]
@@ -139,9 +137,15 @@ class LocalParameters:
                 node.register_prehook(before_backward)
 
     @contextlib.contextmanager
-    def in_place(self) -> Iterator[None]:
-        """For compiled code, whose backward pass reads no module."""
-        self.before_forward()
+    def lasting(self) -> Iterator[None]:
+        """For a step, which is bound to its tensors, and whose backward pass reads no module."""
+        self._swap_out()
+        parameters, mode = self._parameters_now(), (torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+        # A trained parameter's local tensor is a second one, which would stay behind if the first got other memory.
+        state = [(id(x), x.requires_grad and api.local_tensor(x).data_ptr()) for x in parameters]
+        if mode not in self._lasting or self._lasting[mode][0] != state:
+            self._lasting[mode] = state, parameters, self._local_tensors(parameters)
+        self._swap_in(self._lasting[mode][2])
         try:
             yield
         finally:

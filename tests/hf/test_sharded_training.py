@@ -79,7 +79,9 @@ def trainer_of(model, folder, kind=transformers.Trainer):
     return kind(model, arguments, train_dataset=ROWS[:32])
 
 
-CHANGES = [*zip(MESHES, MESHES[1:] + MESHES[:1]), (dict(ep=-1), dict(cp=-1)), (dict(cp=-1), dict(fsdp=-1, ep=2))]
+CHANGES = [*zip(MESHES, MESHES[1:] + MESHES[:1])]
+CHANGES += [pytest.param(dict(ep=-1), dict(cp=-1), marks=pytest.mark.long)]
+CHANGES += [pytest.param(dict(cp=-1), dict(fsdp=-1, ep=2), marks=pytest.mark.long)]
 
 
 @pytest.mark.parametrize(("first", "then"), CHANGES, ids="+".join)
@@ -118,12 +120,13 @@ class ScalesItsOwnLoss(transformers.Trainer):
         return loss * (self.accelerator.num_processes // self.get_tp_size())
 
 
+@pytest.mark.parametrize("axis", ["tp", pytest.param("cp", marks=pytest.mark.long)])
 @pytest.mark.parametrize(
     ("kind", "averaged"), [(transformers.Trainer, True), (transformers.Trainer, False), (ScalesItsOwnLoss, True)]
 )
-def test_the_loss_under_tp_has_the_scale_of_one_process(lora_model, folder, kind, averaged):
+def test_the_loss_of_a_shared_batch_has_the_scale_of_one_process(lora_model, folder, kind, averaged, axis):
     """Clipping and Adam would hide a wrong one."""
-    trainer = trainer_of(lora_model(dict(tp=-1)), folder, kind)
+    trainer = trainer_of(lora_model({axis: -1}), folder, kind)
     trainer.args.max_steps, trainer.args.save_strategy = 1, "no"
     trainer.args.average_tokens_across_devices = averaged
     assert trainer.train().training_loss == pytest.approx(lora_model()(**batch(ROWS[:8])).loss.item(), rel=1e-4)

@@ -66,7 +66,7 @@ def assert_compiled_and_equal(output, stderr, stock, mesh=""):
     (line,) = re.findall(r"^distfuse: .*", stderr, re.MULTILINE)
     assert f"PeftModelForCausalLM{mesh} (LlamaDecoderLayer" in line.replace("FSDP", "")
     assert line.endswith(" 0 fallbacks")
-    assert "tp" in mesh or ("the head and its loss" if "fsdp" in mesh else ", LlamaForCausalLM") in line
+    assert "tp" in mesh or ("the head and its loss" if mesh else ", LlamaForCausalLM") in line
     got, want = (json.loads((folder / "result.json").read_text()) for folder in (output, stock))
     assert min(want["grad_norm"]) > 0.3, "the script no longer clips"
     assert got == {name: pytest.approx(values, abs=1e-3) for name, values in want.items()}
@@ -99,3 +99,11 @@ def test_fsdp2_under_accelerate_launch(train, stock_pair, tmp_path):
 def test_two_ranks_of_tp_train_as_one_process(train, stock_alone, tmp_path):
     done = train(*MPIRUN, *RUN, "--config", in_fp32("tensor_parallel.yaml", tmp_path))
     assert_compiled_and_equal(*done, stock_alone, " on tp=2")
+
+
+@needs_mpirun
+@pytest.mark.long
+def test_two_ranks_of_cp_train_as_one_process(train, stock_alone, tmp_path):
+    config = in_fp32("tensor_parallel.yaml", tmp_path)
+    config.write_text(config.read_text().replace("tp_size", "cp_size"))
+    assert_compiled_and_equal(*train(*MPIRUN, *RUN, "--config", config), stock_alone, " on cp=2")

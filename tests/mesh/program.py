@@ -40,6 +40,28 @@ def swapped_in_a_definition(x, rank):
     return fd.execute([x[None]])
 
 
+def in_a_step_of_tp(case, rank):
+    import pytest
+
+    from distfuse.internals import distributed_api
+    from tests.replaying import allow_replays
+    from tests.support import llama, tokens
+
+    def die(_tensor):
+        fault()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    allow_replays(patch := pytest.MonkeyPatch(), op_by_op=True)
+    model = distfuse.jit(distfuse.shard(llama(layers=2, target_modules=["o_proj"]), distfuse.device_mesh(tp=2)))
+    if rank and case == "replayed":  # Only a replay comes by this, between a collective's start and its end.
+        patch.setattr(distributed_api, "wait_for", die)
+    for step in range(8):
+        if rank and (case, step) == ("tiers", 1):
+            model.base_model.model.model.layers[0].register_forward_hook(lambda *_: None)
+            fault()
+        model(**tokens()).loss.backward()
+
+
 def main(case):
     if case == "absent" and "1" in (os.environ.get("OMPI_COMM_WORLD_RANK"), os.environ.get("SLURM_PROCID")):
         time.sleep(120)
@@ -58,6 +80,8 @@ def main(case):
     elif case in ("graph", "definition"):
         (swapped_in_a_graph if case == "graph" else swapped_in_a_definition)(x, world.rank)
         print("went on with a wrong sum", flush=True)
+    elif case in ("replayed", "tiers"):
+        in_a_step_of_tp(case, world.rank)
     elif case == "meshes":
         distfuse.device_mesh(**{"tp" if world.rank else "dp": 2})
     elif world.rank == 0:

@@ -99,7 +99,7 @@ def test_a_block_holds_only_its_ranks_tokens_and_exchanges_twice_each_way(world)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@pytest.mark.long(but=["mean"])
+@pytest.mark.long
 def test_ranks_share_the_rows_of_a_cross_entropy(reduction, world):
     alone, model = pair(base_model(num_hidden_layers=1).to(world.device))
     distfuse.jit(model, strict=True)

@@ -35,6 +35,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.long(but=["gpt_oss"])
 def test_experts_of_each_layout_and_their_adapters_keep_their_gradients(family, world):
     """On four ranks, some have a single expert."""
     assert_same_gradients(base_model(family, **FAMILIES[family]).to(world.device), mesh_of(EP))
@@ -101,6 +102,7 @@ def test_what_ep_cannot_do_is_refused():
         distfuse.jit(model, memory="1GiB")
 
 
+@pytest.mark.long
 def test_the_profile_shows_each_ranks_share_of_the_experts_load(folder, world, capsys):
     model = lora_model("qwen3_moe", ON_EXPERTS, num_hidden_layers=1, **EXPERTS)
     model.base_model.model.model.layers[0].mlp.gate.weight.zero_()

@@ -109,6 +109,8 @@ def test_srun_starts_the_same_program(start):
         ("graph", [r"rank 0 at `dist.all_reduce\(b\)`", r"rank 1 at `dist.all_reduce\(a\)`"]),
         ("definition", ["plans disagree .* all_reduce of 8 float32", "rank 0 at `sum`", "rank 1 at `sum`"]),
         ("meshes", [r"rank 0 in .*device_mesh\(dp=2\)", r"rank 1 in .*device_mesh\(tp=2\)"]),
+        ("replayed", ["fault at", "rank 1 was killed"]),
+        ("tiers", ["rank 0 in all_reduce .* for a whole step", "but rank 1 in all_reduce"]),
         ("late", ["after 5 s, rank 1 never arrived at all_reduce of 4 float32 .*, entered by rank 0"]),
         ("absent", [r"rank 1 never arrived at distfuse.init\(\)"]),
     ],

@@ -115,9 +115,10 @@ def lay_out(
             place(slot)
         if splitting and slots:
             own = {slot: layouts.get(slot, tp_plan.WHOLE) for slot in slots}
-            local = placement.LocalParameters(own, along, lasting="fsdp" not in sizes and inspect_values)
+            local = placement.LocalParameters(own, along)
             # Before FSDP's hooks, which must be the outer ones.
-            unit.register_forward_pre_hook(outside_steps(local.before_forward, local.in_place))
+            before = outside_steps(local.before_forward, local.lasting)
+            unit.register_forward_pre_hook(before if local.can_last() else torch.compiler.disable(local.before_forward))
             unit.register_forward_hook(outside_steps(local.after_forward), always_call=True)
 
     for module in model.modules():
