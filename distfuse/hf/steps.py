@@ -133,7 +133,7 @@ class _Below:
         return next((path for path, hooks in self._hooks if hooks and not all(map(_admit, hooks.values()))), None)
 
 
-def outside_steps(function: Callable[..., None], around: Around | None = None) -> Callable[..., None]:
+def outside_steps(function: Callable[..., object], around: Around | None = None) -> Callable[..., None]:
     """A hook that a step does without. In its place, the step runs inside `around()`."""
     untraced = torch.compiler.disable(function)
 
@@ -145,7 +145,7 @@ def outside_steps(function: Callable[..., None], around: Around | None = None) -
     return hook
 
 
-def as_pre_hook(check: Callable[[], None]) -> Callable[..., None]:
+def as_pre_hook(check: Callable[[], object]) -> Callable[..., None]:
     """A hook that only checks the model. A step calls it before it starts."""
     return outside_steps(lambda *_: check(), lambda: contextlib.nullcontext(check()))
 

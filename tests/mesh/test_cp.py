@@ -145,17 +145,19 @@ def test_generation_runs_whole_on_each_rank():
 class Mixing(nn.Module):
     def __init__(self, how):
         super().__init__()
-        self.how = how
+        self.how, self.taps = how, nn.Parameter(torch.ones(32, 1, 4), requires_grad=False)
 
     def forward(self, x):
         if self.how == "cumsum":
             return x.cumsum(1)
+        if self.how == "conv1d":
+            return F.conv1d(x.transpose(1, 2), self.taps, padding=3, groups=32)[..., : x.shape[1]].transpose(1, 2)
         if self.how == "attention":
             return F.scaled_dot_product_attention(*[x[:, None]] * 3, is_causal=True)[:, 0]
         return x * torch.arange(x.shape[1], device=x.device)[:, None]
 
 
-@pytest.mark.parametrize("how", ["cumsum", "attention", "arange"])
+@pytest.mark.parametrize("how", ["cumsum", "conv1d", "attention", "arange"])
 @pytest.mark.long(but=["cumsum"])
 def test_a_layer_that_mixes_tokens_in_another_way_is_refused_by_name(how, world):
     model = base_model(num_hidden_layers=1).to(world.device)

@@ -17,7 +17,6 @@ import torch
 from distfuse.compile import tensors
 from distfuse.compile.extents import Extent, Polynomial, Shape, atoms_of, divide_exactly
 from distfuse.compile.ir import Graph, Value, ancestors, rebuild
-from distfuse.compile.library import LIBRARY
 from distfuse.compile.pointwise import POINTWISE
 
 
@@ -118,7 +117,7 @@ def prove_apart(forward: Graph, batch: Batch, groups: Collection[str]) -> None:
     """That no token reads another, even by attention. The ranks of each of `groups` hold the same tokens."""
 
     def within_the_rank(value: Value, new: Mapping[Value, Value]) -> Value | None:
-        if value.op in LIBRARY and LIBRARY[value.op].remembers_operands:
+        if value.op in (*ATTENTIONS, *RECURRENCES):
             raise NotTokenwise(f"{_describe(value)} mixes tokens")
         call = value.args[0] if value.op == "item" else value
         target = str(call.attrs.get("target")).removeprefix("_c10d_functional.").partition(".")[0]

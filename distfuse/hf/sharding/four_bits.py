@@ -175,7 +175,11 @@ def install(
             codes = weight.data
         else:
             whole = (read((layer, "weight"), ()) if weight.is_meta else weight.data).to(device, how.dtype)
-            options = {"blocksize": how.block, "compress_statistics": how.doubly, "quant_type": how.kind}
+            options: dict[str, Any] = {
+                "blocksize": how.block,
+                "compress_statistics": how.doubly,
+                "quant_type": how.kind,
+            }
             codes, state = bnb.quantize_4bit(whole, **options)
         parts = {"weight": codes.flatten().view(_STORAGE).view(rows, -1), "scales": state.absmax.view(rows, -1)}
         if how.doubly:
