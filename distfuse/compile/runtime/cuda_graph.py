@@ -71,7 +71,8 @@ def is_worth_capturing(runs: Sequence[Run], copied_bytes: int, slowness: int = 1
     allocated, flops = map(sum, zip(*(_work(*each) for each in plans)))
     # A head with its loss is one step, but several launches.
     enough = steps >= FEWEST_STEPS or any(_heads(plan) for plan, _ in plans)
-    small = max(max(allocated, copied_bytes) / MOST_BYTES_PER_STEP, flops / MOST_FLOPS_PER_STEP) <= slowness * steps
+    launches = slowness * steps
+    small = max(allocated, copied_bytes) <= MOST_BYTES_PER_STEP * launches and flops <= MOST_FLOPS_PER_STEP * launches
     return enough and small and not any(waits_for_labels(*each) for each in plans)
 
 
