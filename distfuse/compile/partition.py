@@ -4,6 +4,7 @@ import dataclasses
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 
 from distfuse.compile import ops, tensors
 from distfuse.compile.ir import FP8, Graph, Origin, Value, ancestors, rebuild, with_args
@@ -162,10 +163,17 @@ def _recomputing_cost(value: Value, read_from_memory: bool, is_second_copy: bool
     if is_second_copy or kind_of(value) is Kind.VIEW or value.op in ("pack", "constant", "iota", "item"):
         return {"capacity": 0}
     if kind_of(value) is Kind.INLINE:
-        return {"capacity": value.nbytes * (80 if read_from_memory else 1)}
+        return {"capacity": value.nbytes * (80 if read_from_memory and not _repeats_rows(value) else 1)}
     once = value.attrs.get("ordered")
     asked = value.origin is not None and value.origin.checkpoint and not (value.origin.kept or once)
     return {"capacity": 64 * value.nbytes} if asked and value.op != "input" else {}
+
+
+def _repeats_rows(value: Value) -> bool:
+    """As where each token goes to several experts. Holding it once is worth gathering it again."""
+    if value.op == "where":
+        return any(_repeats_rows(x) and views_of(y)[0].op == "constant" for x, y in permutations(value.args[1:]))
+    return value.op == "gather" and value.rank == value.args[0].rank == 2 and value.nbytes >= 2 * value.args[0].nbytes
 
 
 def without_tangents(backward: Graph, absent: Sequence[int]) -> tuple[Graph, list[bool]]:

@@ -293,48 +293,48 @@ def _call(value: Value, forms: Forms, batch: Batch) -> Form | None:
 # Routing: tokens are sorted by expert, multiplied group by group, and put back.
 
 
-def _vector(value: Value) -> tuple[Value, int | None]:
+def vector_of(value: Value) -> tuple[Value, int | None]:
     """What is repeated or renumbered to give this value, and the one dimension along which that runs, if known."""
     x = value.args[0] if value.args else value
     if value.op == "broadcast":
-        source, dim = _vector(x)
+        source, dim = vector_of(x)
         return source, None if dim is None else value.attrs["dims"][dim]
     if value.op == "reshape" and [n for n in value.shape if n != 1] == [n for n in x.shape if n != 1]:
-        (source, dim), (old, new) = _vector(x), ([d for d, n in enumerate(y.shape) if n != 1] for y in (x, value))
+        (source, dim), (old, new) = vector_of(x), ([d for d, n in enumerate(y.shape) if n != 1] for y in (x, value))
         return source, dict(zip(old, new)).get(dim)  # type: ignore[arg-type]
     keeps = value.op == "cast" and value.dtype in (torch.int32, torch.int64, torch.float32)
     if keeps or (value.op == "slice" and value.shape == x.shape and value.attrs["step"] == 1):
-        return _vector(x)
-    if value.op == "where" and x.op == "lt" and x.args[0] is value.args[2] and _number(x.args[1]) == 0:
-        return _vector(value.args[2])  # It wraps negative indices, and those of these patterns never are.
+        return vector_of(x)
+    if value.op == "where" and x.op == "lt" and x.args[0] is value.args[2] and number_in(x.args[1]) == 0:
+        return vector_of(value.args[2])  # It wraps negative indices, and those of these patterns never are.
     return value, 0 if value.rank == 1 else None
 
 
-def _number(value: Value) -> Any:
+def number_in(value: Value) -> Any:
     while value.op in ("broadcast", "reshape", "cast", "slice", "permute", "store"):
         value = value.args[0]
     return value.attrs["value"] if value.op == "constant" else None
 
 
-def _call_behind(value: Value, name: str, index: int = 0) -> Value | None:
-    item = _vector(value)[0]
+def call_behind(value: Value, name: str, index: int = 0) -> Value | None:
+    item = vector_of(value)[0]
     fits = item.op == "item" and item.attrs["index"] == index
     return item.args[0] if fits and str(item.args[0].attrs.get("target")).startswith(f"aten.{name}.") else None
 
 
 def _sort_behind(value: Value, forms: Forms, index: int = 1) -> Value | None:
     """The sort of tokens whose permutation this is, or with an `index` of 0, whose sorted keys."""
-    sort = _call_behind(value, "sort", index)
+    sort = call_behind(value, "sort", index)
     return sort if sort and forms[sort] == Form(TOKENS.kind, sort) else None
 
 
 def _reordering(index: Value, size: Extent, forms: Forms) -> tuple[Form, Form] | None:
     """If each index names a row of its own token, among `size`: the form of those rows, and that of the indices."""
-    source, _ = _vector(index)
-    if source.op in ("floor_divide", "trunc_divide") and isinstance(repeats := _number(source.args[1]), int):
+    source, _ = vector_of(index)
+    if source.op in ("floor_divide", "trunc_divide") and isinstance(repeats := number_in(source.args[1]), int):
         source, size = source.args[0], size * repeats
     elif source.op == "scatter" and source.rank == 1 and not source.attrs["accumulate"]:
-        sort, inverts = _sort_behind(source.args[2], forms), _vector(source.args[1])[0].op == "iota"
+        sort, inverts = _sort_behind(source.args[2], forms), vector_of(source.args[1])[0].op == "iota"
         return (Form(TOKENS.kind, sort), TOKENS) if sort and inverts and source.shape == (size,) else None
     sort = _sort_behind(source, forms)
     return (TOKENS, Form(TOKENS.kind, sort)) if sort and sort.args[0].shape == (size,) else None
@@ -343,9 +343,9 @@ def _reordering(index: Value, size: Extent, forms: Forms) -> tuple[Form, Form] |
 def _indexed(table: Value, indices: Sequence[Value], forms: Forms, batch: Batch) -> tuple[Form | None, Form] | None:
     """For a table of tokens: the forms that it and the indexed elements must have. None is for any that they share."""
     dims = batch.dims(table.shape)
-    if [_vector(indices[dim])[1] for dim in dims] != batch.dims(indices[0].shape):
+    if [vector_of(indices[dim])[1] for dim in dims] != batch.dims(indices[0].shape):
         return None
-    if all(_vector(indices[dim])[0].attrs == {"size": table.shape[dim]} for dim in dims):
+    if all(vector_of(indices[dim])[0].attrs == {"size": table.shape[dim]} for dim in dims):
         return None, REPEATED
     return _reordering(indices[dims[0]], table.shape[dims[0]], forms) if len(dims) == 1 else None
 
@@ -378,8 +378,8 @@ def _scatter(value: Value, forms: Forms, batch: Batch) -> Form | None:
 
 def _grouping(ends: Value, forms: Forms) -> Form | None:
     """The form of sorted rows, if `ends` counts the keys of their sort. A row's group is then its own key."""
-    total = _call_behind(ends, "cumsum")
-    counts = total and _call_behind(total.args[0], "histc")
+    total = call_behind(ends, "cumsum")
+    counts = total and call_behind(total.args[0], "histc")
     if not counts or counts.attrs["arguments"][1:] != (ends.shape[0], 0, ends.shape[0] - 1):
         return None
     return Form(TOKENS.kind, sort) if (sort := _sort_behind(counts.args[0], forms, 0)) else None
@@ -398,12 +398,12 @@ def _grouped(value: Value, forms: Forms, _: Batch) -> Form | None:
 @rule("lt")
 def _less(value: Value, forms: Forms, _: Batch) -> Form | None:
     """`arange(rows) < ends[-1]` tells whether a sorted row's own key names a group."""
-    last = _vector(value.args[1])[0]
+    last = vector_of(value.args[1])[0]
     while last.op in ("reshape", "cast") and last.numel == 1:
         last = last.args[0]
-    if _vector(value.args[0])[0].op == "iota" and last.op == "slice" and last.shape == (1,):
+    if vector_of(value.args[0])[0].op == "iota" and last.op == "slice" and last.shape == (1,):
         form = _grouping(last.args[0], forms)
-        if form and form.sort and _vector(value.args[0])[0].shape == form.sort.args[0].shape:
+        if form and form.sort and vector_of(value.args[0])[0].shape == form.sort.args[0].shape:
             return form
     return _joined(value.args, forms)
 

@@ -1,0 +1,49 @@
+"""Rows that a sort moves are gathered, both ways."""
+
+import pytest
+import torch
+
+from tests.support import assert_as_eager, leaf
+
+
+def by_inverse(rows, order):
+    inverse = torch.empty_like(order)
+    inverse[order] = torch.arange(len(order), device=order.device)
+    return rows[inverse]
+
+
+def by_writing(rows, order):
+    return torch.empty_like(rows).index_put_((order,), rows)
+
+
+def routed(unsort, tokens_of=lambda order: order // 3):
+    def mixture(x):
+        keys, shares = x[:, :3].detach(), x[:, 3:6].cos()
+        order = keys.flatten().sort().indices
+        rows = (x[tokens_of(order)] * keys.flatten()[order, None]).sin() * shares.flatten()[order, None]
+        return unsort(rows, order).view(len(x), 3, -1).sum(1)
+
+    return mixture
+
+
+def scatters_rows(function, *lengths):
+    explained = assert_as_eager(function, *(lambda n=n: [leaf(n, 8)] for n in lengths))
+    lines = explained.graphs[-1].stages["routing fused"].splitlines()
+    return any(" = scatter(" in line and line.endswith(", 8]") for line in lines)
+
+
+@pytest.mark.parametrize("unsort", [by_inverse, by_writing])
+def test_dispatch_and_combination_scatter_no_rows(kernels, unsort):
+    assert not scatters_rows(routed(unsort), 5)
+
+
+@pytest.mark.parametrize("unsort", [by_inverse, by_writing])
+@pytest.mark.long
+def test_nor_do_they_as_the_number_of_tokens_varies(kernels, unsort):
+    assert not scatters_rows(routed(unsort), 5, 7, 12)
+
+
+@pytest.mark.parametrize("tokens_of", [lambda order: order // 4, lambda order: order % 5, lambda order: order // 3 - 1])
+@pytest.mark.long(but=["<lambda>0"])
+def test_other_indices_are_still_scattered(tokens_of):
+    assert scatters_rows(routed(by_inverse, tokens_of), 5)
