@@ -27,6 +27,16 @@ def _sizes(
     }
 
 
+def _with_vision(text: dict[str, Any], depth: int, hidden: int, heads: int) -> dict[str, Any]:
+    """Qwen3-VL. Its special tokens are those below 3, which no batch draws."""
+    vision = {"depth": depth, "hidden_size": hidden, "intermediate_size": 4 * hidden, "num_heads": heads}
+    vision |= {"out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": list(range(5, depth - 1, 6))}
+    tokens = {"video_token_id": 0, "vision_start_token_id": 1, "image_token_id": 2}
+    shared = {name: text[name] for name in ("vocab_size", "tie_word_embeddings")}
+    parts = {"text_config": text | {"use_cache": False}, "vision_config": vision}
+    return {"model_type": "qwen3_vl", **parts, **shared, **tokens}
+
+
 _LATENT_ATTENTION = {"kv_lora_rank": 512, "q_lora_rank": 1536}
 KNOWN = {
     "meta-llama/Llama-3.2-1B": _sizes(
@@ -39,6 +49,13 @@ KNOWN = {
     | {"head_dim": 256, "sliding_window": 512},
     "Qwen/Qwen3-30B-A3B": _sizes("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, head_dim=128)
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "openai/gpt-oss-20b": _sizes("gpt_oss", 201088, 2880, 2880, 24, 64, 8, num_local_experts=32)
+    | {"max_position_embeddings": 131072},
+    "Qwen/Qwen3.5-2B": _sizes("qwen3_5_text", 248320, 2048, 6144, 24, 8, 2, tie_word_embeddings=True)
+    | {"linear_num_value_heads": 16},
+    "Qwen/Qwen3-VL-2B-Instruct": _with_vision(
+        _sizes("qwen3_vl_text", 151936, 2048, 6144, 28, 16, 8, head_dim=128, tie_word_embeddings=True), 24, 1024, 16
+    ),
     "mistralai/Mixtral-8x7B-v0.1": _sizes("mixtral", 32000, 4096, 14336, 32, 32, 8)
     | {"num_local_experts": 8, "num_experts_per_tok": 2},
     "deepseek-ai/DeepSeek-V2.5": _sizes("deepseek_v2", 102400, 5120, 12288, 60, 128, 128, **_LATENT_ATTENTION)
@@ -51,6 +68,7 @@ KNOWN = {
     "tiny": _sizes("llama", 512, 64, 128, 2, 4, 2),
     "tiny-experts": _sizes("qwen3_moe", 512, 64, 128, 2, 4, 2, head_dim=16)
     | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "tiny-vision": _with_vision(_sizes("qwen3_vl_text", 512, 64, 128, 2, 4, 2, head_dim=16), 2, 32, 2),
 }
 
 
@@ -63,10 +81,9 @@ def random_model(
     config: Any, dtype: torch.dtype, attention: str | None, device: torch.device, trust_remote_code: bool = False
 ) -> Any:
     torch.manual_seed(0)
+    task = transformers.AutoModelForImageTextToText if "vision_config" in config else transformers.AutoModelForCausalLM
     with device:
-        return transformers.AutoModelForCausalLM.from_config(
-            config, dtype=dtype, attn_implementation=attention, trust_remote_code=trust_remote_code
-        )
+        return task.from_config(config, dtype=dtype, attn_implementation=attention, trust_remote_code=trust_remote_code)
 
 
 def quantize(model: Any, device: torch.device) -> None:

@@ -59,8 +59,9 @@ def build(workload: Workload, system: str, device: torch.device, tokenizer: str)
         case "inductor-blocks" | "inductor-tuned":
             # Without this, torch.compile captures nothing inside transformers' checkpointed layers.
             torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = checkpoints
-            for block in base.model.layers:
-                block.compile()
+            for block in base.modules():
+                if isinstance(block, transformers.GradientCheckpointingLayer):
+                    block.compile()
     if system == "inductor-tuned":
         base.loss_function = torch.compile(base.loss_function)
         # cuDNN's attention is the fastest, but stalls to plan at every new length.

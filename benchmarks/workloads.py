@@ -8,6 +8,7 @@ import torch
 from harness import Batch, BenchmarkError
 
 UNSCORED = -100
+IMAGE_TOKEN, PATCH = 2, 3 * 2 * 16 * 16  # A patch has colours, frames, a height and a width.
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Workload:
     has_floor: bool = True
     variants: tuple[str, ...] = ()
     memory: str | None = None
+    image: int = 0  # Each row then starts with a square image of this many patches a side, four to a token.
 
 
 WORKLOADS = {
@@ -38,6 +40,13 @@ WORKLOADS = {
     "deepseek-2l": Workload(
         "deepseek-ai/DeepSeek-V2.5", 1, 128, "inductor-graphs", layers=2, attention="eager", has_floor=False
     ),
+    "qwen-moe-6l": Workload("Qwen/Qwen3-30B-A3B", 2, 2048, "inductor-tuned", layers=6, has_floor=False),
+    "gpt-oss-4l": Workload(
+        "openai/gpt-oss-20b", 2, 2048, "inductor-tuned", layers=4, attention="eager", has_floor=False
+    ),
+    "hybrid-2b": Workload("Qwen/Qwen3.5-2B", 2, 2048, "inductor-tuned", has_floor=False),
+    "vision-2b": Workload("Qwen/Qwen3-VL-2B-Instruct", 4, 1024, "inductor-tuned", has_floor=False, image=48),
+    "tiny-vision": Workload("tiny-vision", 2, 32, "inductor-tuned", has_floor=False, image=4),
     "tiny": Workload("tiny", 2, 32, "inductor-blocks"),
     "tiny-ragged": Workload("tiny", 4, 48, "inductor-tuned", shortest=8, has_floor=False),
 }
@@ -81,6 +90,11 @@ def make_batches(workload: Workload, vocabulary: int, count: int, device: torch.
             real = positions < lengths
             batch["attention_mask"] = real.long()
             batch["labels"] = tokens.where(real & (positions >= lengths // 2), UNSCORED)
+        if side := workload.image:
+            tokens[:, : side**2 // 4], batch["labels"][:, : side**2 // 4] = IMAGE_TOKEN, UNSCORED
+            batch["mm_token_type_ids"] = (tokens == IMAGE_TOKEN).int()
+            batch["pixel_values"] = torch.randn(workload.rows * side**2, PATCH, generator=generator)
+            batch["image_grid_thw"] = torch.tensor([[1, side, side]] * workload.rows)
         batches.append({name: tensor.to(device) for name, tensor in batch.items()})
     return batches
 

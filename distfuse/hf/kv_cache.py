@@ -56,15 +56,61 @@ class _Place:
         return getattr(self._settle(), name)
 
 
+class _BlankStates(_Place):
+    """The same for a recurrent layer whose place holds no state yet."""
+
+    def __init__(self, real: Any, number: int) -> None:
+        super().__init__(real, number, None)
+        self._convolved: Any = None
+        self._recurred: Any = None
+
+    def _is_untouched(self, layer_idx: Any, update: Any) -> bool:
+        return not self._settled and update is None and is_traced_attribute(_NUMBER, layer_idx)
+
+    def has_previous_state(self, layer_idx: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        blank = self._is_untouched(layer_idx, self._convolved)
+        return False if blank else self._settle().has_previous_state(layer_idx, *args, **kwargs)
+
+    def get_conv_state(self, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        blank = self._is_untouched(layer_idx, self._convolved)
+        return None if blank else self._settle().get_conv_state(layer_idx, *args, **kwargs)
+
+    def get_recurrent_state(self, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        blank = self._is_untouched(layer_idx, self._recurred)
+        return None if blank else self._settle().get_recurrent_state(layer_idx, *args, **kwargs)
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> Any:
+        return 0 if self._is_untouched(layer_idx, None) else self._settle().get_recurrent_states_to_keep(layer_idx)
+
+    def update_conv_state(self, conv_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        is_padded = conv_states.shape[-1] < (kwargs.get("conv_kernel_size") or 0)
+        if is_padded or not self._is_untouched(layer_idx, self._convolved):
+            return self._settle().update_conv_state(conv_states, layer_idx, *args, **kwargs)
+        self._convolved = conv_states, args, kwargs
+        return conv_states
+
+    def update_recurrent_state(self, recurrent_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_untouched(layer_idx, self._recurred):
+            return self._settle().update_recurrent_state(recurrent_states, layer_idx, *args, **kwargs)
+        self._recurred = recurrent_states, args, kwargs
+        return recurrent_states
+
+    def _settle(self) -> Any:
+        for name, update in ("update_conv_state", self._convolved), ("update_recurrent_state", self._recurred):
+            if update is not None and not self._settled:
+                getattr(self._real, name)(update[0], self._number, *update[1], **update[2])
+        return super()._settle()
+
+
 def only_fills(thing: Any, attributes: Collection[str]) -> bool:
     """Whether setting these attributes is a block's leaving its keys and values with a stand-in."""
     return isinstance(thing, _Place) and set(attributes) == {"_pending"}
 
 
 @functools.cache
-def _place_like(kind: type) -> type:
+def _place_like(kind: type, place: type = _Place) -> type:
     """Blocks tell caches apart by their class."""
-    return type(kind.__name__, (_Place, kind), {})
+    return type(kind.__name__, (place, kind), {})
 
 
 class _UnsetFlag:
@@ -185,6 +231,10 @@ def _place(cache: Any, number: int, library: Any) -> Any:
     place = _place_like(library.DynamicCache)
     if _is_blank(cache, number, library):
         return place(cache, number, None)
+    if _kind_of_place(cache, number, library) is library.LinearAttentionLayer:
+        layer = cache.layers[number]
+        used = *layer.is_conv_states_initialized.values(), *layer.is_recurrent_states_initialized.values()
+        return None if layer.record_past or any(used) else _place_like(type(cache), _BlankStates)(cache, number)
     if _kind_of_place(cache, number, library) is library.DynamicLayer and torch.is_grad_enabled():  # Prefix tuning.
         return place(cache, number, (cache.layers[number].keys, cache.layers[number].values))
     return None

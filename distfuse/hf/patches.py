@@ -34,6 +34,7 @@ PATCHES = {
     "transformers.models.qwen3_5.modeling_qwen3_5:causal_conv1d_fn": "In any model's file, while traced: a library op.",
     "transformers.models.qwen3_5.modeling_qwen3_5:torch_chunk_gated_delta_rule": "So is this.",
     "transformers.models.mamba.modeling_mamba:mamba_selective_scan": "Like any loop over a size, it stays one call.",
+    "transformers.models.qwen3_vl.modeling_qwen3_vl:Qwen3VLVisionAttention.forward": "And its like: no loop on images.",
     f"{PRETRAINED}.enable_input_require_grads": "Dynamo cannot trace its hook, which a step does without.",
     "transformers.configuration_utils:PreTrainedConfig": "On the instance, during a call: sdpa stands in for flash.",
     "accelerate.hooks:AlignDevicesHook": "On the instance. It runs around a compiled forward, and not inside it.",

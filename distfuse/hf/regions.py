@@ -30,6 +30,7 @@ from distfuse.hf.recurrent import make_loops_traceable
 from distfuse.hf.steps import StepForward, step_region
 from distfuse.hf.structure import blocks_of, heads_of, linears_of, step_roots
 from distfuse.hf.trl_trainers import patch_for_trl
+from distfuse.hf.vision import make_towers_traceable
 from distfuse.hf.walks import forget_walks, remember_walks
 from distfuse.internals.torch_api import REPLICATE
 from distfuse.mesh.layers import COMPILER
@@ -65,6 +66,7 @@ def compile_module(model: nn.Module, log: CompileLog) -> None:
         vars(layer)[COMPILER] = HeadCompiler(log)
     make_adapters_traceable(model)
     make_loops_traceable(model)
+    make_towers_traceable(model)
     if "transformers" in sys.modules:
         patch_training_step()
         patch_for_trl(compile_module)

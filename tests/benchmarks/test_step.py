@@ -52,7 +52,9 @@ def test_the_floor_is_the_gemms_and_the_fastest_attention():
     assert found["step_ms"] == found["gemm_ms"] + min(found["attention_ms"].values()) > found["gemm_ms"] > 0
 
 
-@pytest.mark.parametrize("name", ["tiny", "tiny-ragged", "tiny+r64", "tiny+qv", "tiny+checkpoint", "tiny+full+48"])
+@pytest.mark.parametrize(
+    "name", ["tiny", "tiny-ragged", "tiny+r64", "tiny+qv", "tiny+checkpoint", "tiny+full+48", "tiny-vision"]
+)
 def test_bf16_rounding_passes_the_check_and_no_gradient_is_zero(name):
     reference = probe(name, "fp32")
     found = distance(probe(name), reference)

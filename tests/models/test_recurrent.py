@@ -86,6 +86,7 @@ def test_a_hybrid_trains_with_its_cache_and_generates(zoo):
     compiled, eager = zoo.pair(hybrid(zoo, HYBRID | {"use_cache": True}))
     inputs = zoo.batch(length=40, padding="left")
     zoo.agree(compiled, eager, inputs)
+    assert len(zoo.graphs(compiled, "Layer")) == 2
     del inputs["labels"]
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     got, expected = (model.eval().generate(**inputs, **options) for model in (compiled, eager))

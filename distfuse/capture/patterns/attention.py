@@ -68,6 +68,8 @@ def attend(
     """As torch's own: autocast rounds the mask too, and a result that would be `contiguous` may be viewed as such."""
     if mask is not None and mask.is_floating_point() and torch.is_autocast_enabled(q.device.type):
         mask = mask.to(dtype)
+    if mask is not None and not mask.is_floating_point() and mask.dtype != torch.bool:
+        mask = mask.float()  # Integers would pass for spans.
     mask, added = (None, mask) if mask is not None and is_learnt(mask) else (mask, None)
     out = attend_with_exact_mask(q, k, v, mask, causal, scale, dtype, Modifiers(added=added, dropout=dropout))
     return out.contiguous() if contiguous else out
@@ -90,9 +92,7 @@ def attend_with_exact_mask(
     """`k` and `v` may have a third dimension of size 1, from which their heads were about to be repeated."""
     k, v = (x.squeeze(2) if x.dim() == 5 else x for x in (k, v))
     if mask is not None:
-        mask = (mask if mask.is_floating_point() or mask.dtype == torch.bool else mask.float())[
-            (None,) * (4 - mask.dim())
-        ]
+        mask = mask[(None,) * (4 - mask.dim())]
     q, k, v, (cap, added, sinks, dropout) = q.to(dtype), k.to(dtype), v.to(dtype), modifiers
     if cap or dropout or added is not None or sinks is not None:
         added = None if added is None else added[(None,) * (4 - added.dim())]

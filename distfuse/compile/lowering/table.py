@@ -13,7 +13,8 @@ LOWERINGS: dict[str, Lowering] = {}
 LIBRARY_CALLS = frozenset(
     [
         *("sort", "topk", "kthvalue", "cumsum", "cumprod", "logcumsumexp", "searchsorted", "histc", "bincount"),
-        *("convolution", "convolution_backward", "_grouped_mm", "_int_mm", "_scaled_mm"),
+        *("convolution", "convolution_backward", "avg_pool2d", "avg_pool2d_backward"),
+        *("_grouped_mm", "_int_mm", "_scaled_mm"),
         *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like"),
         *("normal", "normal_functional", "uniform", "bernoulli", "multinomial"),
         *("_to_copy", "_assert_async", "index_put", "embedding_dense_backward", "view_as_real", "view_as_complex"),
