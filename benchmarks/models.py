@@ -29,7 +29,12 @@ def _sizes(
 
 def _with_vision(text: dict[str, Any], depth: int, hidden: int, heads: int) -> dict[str, Any]:
     """Qwen3-VL. Its special tokens are those below 3, which no batch draws."""
-    vision = {"depth": depth, "hidden_size": hidden, "intermediate_size": 4 * hidden, "num_heads": heads}
+    vision: dict[str, Any] = {
+        "depth": depth,
+        "hidden_size": hidden,
+        "intermediate_size": 4 * hidden,
+        "num_heads": heads,
+    }
     vision |= {"out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": list(range(5, depth - 1, 6))}
     tokens = {"video_token_id": 0, "vision_start_token_id": 1, "image_token_id": 2}
     shared = {name: text[name] for name in ("vocab_size", "tie_word_embeddings")}

@@ -234,7 +234,9 @@ def _place(cache: Any, number: int, library: Any) -> Any:
     if _kind_of_place(cache, number, library) is library.LinearAttentionLayer:
         layer = cache.layers[number]
         used = *layer.is_conv_states_initialized.values(), *layer.is_recurrent_states_initialized.values()
-        return None if layer.record_past or any(used) else _place_like(type(cache), _BlankStates)(cache, number)
+        return (
+            None if layer.record_past or any(used) else _place_like(library.DynamicCache, _BlankStates)(cache, number)
+        )
     if _kind_of_place(cache, number, library) is library.DynamicLayer and torch.is_grad_enabled():  # Prefix tuning.
         return place(cache, number, (cache.layers[number].keys, cache.layers[number].values))
     return None

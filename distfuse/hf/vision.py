@@ -37,8 +37,8 @@ def _trace_as_flash(kind: Any) -> None:
     AttentionInterface.register(_NAME, _attend)
     place = code.co_varnames.index("max_seqlen") if "max_seqlen" in code.co_varnames[: code.co_argcount] else 0
 
-    def traced(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if layer.config._attn_implementation not in ("sdpa", "eager"):  # type: ignore[union-attr]
+    def traced(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if layer.config._attn_implementation not in ("sdpa", "eager"):
             return original(layer, *args, **kwargs)
         # Without the longest piece's length, which our attention does not need, it would read that on the host.
         longest = {"max_seqlen": 0} if place > len(args) else {}
