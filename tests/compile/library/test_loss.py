@@ -157,7 +157,8 @@ def test_tokens_are_gathered_only_when_some_are_ignored(monkeypatch):
     labels, weight = torch.zeros(256, dtype=torch.int64, device=DEVICE), torch.empty(5, 1)
     assert module._labels_reader(labels, weight, -100)() is None
     labels[:200] = -100
-    assert module._labels_reader(labels, weight, -100)().tolist() == list(range(200, 256))
+    filling = range(72 if DEVICE == "cuda" else 0)  # Up to a whole tile.
+    assert module._labels_reader(labels, weight, -100)().tolist() == [*range(200, 256), *filling]
 
 
 def test_chunks_are_equal_multiples_of_the_tile():
