@@ -102,7 +102,7 @@ def _report(options: argparse.Namespace) -> str:
     rows, refusals = list[_Row](), list[tuple[BudgetError, str]]()
     for shape in axes.shapes(list(axes.AXES), options.gpus):
         sizes = {axis: size for axis, size in shape.items() if size > 1} or {"dp": 1}
-        with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):  # The model cannot take it.
+        with contextlib.suppress(ValueError):  # The model cannot take it.
             try:
                 rows.append(_predict(step.on(sizes, budget), options))
             except BudgetError as error:
@@ -131,7 +131,8 @@ def _report(options: argparse.Namespace) -> str:
 
 def execute(options: argparse.Namespace) -> int:
     try:
-        print(_report(options))
+        with warnings.catch_warnings(action="ignore"):  # They are about running the model, and meshes nobody chose.
+            print(_report(options))
     except ModuleNotFoundError as error:
         print(f"distfuse: error: An estimate needs {error.name}. Install distfuse[train,qlora].", file=sys.stderr)
         return 1

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from distfuse.capture.budget.planner import KEEP, POLICIES, Cost, Planner, Policy, Surroundings, cost_of
+from distfuse.capture.budget.sizes import BudgetError
 from distfuse.capture.convention import Lowered
 from distfuse.compile.extents import hint
 from distfuse.compile.ir import Value
@@ -132,11 +133,18 @@ class CompiledStep:
         lasting["other tensors"] = hidden.nbytes + self._model.given
         lasting["gathered weights"] = GATHERED_BLOCKS * held.largest_block * (sizes.get("fsdp", 1) > 1)
         around = Surroundings(lasting, max(at_the_head(heads, hidden), held.trained), HOST_MEMORY)
-        planner = Planner(budget, [object() for _ in self._blocks], lambda _: around)
         asking = {block: functools.cache(functools.partial(block.cost, sizes)) for block in self._blocks}
-        policies, peak = planner.plan(
-            hidden, [asking[x] for x in self._blocks], (KEEP, _CHECKPOINT) if ep > 1 else POLICIES
-        )
+
+        def plan(among: Sequence[Policy]) -> tuple[Planner, list[Policy], int]:
+            planner = Planner(budget, [object() for _ in self._blocks], lambda _: around)
+            return planner, *planner.plan(hidden, [asking[block] for block in self._blocks], among)
+
+        try:
+            planner, policies, peak = plan([KEEP] if ep > 1 else POLICIES)
+        except BudgetError:
+            if ep == 1:
+                raise
+            planner, policies, peak = plan([_CHECKPOINT])
         working, state = peak - held.weights - 2 * held.trained, 2 * held.trained
         traffic, lines = self._traffic(sizes, held, policies), tuple(planner.describe())
         estimate = Estimate(dict(sizes), rank, held.weights, held.trained, state, working, traffic, lines)

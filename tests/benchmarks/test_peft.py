@@ -55,6 +55,18 @@ def test_it_runs_a_folders_own_code_on_two_ranks(run_script, tmp_path):
     assert report["result"]["tokens"] == [2 * 3 * 16] * 3
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("axis", "streams"), [("cp", 1), ("ep", 2)])
+def test_ranks_of_cp_share_a_batch_and_those_of_ep_do_not(run_script, axis, streams):
+    report, _ = run_script(
+        "benchmark_peft.py",
+        *["--model", "tiny-experts", "--mesh", f"{axis}=2", "--compile", "eager"],
+        *["--max-steps", 2, "--skip-iters", 1, "--seq-length", 16],
+        launcher=[forking.PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"],
+    )
+    assert report["result"]["tokens"] == [streams * 16] * 2
+
+
 def test_accumulating_gives_the_gradient_of_the_whole_batch():
     model = models.random_model(models.known_config("tiny"), torch.float32, None, CPU)
     tokens = torch.randint(512, (4, 8))

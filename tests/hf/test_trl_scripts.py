@@ -57,6 +57,14 @@ def test_under_tp_and_with_a_reference_model(kind, lora, train, tmp_path):
 
 
 @needs_mpirun
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_under_cp(kind, train, tmp_path):
+    config = in_fp32("tensor_parallel.yaml", tmp_path)
+    config.write_text(config.read_text().replace("tp_size", "cp_size"))
+    assert_compiled_and_equal(train([*MPIRUN, *RUN, "--config", config], kind), train(PYTHON, kind))
+
+
+@needs_mpirun
 @pytest.mark.parametrize("config", ["cpu.yaml", "fsdp2.yaml"])
 def test_on_two_ranks_of_data_with_a_reference_model(config, train, tmp_path):
     stock = [*PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

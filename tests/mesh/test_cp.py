@@ -1,6 +1,7 @@
 """Context parallelism against one process. Its pairs with other axes are in test_sharding.py too."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -182,3 +183,18 @@ def test_what_cp_cannot_do_is_refused(world):
             model(**batch(0), **{name: True})
     with pytest.raises(ValueError, match="attention_dropout=0"):
         model(**batch(0))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("how", ["reentrant", "budget"])
+def test_blocks_recompute_their_own_tokens(how, monkeypatch):
+    monkeypatch.setattr("distfuse.hf.budget.limit_memory", lambda *_: None)
+    alone, model = pair(lora_model(lora=FEW, num_hidden_layers=6))
+    if how == "reentrant":
+        model.gradient_checkpointing_enable(dict(use_reentrant=True))
+    else:
+        with pytest.raises(ValueError, match="at least") as refusal:
+            distfuse.jit(model, memory="10KiB")(**rows_of(13))
+        distfuse.jit(model, strict=True, memory=re.search(r"at least (.*?iB)", str(refusal.value))[1])
+    assert_same_steps(alone, model, [rows_of(13)])
+    assert how == "reentrant" or "recompute" in distfuse.explain(model).memory[1]

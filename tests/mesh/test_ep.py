@@ -116,3 +116,13 @@ def test_the_profile_shows_each_ranks_share_of_the_experts_load(folder, world, c
     assert [rank["expert_rows"] for rank in json.loads(capsys.readouterr().out)["ranks"]] == want
     main(["report", str(folder)])
     assert "of expert load" in capsys.readouterr().out
+
+
+@pytest.mark.long
+def test_a_routers_balancing_loss_is_each_ranks_own(world):
+    alone = lora_model("qwen3_moe", **EXPERTS, output_router_logits=True, router_aux_loss_coef=1.0)
+    model = distfuse.jit(distfuse.shard(copy.deepcopy(alone), mesh_of(EP)), strict=True)
+    for rank in range(world.size):
+        (alone(**batch(rank)).loss / world.size).backward()
+    model(**batch(world.rank)).loss.backward()
+    assert_close(gradients(model), gradients(alone))

@@ -88,3 +88,24 @@ def test_what_cannot_be_split_is_refused_before_the_model_changes(load, world):
     assert_trains_alike(load(nf4()), model, mesh_of(dict(fsdp=-1)))
     with pytest.raises(RuntimeError, match="cannot be merged"):
         model.merge_adapter()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("sizes", [dict(fsdp=-1), dict(cp=-1)], ids="+".join)
+def test_trainer_takes_a_model_from_four_bit_files(load, folder, sizes, world):
+    quantized = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4(), device_map="cpu")
+    quantized.save_pretrained(own := folder / f"stored-{world.rank}")
+    with torch.device("meta"):
+        empty = with_lora(base_model(hidden_size=128, intermediate_size=384, attention_bias=True))
+    with pytest.raises(ValueError, match="stored in 4 bits"):
+        distfuse.shard(empty, mesh_of(sizes), weights=own)
+    base = transformers.AutoModelForCausalLM.from_pretrained(own, device_map="cpu")
+    torch.manual_seed(0)
+    model = distfuse.jit(distfuse.shard(with_lora(base, init_lora_weights=False, **LORA), mesh_of(sizes)), strict=True)
+    options = dict(max_steps=1, use_cpu=world.device.type == "cpu", disable_tqdm=True, report_to="none")
+    rows = [{name: x[0].cpu() for name, x in batch(0).items()}] * 16
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(folder / "run", **options), train_dataset=rows)
+    want = load(nf4())(**{name: x[:1] for name, x in batch(0).items()}).loss
+    assert trainer.train().training_loss == pytest.approx(want.item(), rel=1e-3)
+    dist.barrier()
+    assert (folder / "run/checkpoint-1/adapter_model.safetensors").is_file()

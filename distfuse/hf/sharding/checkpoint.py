@@ -89,6 +89,11 @@ def _find(base: Any, names: list[str], tensor: Tensor, stored: dict[str, tuple[P
             f"{where} has no {names[0]}. Give that parameter a real value before shard; or, if transformers renames "
             "this model's weights as it loads them, save them once with save_pretrained(save_original_format=False)."
         )
+    if f"{key}.absmax" in stored:
+        raise ValueError(
+            f"{where} is stored in 4 bits, which weights= cannot read. Load it with from_pretrained(..., "
+            "device_map='cpu') and shard that, or pass its 16-bit files with quantization_config=."
+        )
     if stored[key][1] != list(tensor.shape):
         raise ValueError(
             f"{key} is {stored[key][1]} in {where}, but {list(tensor.shape)} in the model's configuration."

@@ -60,7 +60,8 @@ def resolve(model: nn.Module, size: int) -> ExpertParallelPlan:
             plan.layouts[module.get_submodule(owner), leaf] = layout
     if not plan.modules:
         raise ValueError(
-            f"ep splits routed experts whose weights are stacked, and {type(model).__name__} has none. {_OTHER_AXES}"
+            f"ep splits stacked routed experts that take each token's choices, and {type(model).__name__} has none. "
+            + _OTHER_AXES
         )
     return plan
 
