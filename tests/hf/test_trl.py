@@ -130,7 +130,7 @@ CASES = {
 }
 
 
-@pytest.mark.long(but=["SFT", "DPO", "GRPO"])
+@pytest.mark.long(but=["SFT", "DPO", "KTO", "GRPO", "Reward", "Distillation"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_trainer_logs_what_it_does_without_jit(case, train):
     (_, want), (trainer, got) = train(**CASES[case] | dict(compiled=None)), train(**CASES[case])
