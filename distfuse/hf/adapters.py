@@ -28,6 +28,10 @@ def make_traceable(model: nn.Module) -> None:
 
 def _weight_of(layer: nn.Module) -> Any:
     """DoRA asks each weight's class for its module's name, to see if it is quantized. Dynamo 2.13 gives up on that."""
+    if not hasattr(layer, "W_q") and hasattr(layer.weight, "quant_state"):
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(layer.weight, layer.weight.quant_state)
     plain = not hasattr(layer, "W_q") and type(layer.weight) is nn.Parameter
     return layer.weight if plain else _dequantize(layer)
 

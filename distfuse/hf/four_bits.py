@@ -1,6 +1,8 @@
 """bitsandbytes' ops on 4-bit weights, lowered to `dequantize` and a plain product, with the same roundings."""
 
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -69,3 +71,21 @@ def lower_bitsandbytes() -> None:
     lowers("bitsandbytes::dequantize_4bit.default")(_dequantize_4bit)
     lowers("bitsandbytes::dequantize_blockwise.default")(_dequantize_8bit)
     lowers("bitsandbytes::gemm_4bit.default")(_linear_4bit)
+
+
+def _forward(self: Any, x: torch.Tensor) -> torch.Tensor:
+    """`Linear4bit`'s own casts its bias in place, which Dynamo cannot follow, and hides its product from autocast."""
+    import bitsandbytes as bnb
+
+    bnb.nn.modules.fix_4bit_weight_quant_state_from_module(self)
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.compute_dtype or x.dtype
+    bias = None if self.bias is None else self.bias.to(dtype)
+    return bnb.matmul_4bit(x.to(dtype), self.weight, self.weight.quant_state, bias=bias).to(x.dtype)
+
+
+def make_four_bits_traceable() -> None:
+    from distfuse.internals.comptime_api import trace_instead  # It imports Dynamo.
+
+    if layers := sys.modules.get("bitsandbytes.nn"):
+        trace_instead(layers.Linear4bit.forward, _forward)

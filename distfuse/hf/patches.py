@@ -28,6 +28,7 @@ PATCHES = {
     "transformers.utils.output_capturing:_active_collector.get": "Dynamo cannot read its context variable.",
     "peft.tuners.lora.layer:ParamWrapper.forward": "In a subclass. It makes a class at every call.",
     "peft.utils.integrations:dequantize_module_weight": "While Dynamo traces, which gives up on its test of a class.",
+    "bitsandbytes.nn.modules:Linear4bit.forward": "While traced. It casts its bias in place, and hides from autocast.",
     "transformers.masking_utils:find_packed_sequence_indices": "While a step is traced, it would build a mask in vain.",
     "transformers.masking_utils:_ignore_causal_mask_sdpa": "So would this.",
     "transformers.masking_utils:_ignore_bidirectional_mask_sdpa": "And this.",

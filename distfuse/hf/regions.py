@@ -23,6 +23,7 @@ from distfuse.hf.device_map import drop_hooks, is_lifted, lift_hook, move_argume
 from distfuse.hf.early_loss import patch_training_step
 from distfuse.hf.flash import FlashAsSdpa, asks_for_flash, sdpa_would_differ
 from distfuse.hf.forwards import OWN_FORWARD, BlockForward, CompiledForward, HeadForward, restore_forward, take_forward
+from distfuse.hf.four_bits import make_four_bits_traceable
 from distfuse.hf.kv_cache import WithoutCache, number_of, only_fills
 from distfuse.hf.obstacles import DATA_PARALLEL, FLASH, ZERO_3, is_partitioned, is_replicated, obstacle_in
 from distfuse.hf.padding import call_model
@@ -65,6 +66,7 @@ def compile_module(model: nn.Module, log: CompileLog) -> None:
     for layer in (x for head in heads_of(model) for x in head.modules() if hasattr(x, "tp_share")):
         vars(layer)[COMPILER] = HeadCompiler(log)
     make_adapters_traceable(model)
+    make_four_bits_traceable()
     make_loops_traceable(model)
     make_towers_traceable(model)
     if "transformers" in sys.modules:

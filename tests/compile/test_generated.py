@@ -89,6 +89,7 @@ PROGRAMS = {
     "loss": (lambda x, y: F.cross_entropy(x, y, ignore_index=1), lambda n: (leaf(n + 9, 13), indices(13, n + 9))),
     "integers": (lambda x: ((x - 9) // 4, (x - 9) % 4, (x << 2) ^ 5, ~x), lambda n: (indices(20, n, 4),)),
     "sizes as values": (lambda x: x * x.shape[0] + torch.arange(len(x), device=x.device), lambda n: (leaf(n),)),
+    "identities": (lambda x: x * torch.eye(len(x), 300, device=x.device), lambda n: (leaf(n * 50, 300),)),
     "products": (lambda a, b, c: (a @ b).relu() @ c.t(), lambda n: (leaf(2, n, 5), leaf(2, 5, 6), leaf(3, 6))),
     "outer product": (lambda a, b: (a @ b).sum(0).tanh(), lambda n: (leaf(n, 6, 1), leaf(n, 1, 5))),
     "adapter": (lambda *args: F.silu(adapted(*args)), lambda n: adapter(n, 8)),

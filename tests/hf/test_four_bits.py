@@ -43,14 +43,16 @@ def test_other_layouts_are_dequantized_exactly(executor, shape, options):
 
 @pytest.fixture
 def qlora(tmp_path):
-    def load(dtype=torch.float32, width=64, **options):
+    def load(dtype=torch.float32, width=64, prepared=False, dora=False, **options):
         sizes = {"hidden_size": width, "intermediate_size": 2 * width, "initializer_range": 0.8 / width**0.5 / 2}
         llama(dtype, layers=2, lora=False, sizes=sizes | {"attention_bias": True}).save_pretrained(tmp_path)
         options = {"bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype} | options
         how = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **options)
         base = transformers.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=how, device_map=DEVICE)
+        if prepared:
+            peft.prepare_model_for_kbit_training(base, use_gradient_checkpointing=False)
         torch.manual_seed(0)
-        model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))
+        model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", use_dora=dora))
         for name, weight in model.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(weight, std=0.05)
@@ -70,6 +72,20 @@ def test_four_bit_linears_are_merged_and_their_weights_never_saved(qlora):
     assert [stages[name].count("= matmul(") for name in ("forward", "backward")] == [4, 4]
     assert stages["backward"].count("= gather(") == 14  # The scales and the weight of each linear.
     assert not distfuse.explain(model).fallbacks
+
+
+@pytest.mark.long(but=["biases in float32"])
+@pytest.mark.parametrize(
+    "options",
+    [{"prepared": True}, {"bnb_4bit_compute_dtype": torch.float32}, {"dora": True, "width": 256}],
+    ids=["biases in float32", "computing in float32", "dora"],
+)
+def test_the_usual_recipes_compile_and_follow_autocast(qlora, options):
+    model, eager = distfuse.jit(qlora(torch.bfloat16, **options), strict=True), qlora(torch.bfloat16, **options)
+    got, want = (train_step(each, tokens(2, 40), torch.bfloat16) for each in (model, eager))
+    assert distance(got[0], want[0]) < 0.01 and distance(got[1], want[1]) < 0.03
+    products = [line for line in block_of(model)["forward"].splitlines() if "= matmul(" in line]
+    assert products and all("# bfloat16[" in line for line in products)
 
 
 @pytest.mark.long

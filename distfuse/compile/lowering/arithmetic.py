@@ -261,6 +261,13 @@ def _iota(out: TensorType, _length: Any, start: Operand, step: Operand, **_optio
     return _arange(out, start, 0, step)
 
 
+@lowers("eye")
+def _eye(out: TensorType, *_sizes: Any, **_options: Any) -> Value:
+    """From 256 rows on, torch's decomposition counts in unsigned integers, for which it has no `arange`."""
+    rows, columns = (ops.broadcast(ops.iota(size=n), shape=out.shape, dims=[dim]) for dim, n in enumerate(out.shape))
+    return to(apply("eq", rows, columns), out.dtype)
+
+
 @lowers("native_dropout")
 def _dropout(_: list[TensorType], x: Value, p: float, train: bool | None) -> list[Value]:
     if train is False or p == 0:
