@@ -43,6 +43,7 @@ def jit(
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"distfuse.jit takes a function or an instance of torch.nn.Module, not {target!r}")
     # These import Dynamo, which takes a second or two.
+    from distfuse.capture.backend import Backend
     from distfuse.capture.region import Region
     from distfuse.hf.regions import compile_module
 
@@ -51,7 +52,8 @@ def jit(
         return target
     if padding == "skip" or memory is not None:
         raise ValueError(f"{'memory=' if memory else 'padding=skip'} needs a model: pass that to jit, not a function")
-    region = Region(target, getattr(target, "__qualname__", type(target).__name__), log)
+    name = getattr(target, "__qualname__", type(target).__name__)
+    region = Region(target, name, log, Backend(log, name, replays=True, fp8=precision == "fp8"))
 
     @functools.wraps(target)
     def compiled(*args: Any, **kwargs: Any) -> Any:

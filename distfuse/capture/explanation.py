@@ -105,6 +105,18 @@ def explain(compiled: Any) -> Explanation:
     return Explanation(graphs, fallbacks, *notes, log.tokens_given, log.tokens_computed, list(log.memory_plan))
 
 
+def fp8_report(compiled: Any) -> list[str]:
+    """For commands, whose users cannot call `explain`: the products' errors, or why none is in FP8."""
+    if _log_of(compiled).precision != "fp8":
+        return []
+    graphs = explain(compiled).graphs
+    if not any("fp8_matmul(" in text for graph in graphs for text in graph.stages.values()):
+        notes = dict.fromkeys(f"  {x}" for graph in graphs for x in graph.declined if x.startswith("a product"))
+        return ["warning: --precision fp8 has no effect, as no product could take it", *notes]
+    errors = sorted((error, f"{graph.region} {name}") for graph in graphs for name, error in graph.errors.items())
+    return [f"{name}: off by up to {error:.1%}" for name, error in {name: error for error, name in errors}.items()]
+
+
 def _log_of(compiled: Any) -> CompileLog:
     from distfuse.capture.backend import TORCH_COMPILE_LOG
     from distfuse.internals.dynamo_api import came_from_torch_compile

@@ -67,7 +67,7 @@ class Region:
 
         training = copy()
         self._functions = (copy() if evaluates else training), training  # By grad mode.
-        self._backend = backend or Backend(log, name, replays=True, fp8=log.precision == "fp8")
+        self._backend = backend or Backend(log, name, replays=True)
         self._captures: Counter[types.CodeType] = Counter()
         self._optional: dict[types.CodeType, OptionalTensors] = defaultdict(OptionalTensors)
         self._starts_uncompiled = False

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from distfuse.capture.explanation import explain
+from distfuse.capture.explanation import explain, fp8_report
 from distfuse.capture.log import LOG, CompileLog
 from distfuse.hf.accelerate_config import Refusal, Settings
 from distfuse.hf.patches import ACCELERATOR, PRETRAINED, TRAINER, patch
@@ -29,11 +29,12 @@ from distfuse.mesh.world import init
 
 @dataclass
 class Adopted:
-    """What was compiled, for the one line that says so. It keeps no model alive: Trainer discards some."""
+    """What was compiled, for the lines that say so. It keeps no model alive: Trainer discards some."""
 
     speaks: bool
     models: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)
     logs: list[tuple[str, SimpleNamespace]] = field(default_factory=list)
+    said: set[str] = field(default_factory=set)
 
     def add(self, model: nn.Module) -> None:
         mesh = "".join(f" {axis}={size}" for axis, size in (axes_of(model) or {}).items())
@@ -44,9 +45,13 @@ class Adopted:
             self.logs.append((name, SimpleNamespace(**{LOG: log})))
 
     def report(self) -> None:
+        """After the first step, and at the end for the FP8 errors that have grown since."""
         if self.speaks:
-            self.speaks = False
-            print(f"distfuse: {self._summary()}", file=sys.stderr, flush=True)
+            lines = [] if self.said else [self._summary()]
+            for line in [*lines, *(line for _, holder in self.logs for line in fp8_report(holder))]:
+                if line not in self.said:
+                    self.said.add(line)
+                    print(f"distfuse: {line}", file=sys.stderr, flush=True)
 
     def _summary(self) -> str:
         if not self.logs:
@@ -150,7 +155,7 @@ def adopt_models(
     patch(f"{TRAINER}.call_model_init", call_model_init)
     if settings.load_once and init().size > 1:
         patch(f"{PRETRAINED}.from_pretrained", _load_once)
-    register_optimizer_step_post_hook(lambda *_: adopted.report() if adopted.logs else None)
+    register_optimizer_step_post_hook(lambda *_: adopted.report() if adopted.logs and not adopted.said else None)
     return adopted
 
 

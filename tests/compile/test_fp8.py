@@ -3,12 +3,14 @@
 import copy
 import pickle
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
 
 import distfuse
 from distfuse.compile import target
+from distfuse.hf.unmodified import Adopted
 from tests.support import DEVICE, data, distance, leaf, llama, tokens, train_step
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.02}
@@ -90,6 +92,17 @@ def test_a_model_is_close_to_eager_and_keeps_its_weights(how):
     assert saved and not any("float8" in line for line in saved)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("adapted", [["q_proj"], ["q_proj", "lm_head"]], ids=["plain", "adapted"])
+def test_the_head_keeps_its_precision_when_logits_are_read(adapted):
+    base = llama(torch.bfloat16, layers=2, lora=False, sizes=WIDE | {"vocab_size": 512})
+    model = distfuse.jit(peft.get_peft_model(base, peft.LoraConfig(target_modules=adapted)), precision="fp8")
+    for loss in (lambda x: x.cumsum(1).square(), lambda x: x.softmax(-1).square().sum(-1), lambda x: x[:, -1]):
+        loss(model(tokens(2, 40)["input_ids"]).logits.float()).mean().backward()
+    rounding = {graph.region for graph in distfuse.explain(model).graphs if "fp8_matmul" in str(graph.stages)}
+    assert rounding == {"LlamaDecoderLayer"}
+
+
 class Routed(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -99,16 +112,35 @@ class Routed(torch.nn.Module):
         return self.router(x[:, :256]).float().softmax(-1).topk(2).values.sum(-1, keepdim=True) * self.value(x)
 
 
+class BeforeRouter(torch.nn.Sequential):
+    def __init__(self):
+        super().__init__(linear(272, 256), torch.nn.SiLU(), linear(256, 256))
+
+    def forward(self, x):
+        return super().forward(x).float().softmax(-1).topk(2).values
+
+
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.value = linear(272, 1), linear(272, 256)
+
+    def forward(self, x):
+        return self.gate(x).sigmoid() * self.value(x)
+
+
 @pytest.mark.long(but=["router", "adapter"])
 @pytest.mark.parametrize(
     ("make", "count", "reason"),
     [
         (Routed, 1, "a router"),
+        (BeforeRouter, 1, "a router"),
+        (Gated, 1, "sides of 256"),
         (lambda: torch.nn.Sequential(linear(272, 256), linear()), 0, "one of two in a row"),
         (lambda: linear(272, 264), 0, "multiples of 16"),
         (lambda: linear(272, dtype=torch.float32), 0, "use autocast"),
     ],
-    ids=["router", "adapter", "odd", "float32"],
+    ids=["router", "before a router", "gate", "adapter", "odd", "float32"],
 )
 def test_explain_says_why_a_product_keeps_its_precision(make, count, reason):
     model = distfuse.jit(make().requires_grad_(False), precision="fp8")
@@ -124,6 +156,24 @@ def test_verify_gives_each_products_error_on_the_data(kernels, monkeypatch):
     assert forward == pytest.approx(distance(y, x.float() @ layer.weight.float().T), rel=1e-3)
     assert 0.02 < backward < 0.06
     assert f"off by up to {forward:.1%}" in str(distfuse.explain(layer))
+
+
+def test_a_weight_that_is_no_parameter_is_named():
+    project = distfuse.jit(lambda x, weight: x @ weight, precision="fp8")
+    project(data(24, 256).bfloat16(), data(256, 256).bfloat16())
+    assert "nn.Parameter" in notes(project)
+
+
+@pytest.mark.parametrize(("outputs", "line"), [(272, "off by up to"), (264, "fp8 has no effect")])
+def test_a_command_says_once_what_fp8_did(outputs, line, monkeypatch, capsys):
+    monkeypatch.setenv("DISTFUSE_VERIFY", "1")
+    layer, adopted = distfuse.jit(linear(256, outputs), precision="fp8"), Adopted(speaks=True)
+    adopted.add(layer)
+    layer(data(16, 256).bfloat16())
+    adopted.report()
+    assert line in capsys.readouterr().err
+    adopted.report()
+    assert not capsys.readouterr().err
 
 
 def test_an_unknown_precision_and_an_old_gpu_are_refused(monkeypatch):

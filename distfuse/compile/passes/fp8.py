@@ -20,19 +20,21 @@ from distfuse.compile.weights import from_weights
 LARGEST = torch.finfo(FP8).max
 LEAST_RANGE = 2.0**-80  # That of a row of zeros, whose factor must stay finite.
 NARROWEST = 256
+_PRODUCTS = ("matmul", "thin_matmul", "partial_matmul")
 
 
 def multiply_in_fp8(graph: Graph, verifies: bool, notes: list[str]) -> Graph:
     """If it `verifies`, each product also gets its operands as they were, to measure its error by."""
     weights = from_weights(graph)
-    products = [x for x in graph.values if x.op == "matmul" and x.args[1] in weights and x.args[0] not in weights]
+    products = [x for x in graph.values if x.op in _PRODUCTS and x.args[1] in weights and x.args[0] not in weights]
     obstacles = _obstacles(graph, products)
     for product, reason in obstacles.items():
         notes.append(_stays(product, f"a product with a weight of {sorted(map(hint, product.args[1].shape))}", reason))
     for value in graph.values:
-        if value.op in ("thin_matmul", "grouped_matmul"):
-            reason = "it is an adapter's" if value.op == "thin_matmul" else "grouped products take no scales by row"
-            notes.append(_stays(value, "a product", reason))
+        if value.op == "grouped_matmul":
+            notes.append(_stays(value, "a product", "grouped products take no scales by row"))
+        elif value.op in _PRODUCTS and value not in products and _is_large(value):
+            notes.append(_stays(value, "a product", "it is not one of tokens with an nn.Parameter on their right"))
     rounded_tokens = functools.cache(_rounded_tokens)
 
     def replace(value: Value, new: Mapping[Value, Value]) -> Value | None:
@@ -44,6 +46,10 @@ def multiply_in_fp8(graph: Graph, verifies: bool, notes: list[str]) -> Graph:
         return tensors.to(FP8_MATMUL(codes, weight_codes, scales, weight_scales, *unrounded)[0], value.dtype)
 
     return rebuild(graph, replace)
+
+
+def _is_large(product: Value) -> bool:
+    return any(min(map(hint, x.shape[-2:])) >= NARROWEST for x in (product, *product.args))
 
 
 def _stays(product: Value, what: str, reason: str) -> str:
@@ -58,7 +64,8 @@ def _obstacles(graph: Graph, products: list[Value]) -> dict[Value, str]:
         return {x for x in ancestors(product.args[1:]) if x.op == "input" and x.rank > 1}
 
     integers = [x for x in graph.values if any(kind and kind.dtype in (torch.int32, torch.int64) for kind in x.types)]
-    choosing = ancestors(integers, [x for x in graph.values if kind_of(x) is Kind.LIBRARY and x.op != "call"])
+    calls = [x for x in graph.values if kind_of(x) is Kind.LIBRARY and x.op != "call"]
+    choosing = ancestors(integers, [*calls, *products])
     routers = {x for product in products if product in choosing for x in matrices(product)}
     pairs = [(first, second) for second in products if (first := _source(second.args[0])) in products]
     factors = {x for pair in pairs for product in pair for x in matrices(product)}
@@ -75,7 +82,7 @@ def _obstacles(graph: Graph, products: list[Value]) -> dict[Value, str]:
             return "it is a batch of products"
         if not all(isinstance(size, int) and size >= NARROWEST and size % 16 == 0 for size in sizes):
             return f"FP8 needs sides of {NARROWEST} or more, in multiples of 16"
-        return None
+        return None if product.op == "matmul" else "it has so few tokens that it is fused"
 
     return {product: reason for product in products if (reason := obstacle(product))}
 

@@ -24,7 +24,8 @@ def merge_linears(graph: Graph, notes: list[str]) -> Graph:
     backward: dict[Value, Group] = {}
     taken: set[Value | None] = set()
     for found in by_input.values():
-        products = tuple(product for product in found if not is_thin(product))
+        # One more column, such as a shared expert's gate, would leave every row of the result unaligned.
+        products = tuple(product for product in found if not is_thin(product) and product.shape[1] != 1)
         matrices = [product.args[1].args[0] for product in products]
         weights = [_weight(matrix) for matrix in matrices]
         if len(products) < 2:

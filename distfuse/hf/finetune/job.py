@@ -17,7 +17,7 @@ import torch.distributed as dist
 import transformers
 import transformers.integrations
 
-from distfuse.capture.explanation import explain
+from distfuse.capture.explanation import explain, fp8_report
 from distfuse.hf.finetune import checkpoints, models, preparing, rows, training
 from distfuse.hf.finetune.chats import Template
 from distfuse.hf.finetune.errors import InputError, printable, writing
@@ -181,6 +181,8 @@ def _train(trainer: training.Trainer, last: checkpoints.Checkpoint | None) -> di
         result |= {"fusions": len(explained.fusions), "fallbacks": [str(entry) for entry in explained.fallbacks]}
         result |= {"tokens_given": explained.tokens_given, "tokens_computed": explained.tokens_computed}
         say(f"distfuse: {len(explained.fusions)} fusions, {len(explained.fallbacks)} fallbacks")
+        for line in fp8_report(trainer.model):
+            say(f"distfuse: {line}")
     rate = f"{speed:.0f} tokens per second" if speed else "Too few steps to count tokens per second"
     say(f"{rate}; peak memory {peak / 2**30:.2f} GiB on the {'CPU' if world.device.type == 'cpu' else 'GPU'}")
     return result
