@@ -94,7 +94,7 @@ class _Inventory:
             self._counted = state
             self._count(model, parameters, trained, optimizers)
         allocated = torch.cuda.memory_allocated(hidden.device) if hidden.is_cuda else 0
-        gradients = _bytes(x.grad for x in trained if x.grad is not None)
+        gradients = _bytes(x.grad for x in trained if x.is_leaf and x.grad is not None)  # tp stands views in.
         lasting = self._lasting | {"other tensors": max(allocated - self._held - gradients, hidden.nbytes)}
         heads: list[Any] = [x.weight for x in self._heads]
         cp = getattr(self.blocks[0], "cp_stack", None) if self.blocks else None  # It joins the tokens before the head.
