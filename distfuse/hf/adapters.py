@@ -26,7 +26,7 @@ def make_traceable(model: nn.Module) -> None:
             trace_instead(dequantize_module_weight, _weight_of)
 
 
-def _weight_of(layer: nn.Module) -> Any:
+def _weight_of(layer: Any) -> Any:
     """DoRA asks each weight's class for its module's name, to see if it is quantized. Dynamo 2.13 gives up on that."""
     if not hasattr(layer, "W_q") and hasattr(layer.weight, "quant_state"):
         from bitsandbytes.functional import dequantize_4bit

@@ -82,6 +82,13 @@ def _source(hidden: Tensor, weight: Tensor, bias: Tensor | None, unrounded: bool
     return Source([Product(hidden, weight, bias, dtype)], len(weight), unrounded=unrounded)
 
 
+def _asks_for_more(compiler: HeadCompiler, options: tuple[Any, ...]) -> bool:
+    """Each release of trl appends options, which do nothing while they are None."""
+    if asked := any(option is not None for option in options):
+        compiler.report("trl's own loss ran, for an option that ours lacks, such as support_ids or vocab_size")
+    return asked
+
+
 def token_scores(
     compiler: HeadCompiler,
     original: Callable[..., Any],
@@ -95,16 +102,13 @@ def token_scores(
     final_logit_softcapping: float | None,
     logit_scale: float,
     outputs: tuple[str, ...],
-    support_ids: Tensor | None,
-    score_ids: Tensor | None,
+    *options: Any,
 ) -> tuple[Tensor | None, ...]:
     """`ChunkedLogProbFunction`."""
     names = tuple(name for name in _SCORES if name in ("log_probs", *outputs))
-    if of_sets := support_ids is not None or score_ids is not None:
-        compiler.report("trl's own loss ran, as it scores sets of tokens (support_ids or score_ids)")
-    if of_sets or not len(hidden) or not (function := compiler.compiled(_Scores(names))):
+    if _asks_for_more(compiler, options) or not len(hidden) or not (function := compiler.compiled(_Scores(names))):
         settings = temperature, chunk_size, final_logit_softcapping, logit_scale, outputs
-        return original(hidden, weight, bias, targets, *settings, support_ids, score_ids)
+        return original(hidden, weight, bias, targets, *settings, *options)
     shaping = _shaping(logit_scale, final_logit_softcapping, temperature)
     scores = dict(zip(names, map_rows(function, [_source(hidden, weight, bias)], [targets[:, None]], shaping)))
     return *map(scores.get, _SCORES), None
@@ -126,13 +130,15 @@ def divergence(
     student_final_logit_softcapping: float | None,
     teacher_logit_scale: float,
     teacher_final_logit_softcapping: float | None,
+    *options: Any,
 ) -> tuple[Tensor, ...]:
     """`ChunkedDivergenceFunction`. As there, the logits are not rounded to half precision."""
     student, teacher = (student_hidden, student_weight, student_bias), (teacher_hidden, teacher_weight, teacher_bias)
     ours = student_logit_scale, student_final_logit_softcapping
     theirs = teacher_logit_scale, teacher_final_logit_softcapping
-    if not len(student_hidden) or not (function := compiler.compiled(_Divergence(beta))):
-        return original(*student, *teacher, beta, temperature, *ours, *theirs)
+    is_theirs = _asks_for_more(compiler, options) or not len(student_hidden)
+    if is_theirs or not (function := compiler.compiled(_Divergence(beta))):
+        return original(*student, *teacher, beta, temperature, *ours, *theirs, *options)
     frozen: list[Any] = [x if x is None else x.detach() for x in teacher]
     sources = [_source(*student, unrounded=True), _source(*frozen, unrounded=True)]  # type: ignore[misc]
     return map_rows(function, sources, [], [*_shaping(*ours, temperature), *_shaping(*theirs, temperature)])

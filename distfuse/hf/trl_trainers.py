@@ -80,10 +80,11 @@ def _without_adapters(model: Any) -> Any:
 def _can_stand_in(target: str, log: CompileLog) -> bool:
     module, _, name = target.partition(":")
     theirs = getattr(getattr(sys.modules.get(module), name, None), "forward", None)
-    if theirs and _parameters(theirs)[1:] == _parameters(_STAND_INS[target])[2:]:
+    ours = _parameters(_STAND_INS[target])[2:-1]
+    if theirs and _parameters(theirs)[1 : 1 + len(ours)] == ours:
         return True
     version = getattr(sys.modules["trl"], "__version__", "")
-    note = f"trl's own loss runs, and padding is computed, as trl {version} has no {name} like that of trl 1.20"
+    note = f"trl's own loss runs, and padding is computed, as trl {version} has no {name} like that of trl 1.21"
     log.declined[note] = None
     return False
 
@@ -125,10 +126,12 @@ def _reading_completions(trainer: Any) -> dict[str, Callable[..., Any]]:
     if _parameters(methods[1])[3:5] != ["attention_mask", "logits_to_keep"]:
         return {}
 
-    def hidden_states(model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **more: Any) -> Any:
+    def hidden_states(
+        model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *more: Any, **named: Any
+    ) -> Any:
         length = attention_mask.shape[1]
         read = F.pad(attention_mask[:, length - logits_to_keep :], (length - logits_to_keep - 1, 1))
         with reading_only(_without_adapters(model).base_model, read):
-            return original(model, input_ids, attention_mask, logits_to_keep, **more)
+            return original(model, input_ids, attention_mask, logits_to_keep, *more, **named)
 
     return {_HIDDEN_STATES: hidden_states}

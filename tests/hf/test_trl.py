@@ -189,6 +189,13 @@ def test_with_a_trl_whose_inner_names_differ_its_own_loss_runs(train, monkeypatc
     assert ROWS_FUNCTION not in regions_of(trainer.model)
 
 
+@pytest.mark.parametrize(("stand_in", "count"), [(trl_losses.token_scores, 9), (trl_losses.divergence, 12)])
+def test_an_option_that_ours_lacks_goes_to_trls_own_loss(stand_in, count):
+    compiler, arguments = HeadCompiler(log := CompileLog()), (*[()] * count, None, 90)
+    assert stand_in(compiler, lambda *given: given, *arguments) == arguments
+    assert any("trl's own loss ran" in note for note in log.declined)
+
+
 def head(width, dtype, seed):
     torch.manual_seed(seed)
     shapes = (40, width), (301, width), (301,)
