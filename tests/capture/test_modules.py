@@ -82,7 +82,7 @@ def test_new_sizes_compile_nothing_once_each_has_changed():
 
 
 @pytest.mark.parametrize("masked_at_first", [False, True])
-@pytest.mark.long(but=["False"])
+@pytest.mark.long
 def test_a_mask_that_comes_after_the_sizes_have_changed_adds_one_graph_to_each_region(masked_at_first):
     models = pair(layers=2, **FEW_ADAPTERS)
     for batch in [tokens(2, 12, padded=masked_at_first), tokens(3, 17)]:

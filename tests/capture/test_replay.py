@@ -310,6 +310,7 @@ def test_capturing_waits_until_there_is_memory_to_spare(compiled, replays, monke
         assert bool(replays) == spare
 
 
+@pytest.mark.long(but=["the model is dropped"])
 @pytest.mark.parametrize("end", ["other sizes", "the model is dropped"])
 def test_cuda_graphs_are_freed_even_while_a_loss_is_kept(end, replays, monkeypatch):
     pools, make = weakref.WeakSet(), replay.Pool

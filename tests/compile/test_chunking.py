@@ -36,7 +36,7 @@ MODELS = {
 }
 
 
-@pytest.mark.long(but=["halves-CHUNKED_ATTENTION"])
+@pytest.mark.long(but=["dropout-CHUNKED_ATTENTION"])
 @pytest.mark.parametrize("saving", [Saving.CHUNKED_ATTENTION, Saving.CHUNKED_INPUTS], ids=lambda x: x.name)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_block_in_chunks_has_the_same_gradients(name, saving, monkeypatch):

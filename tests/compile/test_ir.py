@@ -57,6 +57,7 @@ def test_a_round_trip_is_dropped_only_through_a_wider_float(through, removed):
     assert (graph.outputs[0] is x) == removed
 
 
+@pytest.mark.long
 def test_a_chain_of_three_thousand_ops_compiles_pickles_and_runs():
     x = y = given(4)
     for step in range(1500):

@@ -154,6 +154,7 @@ def logged(output, key):
     return {entry["step"]: entry[key] for entry in state["log_history"] if key in entry}
 
 
+@pytest.mark.long
 def test_an_extended_run_with_an_evaluation_file_ends_as_one_that_was_long_from_the_start(job, tokenizer, tmp_path):
     pairs = [{"prompt": "Count to 2:", "completion": " one two"}, {"prompt": "Go:", "completion": " one"}]
     (tmp_path / "eval.json").write_text(json.dumps(pairs))

@@ -142,6 +142,7 @@ def dispatched(*devices, **options):
     )
 
 
+@pytest.mark.long
 def test_a_device_map_of_one_device_gets_the_graphs_of_a_plain_model():
     models = [distfuse.jit(x, strict=True) for x in (dispatched(HERE, HERE), llama(layers=2, lora=False))]
     assert_same_step(models, tokens())

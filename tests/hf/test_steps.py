@@ -112,6 +112,7 @@ def test_adapters_that_go_off_and_on_replay_in_both_states(pair, monkeypatch):
     assert len(set(replays)) == 2
 
 
+@pytest.mark.long
 def test_preference_tuning_with_evaluation_and_checkpointing_takes_few_graphs():
     model = llama(layers=2, **FEW_ADAPTERS)
     model.gradient_checkpointing_enable()
@@ -134,6 +135,7 @@ def fully_trained(tier):
     return distfuse.jit(models[0], strict=True), models[1]
 
 
+@pytest.mark.long(but=["step"])
 @pytest.mark.parametrize("tier", ["step", "blocks"])
 def test_two_lengths_in_one_backward_pass_with_checkpointing(tier):
     models = fully_trained(tier)

@@ -69,6 +69,7 @@ def reports(output):
     return sorted(line for line in output.splitlines() if line.startswith("rank "))
 
 
+@pytest.mark.long
 def test_two_mpirun_jobs_share_a_host_and_a_bound_rank_is_warned(start):
     programs = {"none": FORKED, "core:overload-allowed": PROGRAM}  # A fork would not be bound.
     jobs = [start([*mpirun(2, binding), *program, "fine"]) for binding, program in programs.items()]
@@ -92,6 +93,7 @@ def test_torchrun_starts_the_same_program(start):
     assert (status, reports(output)) == (0, FINE), output
 
 
+@pytest.mark.long
 def test_srun_starts_the_same_program(start):
     results = [finish(job) for job in as_srun(start, "fine", PROGRAM)]
     assert [(status, *reports(output)) for status, output in results] == [(0, line) for line in FINE], results
@@ -115,7 +117,7 @@ def test_srun_starts_the_same_program(start):
         ("absent", [r"rank 1 never arrived at distfuse.init\(\)"]),
     ],
 )
-@pytest.mark.long(but=["exception-*", "kill-*", "leaves-*", "different-*", "graph-*", "late-*", "absent-*"])
+@pytest.mark.long(but=["exception-*", "kill-*", "different-*", "graph-*"])
 def test_a_failure_ends_the_job_and_is_named(start, case, messages):
     status, output = finish(start([*mpirun(2), *FORKED, case], DISTFUSE_TIMEOUT="5" if case == "late" else "90"))
     assert status != 0, output

@@ -96,6 +96,7 @@ def test_all_weights_train_with_the_routers_own_loss_under_checkpointing(zoo):
     zoo.assert_whole(compiled)
 
 
+@pytest.mark.long
 def test_a_peft_release_that_gives_no_factors_has_its_adapters_reach_the_tokens(zoo, monkeypatch):
     compiled, eager = zoo.pair(zoo.build("mixtral"))
     expected = zoo.step(eager, zoo.batch())
@@ -106,7 +107,7 @@ def test_a_peft_release_that_gives_no_factors_has_its_adapters_reach_the_tokens(
 
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
 @pytest.mark.filterwarnings("ignore:distfuse")
-@pytest.mark.long(but=["batched_mm"])
+@pytest.mark.long
 def test_transformers_other_ways_to_run_experts_train(zoo, implementation):
     model = zoo.build("mixtral", settings={"experts_implementation": implementation, "num_hidden_layers": 1})
     eager, compiled = copy.deepcopy(model), distfuse.jit(model)
@@ -131,6 +132,7 @@ def test_a_block_of_experts_never_waits_for_the_gpu(zoo, dtype):
     zoo.assert_whole(model)
 
 
+@pytest.mark.long
 def test_remote_code_that_loops_over_experts_trains_and_soon_compiles_nothing(zoo, tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr(sys, "path", list(sys.path))

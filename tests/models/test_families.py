@@ -11,7 +11,7 @@ DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3
 
 
 @pytest.mark.parametrize("family", [*DECODERS, "bert", "t5", "vit", "olmo2", "gpt_oss", "bloom", "mpt", "falcon"])
-@pytest.mark.long(but=["llama", "gemma2", "bert"])
+@pytest.mark.long(but=["gemma2", "bert"])
 def test_a_family_trains_on_written_attention(zoo, family):
     compiled, eager = zoo.pair(zoo.build(family, "eager"))
     zoo.agree(compiled, eager, zoo.batch(family))
@@ -27,7 +27,7 @@ def test_a_family_trains_on_written_attention(zoo, family):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "phi3", "gpt2", "gpt_neox", "bert", "vit"])
-@pytest.mark.long(but=["qwen3", "gpt2"])
+@pytest.mark.long(but=["gpt2"])
 def test_a_family_trains_on_torchs_attention(zoo, family):
     """The other tests run the remaining families this way."""
     compiled, eager = zoo.pair(zoo.build(family, "sdpa"))
@@ -36,7 +36,7 @@ def test_a_family_trains_on_torchs_attention(zoo, family):
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.long(but=["sdpa"])
+@pytest.mark.long
 def test_left_padding_and_packing_keep_their_meaning_in_a_sliding_window(zoo, attention):
     compiled, eager = zoo.pair(zoo.build("mistral", attention, **FEW_ADAPTERS))
     # The first real token's label is scored from a row that sees no key.
@@ -59,6 +59,7 @@ def test_padding_is_skipped_under_a_soft_cap_and_with_trained_sinks(zoo, family)
     assert (distfuse.explain(model).declined, distfuse.explain(model).tokens_computed) == ([], 96)
 
 
+@pytest.mark.long
 def test_blocks_whose_masks_alternate_skip_their_guards(zoo, monkeypatch):
     guarded = blocks_asking_dynamo(monkeypatch)
     settings = {"num_hidden_layers": 5, "layer_types": (["sliding_attention", "full_attention"] * 3)[:5]}
@@ -69,6 +70,7 @@ def test_blocks_whose_masks_alternate_skip_their_guards(zoo, monkeypatch):
     assert [block.self_attn.layer_idx for block in guarded] == [4]
 
 
+@pytest.mark.long
 def test_the_cache_of_a_training_step_is_right_and_differentiable(zoo):
     def second_half(model):
         inputs = zoo.batch(padding=None)

@@ -63,7 +63,7 @@ def test_dropout_follows_the_seed_and_has_the_gradient_of_its_own_mask(zoo):
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
-@pytest.mark.long(but=["llama"])
+@pytest.mark.long
 def test_adapters_can_be_switched_combined_and_disabled(zoo, family):
     model = zoo.build(family, **FEW_ADAPTERS if family == "llama" else {})
     other = copy.deepcopy(model.peft_config["default"])
@@ -84,7 +84,7 @@ def test_adapters_can_be_switched_combined_and_disabled(zoo, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
-@pytest.mark.long(but=["llama"])
+@pytest.mark.long
 def test_a_trained_model_can_be_copied_cast_saved_and_merged(zoo, family, tmp_path):
     compiled, eager = zoo.pair(zoo.build(family))
     inputs = zoo.batch()
@@ -125,6 +125,7 @@ def test_hooks_added_after_compiling_are_called_until_removed(zoo):
     assert zoo.step(compiled, inputs)[0] == before
 
 
+@pytest.mark.long
 def test_hidden_states_and_attentions_are_returned_without_a_graph_for_each_block(zoo):
     compiled, eager = zoo.pair(zoo.build("llama", "eager", **FEW_ADAPTERS))
     for name in ("hidden_states", "attentions"):

@@ -72,6 +72,7 @@ def test_vectors_come_as_lists_or_flat(device):
         torch.testing.assert_close(fd.execute([x, *sizes]), [x.view(2, *torch.tensor(sizes).view(-1).tolist()).sum(1)])
 
 
+@pytest.mark.long
 def test_definitions_leak_nothing():
     inputs = [torch.randn(2, 3), torch.randn(3)]
     fd = Scaled()

@@ -3,11 +3,14 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests import forking
 
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.long
 def test_the_benchmark_accounts_for_a_tiny_models_step(tmp_path):
     command = [forking.PYTHON, ROOT / "benchmarks/benchmark_profile.py", "tiny", "--steps", "2", "--keep", tmp_path]
     subprocess.run(

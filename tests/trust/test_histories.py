@@ -13,6 +13,7 @@ def test_a_history_agrees_with_eager(monkeypatch):
     histories.check(seed=0, length=25, costly=1)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 def test_a_history_notices_a_replay_that_overwrites_live_results(monkeypatch):
     allow_replays(monkeypatch)

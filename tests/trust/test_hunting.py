@@ -42,6 +42,7 @@ def options_of(*words):
     return parser.parse_args(list(map(str, words)))
 
 
+@pytest.mark.long
 def test_a_crash_fails_one_item_and_a_log_counts_each_once(tmp_path, capsys):
     options = options_of("--log", tmp_path / "log")
     earlier = hunting.Tally(options.log)
@@ -64,6 +65,7 @@ def meeting(folder):
     return [(name, "", functools.partial(wait_for_the_other, name)) for name in "ab"]
 
 
+@pytest.mark.long
 def test_workers_share_the_last_case_and_run_each_of_its_items_once(tmp_path):
     options = options_of("--jobs", 2, "--seconds", 120)
     options.started = time.monotonic()
@@ -90,6 +92,7 @@ def start_stalling(*words):
     return subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("jobs", [0, 2])
 def test_a_hunt_that_is_told_to_end_does_so_at_once_and_prints_its_counts(jobs):
     workers = max(jobs, 1)

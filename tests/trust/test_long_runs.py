@@ -77,6 +77,7 @@ def without_collector():
         gc.enable()
 
 
+@pytest.mark.long
 def test_steps_of_ever_new_lengths_leave_no_objects_behind(models):
     def count_after(lengths):
         for length in [*lengths, 9]:  # A new length drops all CUDA graphs.
@@ -89,6 +90,7 @@ def test_steps_of_ever_new_lengths_leave_no_objects_behind(models):
     assert later_tensors == tensors and later_objects - objects < 25  # One for each step would be 51.
 
 
+@pytest.mark.long(but=["backward-9"])
 @pytest.mark.parametrize(("direction", "launches"), [("forward", 9), ("backward", 1), ("backward", 9)])
 def test_a_failed_step_frees_its_tensors_at_once_and_a_smaller_one_works(models, shortage, direction, launches):
     model = models[1]
