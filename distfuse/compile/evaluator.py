@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distfuse.compile.extents import Polynomial, evaluate
-from distfuse.compile.ir import NARROW_FLOATS, Value
+from distfuse.compile.ir import MATMULS, NARROW_FLOATS, Value
 from distfuse.compile.pointwise import POINTWISE
 
 FLOATS = (*NARROW_FLOATS, torch.float32, torch.float64)
@@ -65,7 +65,7 @@ _MEANINGS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("cast", "store", "from_host"), lambda x, **_: x),
     **dict.fromkeys(("cat", "pack", "assemble"), lambda *pieces, dim: torch.cat(pieces, dim)),
     **dict.fromkeys(("reduce", "partial_reduce"), reduce),
-    **dict.fromkeys(("matmul", "thin_matmul", "partial_matmul"), torch.matmul),
+    **dict.fromkeys(MATMULS, torch.matmul),
 }
 # These say how a result is rounded, laid out or cut into partial results, and not what it is.
 _INCIDENTAL = ("exact", "strides", "parts", "tiled")

@@ -18,6 +18,7 @@ import torch
 from distfuse.compile.extents import Extent, Shape, hint, product
 
 HALVES = (torch.float16, torch.bfloat16)
+MATMULS = ("matmul", "thin_matmul", "partial_matmul")  # One product, in each of the ways to run it.
 FP8 = torch.float8_e4m3fn
 NARROW_FLOATS = (*HALVES, FP8)  # Stored as such, and computed on in float32.
 

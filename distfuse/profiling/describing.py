@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from distfuse.compile import ops
 from distfuse.compile.extents import Extent, Shape, evaluate, product
-from distfuse.compile.ir import Value, assignment
+from distfuse.compile.ir import MATMULS, Value, assignment
 from distfuse.compile.layout import in_memory, views_of
 from distfuse.compile.library import LIBRARY
 from distfuse.compile.library.table import apply_rule
@@ -86,7 +86,7 @@ def _ir(values: Sequence[Value], names: Mapping[Value, str]) -> str:
 
 
 def _matrix_flops(value: Value) -> Extent | None:
-    if value.op in ("matmul", "thin_matmul", "partial_matmul"):
+    if value.op in MATMULS:
         return 2 * value.args[0].numel * value.args[1].shape[-1]
     if loop := value.attrs.get("body"):
         return loop.at(loop.tokens, sum(filter(None, map(_matrix_flops, loop.plan.schedule.graph.values))))

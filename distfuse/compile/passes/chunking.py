@@ -13,7 +13,7 @@ import torch
 
 from distfuse.compile import ops, tensors
 from distfuse.compile.extents import Extent, Shape, ceil_divide, hint, minimum, product, symbol
-from distfuse.compile.ir import Graph, TensorType, Value, ancestors, located, with_args
+from distfuse.compile.ir import MATMULS, Graph, TensorType, Value, ancestors, located, with_args
 from distfuse.compile.layout import in_memory
 from distfuse.compile.loops import COUNT, START, Loop
 from distfuse.compile.ops import Kind, kind_of
@@ -26,7 +26,7 @@ FEWEST_CHUNKS, MOST_TOKENS, TILE = 4, 4096, 32
 Cut = tuple[int, ...]
 WHOLE: Cut = ()
 SUMMED: Cut = (-1,)
-_PRODUCTS = ("matmul", "thin_matmul", "partial_matmul", "fp8_matmul")
+_PRODUCTS = (*MATMULS, "fp8_matmul")
 
 
 def chunk_widest_stretch(graph: Graph, plan: Callable[[Graph], Any]) -> Graph:

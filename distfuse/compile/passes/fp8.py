@@ -11,7 +11,7 @@ import torch
 
 from distfuse.compile import ops, tensors
 from distfuse.compile.extents import hint
-from distfuse.compile.ir import FP8, HALVES, Graph, Value, ancestors, rebuild
+from distfuse.compile.ir import FP8, HALVES, MATMULS, Graph, Value, ancestors, rebuild
 from distfuse.compile.layout import in_memory, views_of
 from distfuse.compile.library.fp8 import FP8_MATMUL
 from distfuse.compile.ops import Kind, kind_of
@@ -20,20 +20,19 @@ from distfuse.compile.weights import from_weights
 LARGEST = torch.finfo(FP8).max
 LEAST_RANGE = 2.0**-80  # That of a row of zeros, whose factor must stay finite.
 NARROWEST = 256
-_PRODUCTS = ("matmul", "thin_matmul", "partial_matmul")
 
 
 def multiply_in_fp8(graph: Graph, verifies: bool, notes: list[str]) -> Graph:
     """If it `verifies`, each product also gets its operands as they were, to measure its error by."""
     weights = from_weights(graph)
-    products = [x for x in graph.values if x.op in _PRODUCTS and x.args[1] in weights and x.args[0] not in weights]
+    products = [x for x in graph.values if x.op in MATMULS and x.args[1] in weights and x.args[0] not in weights]
     obstacles = _obstacles(graph, products)
     for product, reason in obstacles.items():
         notes.append(_stays(product, f"a product with a weight of {sorted(map(hint, product.args[1].shape))}", reason))
     for value in graph.values:
         if value.op == "grouped_matmul":
             notes.append(_stays(value, "a product", "grouped products take no scales by row"))
-        elif value.op in _PRODUCTS and value not in products and _is_large(value):
+        elif value.op in MATMULS and value not in products and _is_large(value):
             notes.append(_stays(value, "a product", "it is not one of tokens with an nn.Parameter on their right"))
     rounded_tokens = functools.cache(_rounded_tokens)
 
