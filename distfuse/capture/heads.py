@@ -14,7 +14,7 @@ from distfuse.capture.log import CompileLog
 from distfuse.capture.region import Region
 from distfuse.internals.distributed_api import managed_by_fsdp
 from distfuse.internals.dynamo_api import let_rows_vary
-from distfuse.internals.torch_api import is_transformed
+from distfuse.internals.torch_api import autocast_dtype, is_transformed
 from distfuse.mesh.calls import filled
 from distfuse.mesh.chunks import Product, RowFunction, Step, evaluate
 from distfuse.mesh.logits import deferred
@@ -110,7 +110,7 @@ class LazyHead(_CompiledHead):
 
     def __call__(self, module: nn.Linear, input: Tensor, *, scored: bool = False) -> Tensor:
         weight, bias, device = module.weight, module.bias, input.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        dtype = autocast_dtype(input) or weight.dtype
         if (
             input.dim() < 2
             or input.shape[-1] != weight.shape[1]

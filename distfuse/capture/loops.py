@@ -19,7 +19,7 @@ from torch import Tensor
 
 from distfuse.compile.library.table import private_autograd
 from distfuse.internals import tracing_api
-from distfuse.internals.torch_api import tree_leaves, tree_map, version_of
+from distfuse.internals.torch_api import autocast_dtype, tree_leaves, tree_map, version_of
 
 _PLAIN = (Tensor, type(None), bool, int, float, str, torch.dtype)
 _TRIAL_SIZES = 37, 271  # Far enough apart for a loop over chunks to show.
@@ -98,8 +98,7 @@ def _call_whole(number: int, args: Any, kwargs: Any) -> Any:
     template = tree_map(slot, (tuple(args), dict(kwargs)))
     if not tensors:
         return None
-    kind = tensors[0].device.type
-    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    autocast = autocast_dtype(tensors[0])
     facts = plain.__module__, plain.__qualname__, template, autocast, [x.dtype for x in tensors]
     key = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
     if (examples := _examples(_Call(plain, template, autocast), tensors)) is None:

@@ -16,6 +16,7 @@ import torch
 from distfuse.capture.budget.sizes import BudgetError, spell
 from distfuse.estimating.estimate import budget_of
 from distfuse.hf.finetune.errors import printable
+from distfuse.hf.four_bits import nf4
 from distfuse.mesh import axes
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ def _table(rows: list[_Row]) -> list[str]:
 def _report(options: argparse.Namespace) -> str:
     budget = budget_of(options.memory)
     from distfuse.estimating.compiled import HOST_MEMORY, CompiledStep
-    from distfuse.hf.sharding.imagined import nf4, with_adapters
+    from distfuse.hf.sharding.imagined import with_adapters
 
     try:
         model = with_adapters(options.model, options.rank)
@@ -98,7 +99,7 @@ def _report(options: argparse.Namespace) -> str:
             f"Cannot load {options.model}. Give a causal language model's name or folder. {error}"
         ) from None
     ids = torch.empty(options.rows, options.length, dtype=torch.long, device="meta")
-    step = CompiledStep(model, {"input_ids": ids}, quantization=nf4() if options.load_in_4bit else None)
+    step = CompiledStep(model, {"input_ids": ids}, quantization=nf4(torch.bfloat16) if options.load_in_4bit else None)
     rows, refusals = list[_Row](), list[tuple[BudgetError, str]]()
     for shape in axes.shapes(list(axes.AXES), options.gpus):
         sizes = {axis: size for axis, size in shape.items() if size > 1} or {"dp": 1}

@@ -1,5 +1,6 @@
 """bitsandbytes' ops on 4-bit weights, lowered to `dequantize` and a plain product, with the same roundings."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from distfuse.compile import ops, tensors
 from distfuse.compile.extents import Extent, product
 from distfuse.compile.ir import TensorType, Value
 from distfuse.compile.lowering.table import lowers
+from distfuse.hf.patches import while_traced
+from distfuse.internals.torch_api import autocast_dtype
 
 _NF4 = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
@@ -19,7 +22,16 @@ _NF4 = (
 )
 _FP4 = tuple(sign * level / 12 for sign in (1, -1) for level in (0.0, 0.0625, 8, 12, 4, 6, 2, 3))
 _LEVELS = {"nf4": _NF4, "fp4": _FP4}
-_SCALES_IN_A_BLOCK = 256  # Of double quantization.
+SCALES_IN_A_BLOCK = 256  # Of double quantization.
+
+
+def nf4(dtype: torch.dtype) -> Any:
+    """QLoRA's usual settings, for products in `dtype`."""
+    from transformers import BitsAndBytesConfig
+
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
 
 
 def _flat(x: Value) -> Value:
@@ -60,7 +72,7 @@ def _linear_4bit(
     absmax_offset: Value | None = None,
 ) -> Value:
     if absmax_8bit and absmax_code and absmax_offset:
-        centred = _dequantize_8bit(None, absmax_8bit, scales, absmax_code, _SCALES_IN_A_BLOCK, torch.float32)
+        centred = _dequantize_8bit(None, absmax_8bit, scales, absmax_code, SCALES_IN_A_BLOCK, torch.float32)
         scales = tensors.add(centred, absmax_offset)
     weight = _dequantize_4bit(None, codes, scales, block, kind, shape, x.dtype)
     result = ops.matmul(tensors.view(x, [product(x.shape[:-1]), shape[1]]), tensors.transpose(weight))
@@ -78,14 +90,16 @@ def _forward(self: Any, x: torch.Tensor) -> torch.Tensor:
     import bitsandbytes as bnb
 
     bnb.nn.modules.fix_4bit_weight_quant_state_from_module(self)
-    device = x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.compute_dtype or x.dtype
+    dtype = autocast_dtype(x) or self.compute_dtype or x.dtype
     bias = None if self.bias is None else self.bias.to(dtype)
     return bnb.matmul_4bit(x.to(dtype), self.weight, self.weight.quant_state, bias=bias).to(x.dtype)
 
 
 def make_four_bits_traceable() -> None:
-    from distfuse.internals.comptime_api import trace_instead  # It imports Dynamo.
-
     if layers := sys.modules.get("bitsandbytes.nn"):
-        trace_instead(layers.Linear4bit.forward, _forward)
+        _trace_as_ours(layers.Linear4bit)
+
+
+@functools.cache
+def _trace_as_ours(kind: type) -> None:
+    while_traced(kind, "forward", _forward)

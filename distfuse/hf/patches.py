@@ -96,7 +96,7 @@ def trace_instead(target: str, wrapper: Callable[..., Any]) -> None:
 
 
 def while_traced(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """For a function in a model's own file. Only where distfuse traces a call of it, that is one of `replacement`."""
+    """For a function or a method. Only where distfuse traces a call of it, that is one of `replacement`."""
     from distfuse.internals.comptime_api import is_traced_by_distfuse
 
     original = getattr(owner, name)

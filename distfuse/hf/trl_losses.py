@@ -12,6 +12,7 @@ from torch import Tensor
 
 from distfuse.capture.heads import HeadCompiler
 from distfuse.compile.library.cross_entropy import shaped
+from distfuse.internals.torch_api import autocast_dtype
 from distfuse.mesh.chunks import Product, RowFunction, Source, map_rows
 from distfuse.mesh.reductions import pick
 
@@ -77,8 +78,7 @@ class _Divergence:
 
 
 def _source(hidden: Tensor, weight: Tensor, bias: Tensor | None, unrounded: bool = False) -> Source:
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    dtype = autocast_dtype(hidden) or hidden.dtype
     return Source([Product(hidden, weight, bias, dtype)], len(weight), unrounded=unrounded)
 
 

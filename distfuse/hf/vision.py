@@ -10,11 +10,11 @@ import functools
 import inspect
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from distfuse.capture.segments import attend_within_segments
 from distfuse.hf.patches import while_traced
+from distfuse.internals.torch_api import autocast_dtype
 
 _NAME = "distfuse_flash_within_segments"  # transformers looks for "flash" in it.
 _NAMES = {"is_flash_attention_requested", "get_interface", "cat"}
@@ -64,7 +64,7 @@ def _attend(
     if causal or len(q) != 1 or any([options.get(name) is not None for name in _OTHER_OPTIONS]):
         raise NotImplementedError("its attention is more than that of one row's pieces, each within itself")
     scale = q.shape[3] ** -0.5 if options.get("scaling") is None else options["scaling"]
-    dtype = torch.get_autocast_dtype(q.device.type) if torch.is_autocast_enabled(q.device.type) else q.dtype
+    dtype = autocast_dtype(q) or q.dtype
     out = attend_within_segments(
         q.to(dtype), k.to(dtype), v.to(dtype), cu_seq_lens_q, scale, options.get("dropout", 0.0)
     )

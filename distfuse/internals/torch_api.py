@@ -141,6 +141,11 @@ def outside_inference_mode() -> Iterator[None]:
         yield
 
 
+def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
+    """The dtype in which autocast has products run on this tensor's device, if it is on."""
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
+
+
 def scaled_mm(a: torch.Tensor, b: torch.Tensor, a_scales: torch.Tensor, b_scales: torch.Tensor) -> torch.Tensor:
     """The tensor cores' own sums are 0.5% off over 28,672 terms, where rounding the operands to FP8 costs 4%."""
     return torch._scaled_mm(a, b, a_scales, b_scales, out_dtype=torch.bfloat16, use_fast_accum=True)

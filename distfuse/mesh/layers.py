@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from distfuse.internals.distributed_api import managed_by_fsdp
+from distfuse.internals.torch_api import autocast_dtype
 from distfuse.mesh.chunks import Product
 from distfuse.mesh.collectives import AxisGroup, Gather, Split, Sum, SumGradient
 from distfuse.mesh.logits import deferred
@@ -104,7 +105,7 @@ def lookup(module: Any, forward: Behaviour, ids: Tensor, *args: Any, **kwargs: A
 
 def defer_logits(module: Any, forward: Behaviour, x: Tensor) -> Tensor:
     """For the linear layers that produce logits: the head, and its adapters' second factors."""
-    dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+    dtype = autocast_dtype(x) or x.dtype
     share, product = module.tp_share, Product(x, module.weight, module.bias, dtype)
     head = SplitHead(share.tp, share.extent, vars(module).get(COMPILER))
     return deferred(head, product, share.extent, managed_by_fsdp(module), cp=vars(module).get("cp_group"))

@@ -89,6 +89,16 @@ def test_the_usual_recipes_compile_and_follow_autocast(qlora, options):
 
 
 @pytest.mark.long
+def test_torch_compile_still_traces_bitsandbytes_own_forward(qlora, monkeypatch):
+    distfuse.jit(qlora())
+    layer = qlora().get_base_model().model.layers[0].mlp.up_proj.base_layer
+    monkeypatch.setattr("distfuse.hf.four_bits.autocast_dtype", lambda _x: torch.bfloat16)
+    x = data(8, 64)
+    compiled = torch.compile(lambda x: layer(x), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), layer(x), rtol=0, atol=0)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["checkpointed", "budget", "storage", "verified"])
 def test_four_bit_blocks_are_packed(qlora, how, monkeypatch):
     options = {"bnb_4bit_quant_storage": torch.float32} if how == "storage" else {}

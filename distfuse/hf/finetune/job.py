@@ -23,6 +23,7 @@ from distfuse.hf.finetune.chats import Template
 from distfuse.hf.finetune.errors import InputError, printable, writing
 from distfuse.hf.finetune.options import DEFAULT_STEPS, Options
 from distfuse.hf.finetune.rows import Rows
+from distfuse.hf.four_bits import nf4
 from distfuse.hf.sharding.checkpoint import save
 from distfuse.hf.sharding.shard import shard
 from distfuse.mesh.axes import device_mesh, sharing_a_batch
@@ -83,9 +84,9 @@ def _lay_out_ranks(options: Options) -> tuple[Any, int]:
         mesh = device_mesh(**sizes)
     except ValueError as error:
         raise InputError(str(error)) from None
-    tp = sharing_a_batch({axis: mesh[axis].size() for axis in sizes})
-    require_even_batches(options.batch_size, options.accumulate, world.size // tp)
-    return mesh, tp
+    sharing = sharing_a_batch({axis: mesh[axis].size() for axis in sizes})
+    require_even_batches(options.batch_size, options.accumulate, world.size // sharing)
+    return mesh, sharing
 
 
 def _prepare(options: Options, template: Template, scratch: Path) -> tuple[Rows, Rows, str]:
@@ -108,7 +109,7 @@ def finetune(options: Options, jit: Callable[..., Any]) -> None:
     world = init()
     if world.rank or not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    mesh, tp = _lay_out_ranks(options)
+    mesh, sharing = _lay_out_ranks(options)
     for tracker in options.report_to or ():
         if not getattr(transformers.integrations, f"is_{tracker}_available")():
             raise InputError(f"--report-to {tracker} needs that package. Install it with: pip install {tracker}")
@@ -148,14 +149,18 @@ def finetune(options: Options, jit: Callable[..., Any]) -> None:
 
         model = models.load_adapted(options, world.device)
         try:
-            model = shard(model, mesh, quantization_config=models.nf4(options) if models.splits_nf4(options) else None)
+            model = shard(
+                model,
+                mesh,
+                quantization_config=nf4(models.DTYPES[options.dtype]) if models.splits_nf4(options) else None,
+            )
         except ValueError as error:
             raise InputError(f"--mesh does not suit {options.model}. {error}") from None
         if options.compile == "distfuse":
             model = jit(model, padding=options.padding, memory=options.memory, precision=options.precision)
-        before = training.held_out_loss(model, held_out, options, world, tp)
+        before = training.held_out_loss(model, held_out, options, world, sharing)
         say(f"Held-out loss before: {before:.4f}")
-        trainer = training.Trainer(model, kept, held_out, options, settings, world, tp)
+        trainer = training.Trainer(model, kept, held_out, options, settings, world, sharing)
         result = {"version": RESULT_VERSION, **settings, "compile": options.compile, "loss_before": before}
         result |= _train(trainer, last)
         _save(model, tokenizer, result, options)
@@ -167,7 +172,7 @@ def _train(trainer: training.Trainer, last: checkpoints.Checkpoint | None) -> di
     if last:
         say(f"Resuming from {last.path}")
     trainer.train(resume_from_checkpoint=str(last.path) if last else None)
-    after = training.held_out_loss(trainer.model, trainer.held_out, options, world, trainer.tp)
+    after = training.held_out_loss(trainer.model, trainer.held_out, options, world, trainer.sharing)
     say(f"Held-out loss after: {after:.4f}")
     if not math.isfinite(after):
         raise InputError(

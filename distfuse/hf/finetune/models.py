@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 
 from distfuse.hf.finetune.errors import InputError, writing
 from distfuse.hf.finetune.options import Options
+from distfuse.hf.four_bits import nf4
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -58,13 +59,6 @@ def load_config(options: Options) -> Any:
     return config
 
 
-def nf4(options: Options) -> Any:
-    dtype = DTYPES[options.dtype]
-    return transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-    )
-
-
 def splits_nf4(options: Options) -> bool:
     """Then `shard` quantizes the weights, so that no GPU holds them all."""
     return options.load_in_4bit and not {"fsdp", "ep", "tp"}.isdisjoint(options.mesh or ())
@@ -74,7 +68,7 @@ def load_adapted(options: Options, device: torch.device) -> Any:
     dtype = DTYPES[options.dtype]
     extra = {}
     if options.load_in_4bit and not splits_nf4(options):
-        extra = {"quantization_config": nf4(options), "device_map": {"": device}}
+        extra = {"quantization_config": nf4(dtype), "device_map": {"": device}}
     model = load(transformers.AutoModelForCausalLM, options.model, dtype=dtype, **extra)
     model.config.use_cache = False
     if options.gradient_checkpointing:

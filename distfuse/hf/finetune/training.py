@@ -30,11 +30,11 @@ def _collator(rows: Rows, options: Options) -> Callable[[Sequence[Row]], dict[st
 
 
 @torch.no_grad()
-def held_out_loss(model: Any, rows: Rows, options: Options, world: World, tp: int) -> float:
+def held_out_loss(model: Any, rows: Rows, options: Options, world: World, sharing: int) -> float:
     """The mean over scored tokens. Trainer's own is a mean over batches, which moves with the number of ranks."""
     model.eval()
     batch_of = _collator(rows, options)
-    share, shares = world.rank // tp, world.size // tp
+    share, shares = world.rank // sharing, world.size // sharing
     together, dtype = options.batch_size // options.accumulate, DTYPES[options.dtype]
     total, scored = torch.zeros(2, dtype=torch.float64, device=world.device)
     for start in range(0, len(rows), together):
@@ -104,17 +104,24 @@ class Progress(transformers.TrainerCallback):
 
 class Trainer(transformers.Trainer):
     def __init__(
-        self, model: Any, rows: Rows, held_out: Rows, options: Options, settings: dict[str, Any], world: World, tp: int
+        self,
+        model: Any,
+        rows: Rows,
+        held_out: Rows,
+        options: Options,
+        settings: dict[str, Any],
+        world: World,
+        sharing: int,
     ) -> None:
-        self.options, self.settings, self.world, self.tp = options, settings, world, tp
+        self.options, self.settings, self.world, self.sharing = options, settings, world, sharing
         self.rows = in_training_order(rows, options.steps * options.batch_size, options.seed)
         self.held_out, self.progress = held_out, Progress(options.batch_size / len(rows), world.device)
-        per_pass = options.batch_size // options.accumulate // (world.size // tp)
+        per_pass = options.batch_size // options.accumulate // (world.size // sharing)
         arguments = _arguments(options, per_pass, world.device)
         super().__init__(model, arguments, _collator(rows, options), self.rows, held_out, callbacks=[self.progress])
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
-        metrics = {"eval_loss": held_out_loss(self.model, self.held_out, self.options, self.world, self.tp)}
+        metrics = {"eval_loss": held_out_loss(self.model, self.held_out, self.options, self.world, self.sharing)}
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics

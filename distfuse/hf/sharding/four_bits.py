@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,14 +17,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distfuse.hf.four_bits import SCALES_IN_A_BLOCK
+from distfuse.hf.sharding.checkpoint import Reader, Slot
 from distfuse.hf.structure import heads_of
 from distfuse.internals import distributed_api as api
+from distfuse.internals.torch_api import autocast_dtype
 from distfuse.mesh.replicas import copy_from_first
 
-Slot = tuple[nn.Module, str]
-Reader = Callable[[Slot, tuple[slice, ...]], Tensor]
-
-BLOCK, SCALES_IN_A_BLOCK = 64, 256
+BLOCK = 64
 _STORAGE = torch.bfloat16  # FSDP in torch 2.11 takes only floats. It also holds the numbers 0 to 255 exactly.
 _CODES_IN_A_WORD = 4
 _NOT_OF_THE_BASE = ("modules_to_save", "original_module")
@@ -73,10 +73,10 @@ class FourBitLinear(nn.Linear):
     four_bits: Format
 
     def forward(self, input: Tensor) -> Tensor:
-        how, device = self.four_bits, input.device.type
+        how = self.four_bits
         if self.weight.dtype != _STORAGE:
             raise RuntimeError("A model with split 4-bit weights was cast, which spoils them. Load it anew.")
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else how.compute or input.dtype
+        dtype = autocast_dtype(input) or how.compute or input.dtype
         second = (self.steps, self.offset, self.levels) if how.doubly else ()
         out = _Product.apply(input.to(dtype), how, self.weight, self.scales, *second)
         return (out if self.bias is None else out + self.bias.to(dtype)).to(input.dtype)

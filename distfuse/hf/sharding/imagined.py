@@ -36,13 +36,6 @@ def with_adapters(name: str, lora_rank: int) -> nn.Module:
         return peft.get_peft_model(base, peft.LoraConfig(r=lora_rank, target_modules="all-linear")).train()
 
 
-def nf4() -> Any:
-    from transformers import BitsAndBytesConfig
-
-    options = {"bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": torch.bfloat16}
-    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **options)
-
-
 @dataclass(frozen=True)
 class Holdings:
     """Bytes on one rank, and then bytes that FSDP gathers. `sums` counts the layers whose results tp adds up."""
