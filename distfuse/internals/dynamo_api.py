@@ -207,7 +207,7 @@ def _within_the_limit() -> Iterator[None]:
         return create_node(tracer, *args, **kwargs)
 
     try:
-        with mock.patch.object(SubgraphTracer, "create_node", counted):
+        with mock.patch.object(SubgraphTracer, "create_node", counted), forecast.following_branches():
             yield
     except _TooLarge:
         raise exc.Unsupported(too_large()) from None

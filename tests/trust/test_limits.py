@@ -71,7 +71,58 @@ def generated(x, length):
     return sum(x * n for n in range(length))
 
 
-@pytest.mark.parametrize("function", [chain, nested, zipped, enumerated, listed, generated])
+def counting_up(x, length):
+    turn = 0
+    while turn < length:
+        x, turn = x.sin() if turn % 2 else x.cos(), turn + 1
+    return x
+
+
+def counting_down(x, length):
+    while length:
+        x, length = chain(x, 2), length - 2
+    return x
+
+
+def in_time(x, length):
+    time = 0.0
+    while True:
+        x, time = x.sin(), time + 1 / length
+        if time >= 1:
+            return x
+
+
+def collecting(x, length):
+    states = [x]
+    while 0 < len(states) <= length:
+        states.append(states[-1].sin())
+    return states[-1]
+
+
+def draining(x, length):
+    scales = [2] * length
+    while scales:
+        x = x * scales.pop()
+    return x
+
+
+def states_of(x, length):
+    while length > 0:
+        x, length = x.sin(), length - 1
+        yield x
+
+
+def yielded(x, length):
+    for state in states_of(x, length):
+        x = state
+    return x
+
+
+FOR_LOOPS = [chain, nested, zipped, enumerated, listed, generated]
+WHILE_LOOPS = [counting_up, counting_down, in_time, collecting, draining, yielded]
+
+
+@pytest.mark.parametrize("function", FOR_LOOPS + WHILE_LOOPS)
 def test_a_loop_that_will_pass_the_limit_is_refused_long_before(function, monkeypatch):
     monkeypatch.setattr(dynamo_api, "MOST_CAPTURED_OPS", 1000)
     monkeypatch.setattr(dynamo_api, "_OPS_BETWEEN_FORECASTS", 50)
@@ -94,6 +145,54 @@ def test_a_loop_that_ends_within_the_limit_is_compiled(monkeypatch):
     monkeypatch.setattr(dynamo_api, "_OPS_BETWEEN_FORECASTS", 4)
     assert_as_eager(breaking, lambda: (data(3),))
     assert_as_eager(lambda x: generated(x, 22), lambda: (data(3),))
+
+
+def flagged(x, length):
+    turn, done = 0, False
+    while turn < 10**6 and not done:
+        x, turn, done = x.sin(), turn + 1, turn == length
+    return x
+
+
+def leaving_sooner(x, length):
+    turn = 0
+    while turn < 10**6:
+        x, turn = x.sin(), turn + 1
+        if turn % 3 == 0 and turn > length:
+            break
+    return x
+
+
+def doubling(x, length):
+    size = 1
+    while size < 2**length:
+        x, size = x.sin(), 2 * size
+    return x
+
+
+def interrupted(x, length):
+    turn, scales = 0, iter(range(length))
+    try:
+        while turn < 10**6:
+            x, turn = x + next(scales), turn + 1
+    except StopIteration:
+        pass
+    return x
+
+
+def partly_read(x, length):
+    states = states_of(x, 10**6)
+    return [next(states) for _ in range(length)][-1]
+
+
+@pytest.mark.long(but=["flagged", "counting_up"])
+@pytest.mark.parametrize("function", [flagged, leaving_sooner, doubling, interrupted, partly_read, *WHILE_LOOPS])
+def test_a_while_loop_that_ends_within_the_limit_is_compiled(function, monkeypatch):
+    monkeypatch.setattr(dynamo_api, "MOST_CAPTURED_OPS", 50)
+    monkeypatch.setattr(dynamo_api, "_OPS_BETWEEN_FORECASTS", 1)
+    compiled, x = distfuse.jit(function, strict=True), data(3)
+    torch.testing.assert_close(compiled(x, 44), function(x, 44))
+    assert distfuse.explain(compiled).compilations == 1
 
 
 def test_too_many_ops_from_torch_compile_are_refused_before_they_are_traced(monkeypatch):
