@@ -33,6 +33,7 @@ from distfuse.internals.torch_api import (
     release_saved_tensors,
     view_base,
     without_autocast,
+    without_subclass_functions,
 )
 from distfuse.kernels.masks import enter_layer
 
@@ -47,7 +48,7 @@ class _Direction:
     settled: bool = False
 
     def launch(self, inputs: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-        with without_autocast(), on_device(self.executable.device):
+        with without_autocast(), without_subclass_functions(), on_device(self.executable.device):
             if not self.settled:
                 if self.tangents:  # Or the workspace that cuBLAS takes for this thread would pin a larger block.
                     release_cached_blocks()

@@ -17,7 +17,7 @@ from distfuse.internals.torch_api import CALL_HOOKS, tensors_guard
 from distfuse.mesh.collectives import AxisGroup
 from distfuse.mesh.layers import Inputs, Share
 
-_IMMUTABLE = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
+_IMMUTABLE = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size)
 # Our own attribute, and torch's bookkeeping that a call does not read.
 _UNREAD = {LOG, *vars(nn.Module())} - {*CALL_HOOKS, "_parameters", "_buffers", "_modules"}
 
@@ -25,8 +25,8 @@ _UNREAD = {LOG, *vars(nn.Module())} - {*CALL_HOOKS, "_parameters", "_buffers", "
 class ModuleGuard:
     """Holds while the modules have the attributes that they had, and again once they have them back.
 
-    It sees the attributes of any other object that a module refers to, and no deeper. `opaque` names those objects,
-    for each module.
+    It sees into objects that hold tensors, such as a quantized weight's scales. Of any other object that a module
+    refers to, it sees the attributes and no deeper. `opaque` names those objects, for each module.
     """
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
@@ -86,13 +86,13 @@ class ModuleGuard:
             return list(thing.values())
         if isinstance(thing, Tensor):
             self.tensors[id(thing)] = thing
-            return []
+            return [vars(thing)] if type(thing) is not nn.Parameter and isinstance(thing, nn.Parameter) else []
         if _is_plain_collection(thing):
             self._collections.append(thing)
             return []
         if type(thing) in (tuple, frozenset):
             return list(thing)
-        if isinstance(thing, Share | Inputs | AxisGroup):  # Each split layer has its own.
+        if isinstance(thing, Share | Inputs | AxisGroup) or _holds_a_tensor(thing):  # Each layer has its own.
             return [vars(thing)]
         if isinstance(thing, types.FunctionType) and hasattr(thing, "around"):  # A hook that a step does without.
             return []
@@ -101,9 +101,18 @@ class ModuleGuard:
         return [thing.func, thing.args, thing.keywords] if type(thing) is functools.partial else None
 
 
+def _holds_a_tensor(thing: Any) -> bool:
+    attributes = getattr(thing, "__dict__", None)
+    return type(attributes) is dict and not callable(thing) and any(isinstance(x, Tensor) for x in attributes.values())
+
+
 def _is_plain_collection(thing: Any) -> bool:
     return type(thing) in (list, set) and all(isinstance(x, _IMMUTABLE) for x in thing)
 
 
 def _same(a: Any, b: Any) -> bool:
+    if type(a) is type(b) is functools.partial:
+        pairs = zip((*a.args, *a.keywords.values()), (*b.args, *b.keywords.values()))
+        alike = a.func is b.func and len(a.args) == len(b.args) and list(a.keywords) == list(b.keywords)
+        return alike and all(_same(x, y) for x, y in pairs)
     return a is b or (type(a) is type(b) and (isinstance(a, _IMMUTABLE) or _is_plain_collection(a)) and a == b)

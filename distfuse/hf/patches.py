@@ -25,6 +25,7 @@ PATCHES = {
     # Under `jit`.
     f"{TRAINER}.training_step": "Its test for a NaN loss would wait for the whole backward pass. And for trl, below.",
     f"{PRETRAINED}.num_parameters": "On the instance. Trainer walks all modules for it at every step.",
+    "peft.peft_model:PeftModel.disable_adapter": "On the instance. It describes all layers, to see if they are on.",
     "transformers.utils.output_capturing:_active_collector.get": "Dynamo cannot read its context variable.",
     "peft.tuners.lora.layer:ParamWrapper.forward": "In a subclass. It makes a class at every call.",
     "peft.utils.integrations:dequantize_module_weight": "While Dynamo traces, which gives up on its test of a class.",
@@ -36,7 +37,7 @@ PATCHES = {
     "transformers.models.qwen3_5.modeling_qwen3_5:torch_chunk_gated_delta_rule": "So is this.",
     "transformers.models.mamba.modeling_mamba:mamba_selective_scan": "Like any loop over a size, it stays one call.",
     "transformers.models.qwen3_vl.modeling_qwen3_vl:Qwen3VLVisionAttention.forward": "And its like: no loop on images.",
-    f"{PRETRAINED}.enable_input_require_grads": "Dynamo cannot trace its hook, which a step does without.",
+    f"{PRETRAINED}.enable_input_require_grads": "Dynamo cannot trace its hook, and counts copies: one is kept.",
     "transformers.configuration_utils:PreTrainedConfig": "On the instance, during a call: sdpa stands in for flash.",
     "accelerate.hooks:AlignDevicesHook": "On the instance. It runs around a compiled forward, and not inside it.",
     "torch.nn:Module._replicate_for_data_parallel": "On the instance. Replicas would share one compiled forward.",

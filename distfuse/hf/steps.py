@@ -130,7 +130,13 @@ class _Below:
             yield
 
     def hooked(self) -> str | None:
-        return next((path for path, hooks in self._hooks if hooks and not all(map(_admit, hooks.values()))), None)
+        for path, hooks in self._hooks:
+            if hooks and not all(map(_admit, hooks.values())):
+                return path
+            # Checkpointing adds one whenever it is switched on, which trl does at every step. Dynamo counts them.
+            for key in [key for key, hook in hooks.items() if _requires_grad(hook)][1:] if hooks else ():
+                del hooks[key]
+        return None
 
 
 def outside_steps(function: Callable[..., object], around: Around | None = None) -> Callable[..., None]:
@@ -154,11 +160,19 @@ def _admit(hook: Any) -> bool:
     """Whether a step can do without this hook, or Dynamo can trace it."""
     if getattr(hook, "__module__", None) == __name__:
         return True
-    library, name = (getattr(hook, "__module__", None) or "").partition(".")[0], getattr(hook, "__name__", "")
-    if library in ("transformers", "peft") and name.startswith("make_inputs_require_grad"):
+    if _requires_grad(hook):
         trace_instead(hook, _require_grad)
         return True
-    return library == "transformers" and name == "output_capturing_hook"
+    return _library_of(hook) == "transformers" and getattr(hook, "__name__", "") == "output_capturing_hook"
+
+
+def _library_of(hook: Any) -> str:
+    return (getattr(hook, "__module__", None) or "").partition(".")[0]
+
+
+def _requires_grad(hook: Any) -> bool:
+    name = getattr(hook, "__name__", "")
+    return _library_of(hook) in ("transformers", "peft") and name.startswith("make_inputs_require_grad")
 
 
 def _require_grad(_module: nn.Module, _inputs: Any, output: Tensor) -> None:

@@ -22,6 +22,7 @@ from distfuse.capture.log import LOG, CompileLog
 from distfuse.hf import trl_losses
 from distfuse.hf.padding import reading_only
 from distfuse.hf.patches import TRAINER, TRL_DISTILLATION, TRL_DIVERGENCE, TRL_SCORES, patch, temporarily
+from distfuse.hf.walks import listing_modules
 from distfuse.mesh.layers import COMPILER
 
 Compile = Callable[[nn.Module, CompileLog], None]
@@ -58,6 +59,7 @@ def _adopt(trainer: Any, compile_module: Compile) -> Iterator[contextlib.Abstrac
     for other in others:
         if LOG not in vars(other):
             compile_module(other, CompileLog(log.strict, log.padding, precision=log.precision))
+    yield listing_modules(trainer.model)
     models = [_without_adapters(x) for x in (trainer.model, *others) if _is_compiled(x)]
     for model in models:
         if vars(model).get(COMPILER) is None or vars(model)[COMPILER].log is not vars(model)[LOG]:

@@ -2,11 +2,13 @@
 
 transformers' Trainer makes five, to set the mode, count parameters, and clip and clear gradients. With adapters, a
 small model has over a thousand modules, and the GPU waits through each walk. So a walk's result is kept for as long as
-no module has changed. `modules()` and the named walks stay as they are: programs change a model in the course of those.
+no module has changed. Programs change a model in the course of `modules()`, so that is kept only for PEFT and trl,
+which switch adapters and checkpointing off and on at every step.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -18,8 +20,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distfuse.hf.patches import temporarily
 from distfuse.hf.structure import blocks_of
 from distfuse.internals.python_api import watch
+from distfuse.internals.torch_api import without_subclass_functions
 
 _MEMBERS = operator.itemgetter("_modules", "_parameters")
 _TO_LIST = ("parameters", "named_parameters", "_named_members", "named_modules")
@@ -30,8 +34,9 @@ class _Tree:
     """The modules below a root. `known` has what was found out since an attribute of any of them was last set."""
 
     def __init__(self, root: nn.Module) -> None:
-        self.modules = list(root.modules())
+        self.modules = list(nn.Module.modules(root))
         self.known: dict[object, Any] = {}
+        self.counts: dict[object, int] = {}  # Of parameters.
         self._own = list(map(vars, self.modules))
         self._members = self._members_now()
         watched = [each for each in self._members if isinstance(each, dict)]
@@ -125,8 +130,54 @@ class Remembering:
         if not tree.is_stock(_TO_LIST):
             return self.__wrapped__(*args, **kwargs)
         parameters = tree.parameters()
-        facts = (*map(Tensor.numel, parameters), *map(operator.attrgetter("requires_grad"), parameters))
-        return tree.recall((args, *kwargs.items(), facts), lambda: self.__wrapped__(*args, **kwargs))
+        with without_subclass_functions():
+            facts = (*map(Tensor.numel, parameters), *map(operator.attrgetter("requires_grad"), parameters))
+        question = args, *kwargs.items(), facts, vars(self.module).get("is_loaded_in_4bit")
+        if question not in tree.counts:
+            tree.counts[question] = self.__wrapped__(*args, **kwargs)
+        return tree.counts[question]
+
+    def listed(self) -> Iterator[nn.Module]:
+        tree = self._current()
+        return iter(tree.modules) if tree.is_stock(_TO_LIST) else type(self.module).modules(self.module)
+
+    @contextlib.contextmanager
+    def _disable_adapter(self) -> Iterator[None]:
+        with contextlib.ExitStack() as at_the_end, contextlib.ExitStack() as theirs:
+            with listing_modules(self.module), temporarily(self.module, get_model_status=lambda: _Status(self)):
+                theirs.enter_context(self.__wrapped__())
+            yield
+            at_the_end.enter_context(listing_modules(self.module))
+
+
+class _Status:
+    """PEFT's `get_model_status` prints every layer and counts its parameters, where only `enabled` is wanted."""
+
+    def __init__(self, owner: Remembering) -> None:
+        from peft.tuners.tuners_utils import BaseTunerLayer
+        from peft.utils.other import AuxiliaryTrainingWrapper
+
+        self._model: Any = owner.module
+        kinds = BaseTunerLayer, AuxiliaryTrainingWrapper
+        if found := {not x.disable_adapters for x in owner.listed() if issubclass(type(x), kinds)}:
+            self.enabled = found.pop() if len(found) == 1 else "irregular"
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(type(self._model).get_model_status(self._model), name)
+
+
+@contextlib.contextmanager
+def listing_modules(model: nn.Module) -> Iterator[None]:
+    """For code that replaces no module while it walks them."""
+    with contextlib.ExitStack() as stack:
+        pending = [model]
+        while pending:
+            own = vars(module := pending.pop())
+            found = next((x for x in own.values() if type(x) is Remembering), None)
+            if found and type(module).modules is nn.Module.modules:
+                stack.enter_context(temporarily(module, modules=found.listed))
+            pending += [] if isinstance(module, nn.ModuleList) else module.children()
+        yield
 
 
 def remember_walks(model: nn.Module) -> None:
@@ -145,6 +196,8 @@ def remember_walks(model: nn.Module) -> None:
                 visit(child)
 
     install(model, "parameters")
+    if getattr(getattr(type(model), "disable_adapter", None), "__module__", "").startswith("peft."):
+        install(model, "disable_adapter")
     visit(model)
 
 

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import distfuse
+from distfuse.capture.guard import ModuleGuard
 from tests.support import DEVICE, data, distance, llama, tokens, train_step
 
 pytestmark = pytest.mark.usefixtures("bitsandbytes")
@@ -120,3 +121,11 @@ def test_fp8_is_made_straight_from_four_bits(qlora):
     for launcher in (block_of(model)[f"{name} launcher"] for name in ("forward", "backward")):
         assert launcher.count("fp8_matmul(") == 4
         assert not any("(512, 256)" in line and "bfloat16" in line for line in launcher.splitlines())
+
+
+def test_one_guard_covers_four_bit_blocks_and_sees_their_scales(qlora):
+    blocks = qlora().get_base_model().model.layers
+    guard, state = ModuleGuard(blocks), blocks[1].mlp.up_proj.weight.quant_state
+    assert len(set(guard.opaque)) == 1 and id(state.absmax) in guard.tensors and guard.holds()
+    state.absmax = state.absmax.clone()
+    assert not guard.holds()

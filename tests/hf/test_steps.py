@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import distfuse
+from distfuse.capture import binding
 from tests.replaying import allow_replays
 from tests.support import DEVICE, FEW_ADAPTERS, distance, gradients_of, llama, tokens, train_step
 
@@ -157,3 +158,15 @@ def test_a_step_frees_its_cache_and_autograd_graph_so_the_vocabulary_may_grow(ti
         torch.manual_seed(0)
         model.resize_token_embeddings(140, mean_resizing=False)
     assert distance(*(train_step(model, batch)[1] for model in models)) < 1e-4
+
+
+def test_switching_checkpointing_off_and_on_at_every_step_neither_compiles_nor_unbinds(pair, monkeypatch):
+    model, counts = copy.deepcopy(pair[0]), []
+    for number in range(8):
+        model.gradient_checkpointing_disable()
+        model.gradient_checkpointing_enable()
+        if number == 6:
+            monkeypatch.setattr(binding, "run_through_guards", None)
+        train_step(model, tokens())
+        counts.append(distfuse.explain(model).compilations)
+    assert len(set(counts)) == 1 and not declined(model)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import warnings
 import weakref
 
 import pytest
@@ -95,3 +96,20 @@ def test_a_scripted_part_is_walked_as_usual():
         answers(model)
         layers(model)[1].more.eval()
     assert answers(models[0]) == answers(models[1])
+
+
+@pytest.mark.parametrize("off", [0, 1, 3], ids=["all on", "irregular", "all off"])
+def test_disable_adapter_does_what_pefts_own_does_without_describing_the_layers(off, monkeypatch):
+    def states(model):
+        for block in layers(model)[:off]:
+            for layer in (x for x in block.modules() if hasattr(x, "lora_A")):
+                layer.enable_adapters(False)
+        with warnings.catch_warnings(record=True, action="always") as said, model.disable_adapter():
+            inside = [x.disable_adapters for x in model.modules() if hasattr(x, "lora_A")]
+        after = [x.disable_adapters for x in model.modules() if hasattr(x, "lora_A")]
+        return inside, after, [x.requires_grad for x in model.parameters()], [str(x.message) for x in said]
+
+    want, model = states(llama()), distfuse.jit(llama())
+    monkeypatch.setattr(type(model), "get_model_status", None)
+    assert states(model) == want and bool(want[3]) == (off == 1)
+    assert not any("modules" in vars(x) for x in model.modules())
