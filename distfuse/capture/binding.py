@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -15,9 +16,12 @@ from distfuse.capture.budget.planner import current_planner
 from distfuse.capture.calling import picker
 from distfuse.capture.guard import ModuleGuard
 from distfuse.capture.invoking import Block, Call, passing_guard, random_state, run_through_guards, tensors_in
+from distfuse.capture.packing.reading import scores_of
 from distfuse.capture.replay import Replayer
 from distfuse.capture.step_graph import Invoke
+from distfuse.compile.library.loss import known_labels
 from distfuse.compile.runtime.cuda_graph import is_on_default_stream, waits_for_labels
+from distfuse.compile.runtime.memory import send_to_host
 
 if TYPE_CHECKING:
     from distfuse.capture.step import Step
@@ -121,17 +125,18 @@ def run_as_it_is(shelf: Shelf[Bound], step: Step, args: Sequence[Any]) -> Sequen
     sizes = [x for x in args if not isinstance(x, Tensor)]
     key = step, sizes, [token.owner for token in step.tokens(args)]
     if trusted := shelf.trusted(key):
-        rewind, results = random_state(args), trusted(args)
+        rewind, finish = random_state(args), trusted.start(args)
         with shelf.lock:
-            if trusted.holds(tensors_are_checked=True):
-                return results
-        del results
+            holds = trusted.holds(tensors_are_checked=True)
+        if holds:
+            return finish()
+        del finish
         rewind()
     if bound := shelf.find(key, Bound.holds):
-        return bound(args)
+        return bound.start(args)()
     calls: dict[int, Any] | None = {} if shelf.is_time_to_bind() else None
     results = run_through_guards(step, args, calls)
-    if calls and (not (planner := current_planner()) or planner.has_room_to_replay()):
+    if calls:
         shelf.add(key, step, lambda: Bound(step, args, calls) if all(calls.values()) else None)
     return results
 
@@ -158,7 +163,11 @@ class Bound(Binding):
         front, self._back, self._step = step.graph.body, None, step
         if len(runs) - 1 not in blocks and waits_for_labels(runs[-1][0].forward.plan, runs[-1][1]):
             (front, self._back), runs = step.graph.cut_before_last_piece(), runs[:-1]
-        function = _without_guards(step, front, len(args), {n: calls[n] for n in blocks}, list(held))
+        scores = scores_of(step.graph) if self._back else None
+        self._scores = scores if scores and len(scores.ignored) == 1 else None
+        self._is_planned = bool((planner := current_planner()) and not planner.has_room_to_replay())
+        planned = {n: block.module for n, block in blocks.items() if self._is_planned}
+        function = _without_guards(step, front, len(args), {n: calls[n] for n in blocks}, list(held), planned)
         self.replayer = Replayer(function, lambda _: runs, runs[0][0].device, sizes, groups, warm=True)
         self._used = picker(step.used)
         self._talks = any(
@@ -170,16 +179,30 @@ class Bound(Binding):
             passing_guard(*leader) is leader[-1] for leader in self._leaders
         )
 
-    def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
+    def start(self, args: Sequence[Any]) -> Callable[[], Sequence[Any]]:
+        """Runs all that needs no answer from the GPU. What it returns runs the rest, and gives the body's results."""
         self.count_run()
         self.streak *= not self._talks  # One rank alone cannot run its collectives again, so it asks its guard first.
-        results = self.replayer(*self._used(args), *self._weights)
-        return results if self._back is None else self._back.forward(self._step.call_part, *args, *results)
+        # Behind the blocks, the labels would reach the host so late that it lost its lead over the GPU.
+        labels = send_to_host(*self._scores.labels.forward(*args)) if self._scores else None
+        results = (self.replayer.function if self._is_planned else self.replayer)(*self._used(args), *self._weights)
+
+        def finish() -> Sequence[Any]:
+            with known_labels(labels().numpy()) if labels else contextlib.nullcontext():
+                return results if self._back is None else self._back.forward(self._step.call_part, *args, *results)
+
+        return finish
 
 
 def _without_guards(
-    step: Step, body: fx.GraphModule, count: int, calls: dict[int, Call], weights: list[int]
+    step: Step,
+    body: fx.GraphModule,
+    count: int,
+    calls: dict[int, Call],
+    weights: list[int],
+    planned: Mapping[int, nn.Module],
 ) -> Callable[..., Any]:
+    """What the `planned` blocks save is up to the budget, at each call."""
     positions = {identity: n for n, identity in enumerate(weights, len(step.used))}
     sources = {n: [positions.get(id(x)) for x in call.own] for n, call in calls.items()}
 
@@ -188,7 +211,12 @@ def _without_guards(
             if (call := calls.get(number)) is None:
                 return step.call_part(number, *given)
             values = [*tensors_in(given), *(x if n is None else flat[n] for n, x in zip(sources[number], call.own))]
-            outputs = call.graph(*map(values.__getitem__, call.picks))
+            arguments = map(values.__getitem__, call.picks)
+            if number in planned and (planner := current_planner()):
+                with planner.in_block(planned[number], given[0][0]):
+                    outputs = call.captured.function(*arguments)
+            else:
+                outputs = call.graph(*arguments)
             return [outputs[n] for n in call.taken]
 
         return body.forward(run, *map(dict(zip(step.used, flat)).get, range(count)))

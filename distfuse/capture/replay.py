@@ -19,7 +19,7 @@ from torch import Tensor
 from distfuse.capture.calling import CompiledGraph, Kept, picker, refuse_second_derivative
 from distfuse.compile.runtime import cuda_graph
 from distfuse.compile.runtime.cuda_graph import CudaGraph, Pool
-from distfuse.compile.runtime.memory import realign, release_cached_blocks, whole_span
+from distfuse.compile.runtime.memory import release_cached_blocks, whole_span
 from distfuse.internals.torch_api import (
     alias,
     apply_function,
@@ -162,8 +162,9 @@ class Capture:
         copied = self._copied = replayer.copied(args)
         own = list(args)
         for n in copied:
-            own[n] = realign(alias(args[n]))
+            own[n] = pool.buffer_like(("argument", n), args[n])
         self._buffers = [_without_repeats(own[n]) for n in copied]
+        self._copy_in(args)
         needing = [n for n, x in enumerate(args) if getattr(x, "requires_grad", False) and torch.is_grad_enabled()]
         # Hooks on the arguments must not fire while backward is captured.
         self._leaves = {n: alias(own[n]).requires_grad_() for n in needing}
@@ -184,17 +185,22 @@ class Capture:
         self._backward: _Backward | None = None
 
     def capture_backward(self) -> None:
-        """Ahead of need, and from all results, which frees the activations' memory for the pool's next capture."""
+        """Ahead of need, and from all results, which frees all its memory for the pool's next capture."""
         if self._roots:
             self._backward = _Backward(self, {n: self._outputs[n] for n in self._roots})
+        for output in (x for x in self._outputs if isinstance(x, Tensor)):
+            output.data = borrowed(output)
 
     def is_idle(self) -> bool:
         run = self._run() if self._run else None
         return run is None or run.finished
 
-    def replay(self, args: Sequence[Any], run: _Run) -> Sequence[Any]:
+    def _copy_in(self, args: Sequence[Any]) -> None:
         for n, buffer in zip(self._copied, self._buffers):
             buffer.copy_(_without_repeats(alias(args[n])))
+
+    def replay(self, args: Sequence[Any], run: _Run) -> Sequence[Any]:
+        self._copy_in(args)
         self._forward.replay()
         copies = {id(x): alias(x).clone() for x in self._outputs if isinstance(x, Tensor)}
         results = [copies.get(id(x), x) for x in self._outputs]
@@ -249,7 +255,9 @@ class _Backward:
     """A backward pass, cut into one CUDA graph for each bucket. A bucket's gradients last until the next replays."""
 
     def __init__(self, capture: Capture, given: dict[int, Tensor]) -> None:
-        self.tangents = {n: torch.empty_like(capture._outputs[n]) for n in given}
+        self.tangents = {
+            n: capture._pool.buffer_like(("tangent", n), torch.empty_like(capture._outputs[n])) for n in given
+        }
         self._graphs: dict[int, CudaGraph] = {}
         self._parts: list[list[dict[int, Tensor]]] = []  # Each bucket's gradients by position, in groups of one type.
         leaves, buckets = capture._leaves, capture.buckets

@@ -19,32 +19,32 @@ from distfuse.capture.budget.sizes import AUTO
 from distfuse.capture.log import CompileLog
 from distfuse.compile.library.loss import CHUNK_BYTES
 from distfuse.compile.runtime.memory import limit_memory
-from distfuse.hf.forwards import BlockForward
+from distfuse.hf.forwards import BlockForward, CompiledForward
 from distfuse.hf.patches import temporarily
 from distfuse.hf.structure import heads_of
+from distfuse.hf.walks import Remembering
 from distfuse.internals.distributed_api import local_tensor, managed_by_fsdp
+from distfuse.internals.torch_api import without_subclass_functions
 
 HOST_SHARE = 0.8  # Of the host's memory, for all ranks on it together.
 # After the blocks: the norm's result, the scored rows of that, and the gradients of each on their way back.
 _HIDDEN_STATES_AT_THE_HEAD = 6
 GATHERED_BLOCKS = 3  # Under FSDP: the running one, the next, and the gradients of the last.
 
-_inventories: weakref.WeakKeyDictionary[nn.Module, _Inventory] = weakref.WeakKeyDictionary()
-
 
 def call_within_budget(
-    log: CompileLog, model: nn.Module, run: Callable[[Any, Any], Any], args: Any, kwargs: Any
+    log: CompileLog, forward: CompiledForward, run: Callable[[Any, Any], Any], args: Any, kwargs: Any
 ) -> Any:
     if log.memory is None or current_planner():
         return run(args, kwargs)
-    device = next(model.parameters()).device
+    device = next(forward.module.parameters()).device
     if log.memory == AUTO:
         log.memory = _available(device)
     assert isinstance(log.memory, int)
     limit_memory(device, log.memory)
     _stepped()
-    inventory = _inventories.get(model) or _inventories.setdefault(model, _Inventory(model))
-    planner = Planner(log.memory, inventory.blocks, functools.partial(inventory.surroundings, model))
+    inventory = vars(forward).get("inventory") or vars(forward).setdefault("inventory", _Inventory(forward.module))
+    planner = Planner(log.memory, inventory.blocks, inventory.surroundings)
     with contextlib.ExitStack() as stack:
         for block in (x for x in inventory.blocks if getattr(x, "gradient_checkpointing", False)):
             stack.enter_context(temporarily(block, gradient_checkpointing=False))
@@ -84,15 +84,17 @@ class _Inventory:
 
     def __init__(self, model: nn.Module) -> None:
         self.blocks = [x for x in model.modules() if isinstance(vars(x).get("forward"), BlockForward)]
+        self._model, self._parameters = model, Remembering(model, "parameters")
         self._counted: object = None
 
-    def surroundings(self, model: nn.Module, hidden: Tensor) -> Surroundings:
-        parameters, optimizers = list(model.parameters()), list(_stepped())
-        trained = [x for x in parameters if x.requires_grad]
-        state = [x.nbytes for x in parameters], sum(x.nbytes for x in trained), [len(x.state) for x in optimizers]
+    def surroundings(self, hidden: Tensor) -> Surroundings:
+        parameters, optimizers = list(self._parameters()), list(_stepped())
+        with without_subclass_functions():
+            trained = [x for x in parameters if x.requires_grad]
+            state = [x.nbytes for x in parameters], sum(x.nbytes for x in trained), [len(x.state) for x in optimizers]
         if state != self._counted:
             self._counted = state
-            self._count(model, parameters, trained, optimizers)
+            self._count(self._model, parameters, trained, optimizers)
         allocated = torch.cuda.memory_allocated(hidden.device) if hidden.is_cuda else 0
         gradients = _bytes(x.grad for x in trained if x.is_leaf and x.grad is not None)  # tp stands views in.
         lasting = self._lasting | {"other tensors": max(allocated - self._held - gradients, hidden.nbytes)}

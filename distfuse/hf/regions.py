@@ -162,7 +162,7 @@ class _Regions:
             return own(*args, **kwargs) if own else forward.run_eagerly(args, kwargs)
         run = functools.partial(self.flash.call_model, forward.module, forward.run)
         if self.log.memory is not None:
-            run = functools.partial(call_within_budget, self.log, forward.module, run)
+            run = functools.partial(call_within_budget, self.log, forward, run)
         return call_model(self.log, forward, run, args, kwargs)
 
     def _forward(self, role: str, module: nn.Module, eager: Callable[..., Any]) -> CompiledForward:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import distfuse
-from distfuse.capture import calling
+from distfuse.capture import binding, calling
 from distfuse.capture.budget.sizes import read_budget
 from distfuse.capture.log import LOG
 from distfuse.hf import budget
@@ -67,6 +67,16 @@ def test_every_budget_from_the_least_gives_the_same_results_with_dropout(model, 
     assert all(x in plans for x in ("offload their", "keep their input and attention's", "in chunks"))
     with pytest.raises(ValueError, match="needs at least"):
         step_within(model, int(0.98 * least), batch)
+
+
+def test_a_bound_step_follows_its_budget(model, monkeypatch):
+    batch = tokens(4, 96)
+    least = least_for(model, batch)
+    first, *_ = [step_within(model, least, batch) for _ in range(6)]
+    monkeypatch.setattr(binding, "run_through_guards", None)
+    again, roomy = (step_within(model, size, batch) for size in (least, 2**30))
+    assert again[2] == first[2] and "recompute" in again[2] and "recompute" not in roomy[2]
+    assert distance(again[1], first[1]) < 1e-5 and distance(roomy[1], first[1]) < 1e-4
 
 
 def test_blocks_save_what_their_plan_says_whatever_the_checkpointing_flag(model, monkeypatch):

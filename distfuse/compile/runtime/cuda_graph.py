@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import gc
@@ -21,8 +22,8 @@ from distfuse.compile.library.loss import WORTH_A_SYNC
 from distfuse.compile.pipeline import Plan
 from distfuse.compile.runtime import collectives
 from distfuse.compile.runtime.executable import Executable
-from distfuse.compile.runtime.memory import release_cached_blocks
-from distfuse.internals.torch_api import on_device, raw_stream, without_autocast
+from distfuse.compile.runtime.memory import release_cached_blocks, whole_span
+from distfuse.internals.torch_api import borrowed, on_device, raw_stream, without_autocast
 
 REPLAYED_EXECUTORS = ("triton",)
 FEWEST_STEPS = 6
@@ -142,6 +143,14 @@ class Pool:
         self._handle: Any = None
         self._open: Any = None
         self._pieces: list[Callable[[], None]] = []
+        self._buffers: dict[object, list[torch.Tensor]] = collections.defaultdict(list)
+
+    def buffer_like(self, role: object, tensor: torch.Tensor) -> torch.Tensor:
+        """Memory that lasts as long as the pool, outside its graphs' own. Its captures share that of one role."""
+        buffers, size = self._buffers[role, tensor.dtype], len(whole_span(tensor.detach()))
+        if not buffers or len(buffers[-1]) < size:
+            buffers.append(torch.empty(size, dtype=tensor.dtype, device=self.device))
+        return borrowed(buffers[-1].as_strided(tensor.shape, tensor.stride()))
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[list[CudaGraph]]:
