@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from distfuse.compile.runtime.memory import send_to_host
 from distfuse.internals.torch_api import autograd_tracks, version_of, without_autocast
-from distfuse.mesh.chunks import Product, RowFunction, Source, Step, map_rows
+from distfuse.mesh.chunks import Product, RowFunction, Source, Step, map_rows, with_blanks_apart
 from distfuse.mesh.collectives import AxisGroup
 from distfuse.mesh.formulas import Applied, Logits, Move, Operand, Program, calls_in, flattened, parts_of, program_of
 
@@ -183,12 +183,26 @@ def reduce_rows(formula: Applied) -> tuple[Tensor, ...]:
     compiled = calls[0].head.compiled(program)
     with without_autocast():
         inputs = [*map(source_of, sources)], [*map(given, operands)], [*map(given, shared)]
-        results = map_rows(compiled or program.function(), *inputs, compiled=compiled is not None)
+        run = functools.partial(map_rows, compiled or program.function(), compiled=compiled is not None)
+        present = _present_rows(sources)
+        results = run(*inputs) if present is None else with_blanks_apart(run, present, *inputs)
     _require_intact(checks)
     for result in (x for x in results if x.requires_grad):
         for hook in (hook for call in calls for hook in call.hooks):
             result.register_hook(hook)
     return results
+
+
+def _present_rows(sources: Sequence[Logits]) -> Tensor | None:
+    """Whether each row is more than zeros that stand for padding. None if all may be."""
+    terms = [term for logits in sources for term in logits.terms]
+    if not all(term.has_blanks() and term.call.product.weight is not None for term in terms):
+        return None
+    marks = []
+    for call, moves in terms:
+        ones = torch.ones(*call.product.hidden.shape[:-1], 1, device=call.product.hidden.device)
+        marks.append(call.rows_of(call.product._replace(hidden=ones), moves).hidden[:, 0] != 0)
+    return functools.reduce(torch.logical_or, marks)
 
 
 def _require_intact(checks: Sequence[Callable[[], bool]]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from distfuse.compile.library.loss import accumulate_product, chunks, rows_in_a_chunk
+from distfuse.compile.library.loss import ROW_TILE, WORTH_A_SYNC, accumulate_product, chunks, rows_in_a_chunk
 from distfuse.compile.library.table import private_autograd, widened
 from distfuse.internals import distributed_api as api
 from distfuse.internals.torch_api import without_autocast, without_subclass_functions
@@ -93,6 +94,39 @@ def map_rows(
     inputs += [*operands, *shared]
     wanted = [n for n, x in enumerate(inputs) if getattr(x, "requires_grad", False) and torch.is_grad_enabled()]
     return _MapRows.apply(job, wanted, *inputs)
+
+
+def with_blanks_apart(
+    run: Callable[..., tuple[Tensor, ...]],
+    present: Tensor,
+    sources: Sequence[Source],
+    operands: Sequence[Tensor],
+    shared: Sequence[Any],
+) -> tuple[Tensor, ...]:
+    """`run`, which is `map_rows` with its function. The rows that are not `present` are zeros, and need no product."""
+    work = len(present) * sum(x.weight.numel() for source in sources for x in source.products if x.weight is not None)
+    if any(source.tp for source in sources) or (present.is_cuda and work < WORTH_A_SYNC):
+        return run(sources, operands, shared)
+    order, tile = present.argsort(descending=True, stable=True), ROW_TILE if present.is_cuda else 1
+    count = max(-(-int(present.sum()) // tile), 1) * tile
+    if count > len(present) - 2:  # One row would get a graph of its own.
+        return run(sources, operands, shared)
+    real, blank = order[:count], order[count:]
+
+    def taken(source: Source) -> Source:
+        return source._replace(products=[x._replace(hidden=x.hidden.index_select(0, real)) for x in source.products])
+
+    def zeros(source: Source) -> Source:
+        dtype = functools.reduce(torch.promote_types, (x.dtype for x in source.products))
+        logits = present.new_zeros((), dtype=dtype).expand(len(blank), source.classes)
+        return Source([Product(logits, None, None, dtype)], source.classes)
+
+    parts = [
+        run([*map(make, sources)], [x.index_select(0, rows) for x in operands], shared)
+        for make, rows in ((taken, real), (zeros, blank))
+    ]
+    back = order.argsort()
+    return tuple(torch.cat(pair).index_select(0, back) for pair in zip(*parts))
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,10 @@ def pick_rows(x: Tensor, *, numbers: Tensor) -> Tensor:
     return x.flatten(0, -2).index_select(0, numbers.flatten()).view(*numbers.shape, x.shape[-1])
 
 
+def blank_rows(x: Tensor, *, mask: Tensor) -> Tensor:
+    return x.masked_fill(mask, 0)
+
+
 class Term(NamedTuple):
     """The product of a head's `call`, of its hidden states after `moves`."""
 
@@ -40,6 +44,9 @@ class Term(NamedTuple):
 
     def then(self, move: Move) -> Term:
         return Term(self.call, (*self.moves, move))
+
+    def has_blanks(self) -> bool:
+        return any(getattr(move.op, "func", None) is blank_rows for move in self.moves)
 
     def flattened(self) -> Term:
         """In one form for the same rows in the same order, so that they are multiplied once."""

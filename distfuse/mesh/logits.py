@@ -46,6 +46,7 @@ from distfuse.mesh.formulas import (
     Move,
     Operand,
     Term,
+    blank_rows,
     calls_in,
     detached,
     moved,
@@ -53,7 +54,7 @@ from distfuse.mesh.formulas import (
     pick_rows,
     reshape_rows,
 )
-from distfuse.mesh.reductions import REDUCTIONS, Rows
+from distfuse.mesh.reductions import REDUCTIONS, Rows, pick, pick_log_probability
 from distfuse.mesh.replicas import GradientAverage
 
 __all__ = ["LazyLogits", "deferred", "filled", "postpone"]
@@ -445,7 +446,7 @@ def _applied(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> LazyLogits
         return op(*(next(pending) if x is _PARENT else x for x in values), **kwargs)
 
     if op is aten.masked_fill.Scalar and args[2] == 0 and others and _keeps_zeros(first, others[0]):
-        blank = functools.partial(torch.masked_fill, mask=values[1], value=0)
+        blank = functools.partial(blank_rows, mask=values[1])
         return _child(moved(_formula(first), Move(blank)), shadow, whole, lazy)
     options = {"dtype": shadow.dtype} if op is aten._to_copy.default else kwargs
     return _child(Applied(op, tuple(arguments), options), shadow, whole, lazy)
@@ -552,10 +553,25 @@ def _on_rows(logits: LazyLogits, op: Callable[..., Any], *args: Any, **options: 
     if not all(_may_be_fused(x) for x in args if isinstance(x, LazyLogits)):
         return None
     arguments = [_argument(x, rows, fixed=True) for x in (logits, *args)]
+    if op is pick and (unnormalized := _under_log_softmax(arguments[0])):
+        op, arguments[0] = pick_log_probability, unnormalized
     results = reduce_rows(Applied(op, tuple(arguments), options))
     for result in (x for x in results if x.requires_grad):
         _mark_as_bypassed([x.note for x in (logits, *args) if isinstance(x, LazyLogits)], result)
     return results
+
+
+def _under_log_softmax(formula: Any) -> Formula | None:
+    """The float32 logits of which it is the log-softmax, if those are the head's own, at most widened."""
+    if getattr(formula, "op", None) is aten.detach.default:
+        return (inner := _under_log_softmax(formula.arguments[0])) and detached(inner)
+    if getattr(formula, "op", None) is not aten._log_softmax.default or not (plain := _as_steps(formula.arguments[0])):
+        return None
+    dtypes = [plain[0].terms[0].call.product.dtype, *(step[-1] for step in plain[1])]
+    is_wide = formula.arguments[2].value or dtypes[-1] == torch.float32
+    if not is_wide or any(dtype != torch.float32 for dtype in dtypes[1:]):
+        return None
+    return Applied(aten._to_copy.default, formula.arguments[:1], {"dtype": torch.float32})
 
 
 def _mark_as_bypassed(notes: list[_Note], result: Tensor) -> None:

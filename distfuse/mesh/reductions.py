@@ -101,6 +101,11 @@ def pick(x: Tensor, index: Tensor) -> Tensor:
     return torch.where(chosen, x, 0).sum(1, keepdim=True)
 
 
+def pick_log_probability(logits: Tensor, index: Tensor) -> Tensor:
+    """`pick` of a log-softmax. As a cross-entropy, it reads the logits once and not three times."""
+    return -F.cross_entropy(logits, index[:, 0], reduction="none")[:, None]
+
+
 def _gathered(rows: Rows | None, dim: Any, index: Any) -> Tensor | None:
     if not rows or rows.turned or type(index) is not Tensor or index.dtype != torch.int64 or not index.numel():
         return None

@@ -69,6 +69,34 @@ def assert_as_eager(loss, log=None, tolerance=TOLERANCE[torch.float32], **option
     return distfuse.explain(SimpleNamespace(**{LOG: log}))
 
 
+@pytest.mark.parametrize("share", [0.4, 1.1], ids=["some rows", "all rows"])
+def test_rows_of_zeros_need_no_product(share, monkeypatch):
+    multiplied, multiply = [], chunks._multiplied
+    monkeypatch.setattr(
+        chunks, "_multiplied", lambda x, w, *r: multiplied.append(len(x) * (w is not None)) or multiply(x, w, *r)
+    )
+    monkeypatch.setattr(chunks, "WORTH_A_SYNC", 0)
+    monkeypatch.setattr(chunks, "ROW_TILE", 1)
+    padding, ids = (
+        torch.rand(ROWS, LENGTH, 1, device=DEVICE) < share,
+        torch.randint(CLASSES, (ROWS, LENGTH), device=DEVICE),
+    )
+    layer, hidden = (
+        torch.nn.Linear(32, CLASSES, bias=False, device=DEVICE),
+        torch.randn(ROWS, LENGTH, 32, device=DEVICE),
+    )
+    leaves = [layer.weight, hidden.requires_grad_(), shift := torch.randn(CLASSES, device=DEVICE).requires_grad_()]
+
+    def scores(logits):
+        scored = picked(logits.masked_fill(padding, 0) + shift, SimpleNamespace(ids=ids))
+        rows = sum(multiplied)
+        return rows, [scored, *torch.autograd.grad(scored, leaves, ids[:, 1:] / CLASSES)]
+
+    rows, got = scores(LazyHead(CompileLog(strict=True))(layer, hidden))
+    assert rows == max(int((~padding[:, :-1]).sum()), 1)
+    torch.testing.assert_close(got, scores(layer(hidden))[1], atol=1e-4, rtol=1e-4)
+
+
 def picked(x, given):
     return (x[:, :-1].float() / 0.7).log_softmax(-1).gather(-1, given.ids[:, 1:, None])[..., 0]
 
@@ -106,6 +134,7 @@ def rows(x):
 
 
 LOSSES = {
+    "log-probabilities": lambda x, given: x.float().log_softmax(-1).gather(-1, given.ids[..., None]),
     "picked": picked,
     "jsd": jsd,
     "mixture": mixture,
