@@ -15,6 +15,8 @@ from distfuse.compile.extents import (
     dot,
     is_nonnegative,
     render,
+    substitute,
+    terms_of,
     variable,
     variables_of,
     with_remainders,
@@ -91,6 +93,7 @@ class Emitter:
         self.loop_lines: list[str] = []
         self.loop_axis: str | None = None
         self.masks: dict[str, str] = {}
+        self.starts: dict[str, str] = {}  # The tile's first position along each axis.
         self.reduced: dict[Value, Term] = {}
         self._axes = {axis: frozenset([axis]) for axis in AXES}
         self._known: dict[object, Term] = {}
@@ -207,7 +210,7 @@ class Emitter:
     def _load(self, value: Value, index: Index, guard: Term | None) -> Term:
         if value.numel == 0:
             return self.let(literal(0, value.dtype))
-        address = self.address(value, index)
+        address = self.address(value, index if guard else self._once_for_each_row(index))
         mask = self.mask(address.axes, guard)
         pointer = address.code if address.axes or not mask else f"{address.code} + tl.zeros([1, 1], tl.int32)"
         code = f"tl.load({pointer}, mask={mask}, other=0)" if mask else f"tl.load({pointer})"
@@ -215,6 +218,18 @@ class Emitter:
         if value.dtype in NARROW_FLOATS:
             return Term(f"P.widen({loaded.code})", loaded.axes, loaded.code, padded=True)
         return Term(loaded.code, loaded.axes, padded=True)
+
+    def _once_for_each_row(self, index: Index) -> Index:
+        """If all of a tile's columns lie in one group, such as a head, Triton would still load for each of them."""
+        col, block = AXES[1], self.fusion.tiling.block[1]
+        atoms = {x for size in index for factors, _ in terms_of(size) for x in factors if col in x.variables}
+        divisors = [x.operands[1] if x.kind == "//" and str(x.operands[0]) == col else None for x in atoms]
+        if col in self.masks or not atoms or not all(isinstance(x, int) and x % block == 0 for x in divisors):
+            return index
+        first = self.let(f"{self.starts[col]} + tl.zeros([1, 1], tl.int32)", axes=[col])
+        self._axes[first.code] = first.axes
+        start = variable(first.code, self.fusion.space.cols)
+        return tuple(substitute(size, lambda atom: start if atom.text == col else None) for size in index)
 
     def _constant(self, value: Value, _index: Index, _guard: Term | None) -> Term:
         number = value.attrs["value"]

@@ -122,6 +122,7 @@ def _body(emitter: Emitter) -> list[str]:
 
 def _enter_axis(emitter: Emitter, axis: int, start: str) -> None:
     name, block = AXES[axis], emitter.fusion.tiling.block[axis]
+    emitter.starts[name] = start
     emitter.write(f"{name} = {start} + {emitter.lanes(block, axis)}", [name])
     if name in emitter.masks:
         emitter.write(f"{name}_inside = {name} < {emitter.integer(emitter.fusion.space.extents[axis]).code}", [name])
