@@ -20,7 +20,7 @@ from distfuse.compile.passes.contractions import merge_contractions
 from distfuse.compile.passes.fp8 import multiply_in_fp8
 from distfuse.compile.passes.linears import merge_linears
 from distfuse.compile.passes.rounding import pin_rounding
-from distfuse.compile.passes.routing import fuse_routing
+from distfuse.compile.passes.routing import fold_adapters, fuse_routing
 from distfuse.compile.passes.seeds import share_seeds
 from distfuse.compile.passes.simplify import simplify
 from distfuse.compile.passes.thin import fuse_thin_products
@@ -85,7 +85,7 @@ def _compile(graph: Graph, text: str, target: Target, results: int | None, mutat
     stages = {"lowered": text}
     passes: dict[str, list[Callable[[Graph], Graph]]] = {
         "simplified": [partial(merge_contractions, notes=notes), simplify],
-        "routing fused": [fuse_routing, simplify],
+        "routing fused": [fold_adapters, fuse_routing, simplify],
         "linears merged": [partial(merge_linears, notes=notes), simplify],
         "thin products fused": [partial(fuse_thin_products, target=target, notes=notes), simplify],
         **(

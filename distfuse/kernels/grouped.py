@@ -3,6 +3,8 @@
 The grids have room for any split of the rows, so the host never reads `ends`.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -12,9 +14,39 @@ from distfuse.kernels.launch import launch
 
 
 @triton.jit
+def _add_product(
+    total: tl.tensor,
+    x: tl.tensor,
+    matrices: tl.tensor,
+    group: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    K: tl.constexpr,
+    N: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> tl.tensor:
+    """Rows `m` and columns `n` must exist."""
+    k = tl.arange(0, TILE_K)
+    left = x + m[:, None] * K + k[None, :]
+    at = k[:, None] + n[None, :] * K if TRANSPOSED else k[:, None] * N + n[None, :]
+    right = matrices + group.to(tl.int64) * (K * N) + at
+    for first in range(0, K, TILE_K):
+        if K % TILE_K:
+            inside = first + k < K
+            total = P.dot(tl.load(left, inside[None, :], other=0), tl.load(right, inside[:, None], other=0), total)
+        else:
+            total = P.dot(tl.load(left), tl.load(right), total)
+        left, right = left + TILE_K, right + (TILE_K if TRANSPOSED else TILE_K * N)
+    return total
+
+
+@triton.jit
 def multiply_groups(
     x: tl.tensor,
     matrices: tl.tensor,
+    thin: tl.tensor,
+    factors: tl.tensor,
     ends: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
@@ -23,9 +55,12 @@ def multiply_groups(
     K: tl.constexpr,
     N: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    RANK: tl.constexpr,
+    FACTORS_TRANSPOSED: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_K: tl.constexpr,
     TILE_N: tl.constexpr,
+    TILE_RANK: tl.constexpr,
 ) -> None:
     across: tl.constexpr = (N + TILE_N - 1) // TILE_N
     tile, n = tl.program_id(0) // across, tl.program_id(0) % across * TILE_N + tl.arange(0, TILE_N)
@@ -41,13 +76,14 @@ def multiply_groups(
     start = tl.sum(tl.where(mine, starts + (tile - before) * TILE_M, 0), 0)
     if start < stop:
         m = (start + tl.arange(0, TILE_M)).to(tl.int64)
-        matrix = matrices + group.to(tl.int64) * (K * N)
         total = tl.zeros((TILE_M, TILE_N), tl.float32)
-        for first in range(0, tl.where(group < GROUPS, K, 0), TILE_K):
-            k = first + tl.arange(0, TILE_K)
-            left = tl.load(x + m[:, None] * K + k[None, :], (m[:, None] < stop) & (k[None, :] < K), other=0)
-            at = k[:, None] + n[None, :] * K if TRANSPOSED else k[:, None] * N + n[None, :]
-            total = P.dot(left, tl.load(matrix + at, (k[:, None] < K) & (n[None, :] < N), other=0), total)
+        if group < GROUPS:  # Lanes beyond the edges read other elements, which spares the loop its masks.
+            rows_read, columns_read = tl.minimum(m, stop - 1), n % N if N % TILE_N else n
+            total = _add_product(total, x, matrices, group, rows_read, columns_read, K, N, TRANSPOSED, TILE_K)
+            if RANK:
+                total = _add_product(
+                    total, thin, factors, group, rows_read, columns_read, RANK, N, FACTORS_TRANSPOSED, TILE_RANK
+                )
         inside = (m[:, None] < stop) & (n[None, :] < N)
         tl.store(out + m[:, None] * N + n[None, :], P.narrow(total, out.dtype.element_ty), inside)
 
@@ -92,26 +128,40 @@ def _tiles(x: torch.Tensor, groups: int, columns: int) -> dict[str, int]:
     return {"TILE_M": height, "TILE_K": _tile(x.shape[1], most), "TILE_N": _tile(columns, most)}
 
 
-def multiply(x: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor, transposed: bool) -> torch.Tensor:
-    """Each row of `x` times its group's matrix, or its transpose. All are contiguous."""
+def _settings(x: torch.Tensor, groups: int, columns: int) -> dict[str, int]:
+    tiles = _tiles(x, groups, columns)
+    if min(x.shape[1], columns) < 256 or len(x) < 64 * groups or x.element_size() > 2:
+        return tiles | {"warps": 4, "stages": 3}
+    if x.is_cuda and _shared_memory(x.device) < 200_000:
+        return {"TILE_M": 128, "TILE_K": 64, "TILE_N": 128, "warps": 4, "stages": 3}
+    return {"TILE_M": 128, "TILE_K": 64, "TILE_N": 256, "warps": 8, "stages": 4}
+
+
+@functools.cache
+def _shared_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+
+
+def multiply(
+    x: torch.Tensor,
+    matrices: torch.Tensor,
+    ends: torch.Tensor,
+    transposed: bool,
+    thin: torch.Tensor | None = None,
+    factors: torch.Tensor | None = None,
+    factors_transposed: bool = False,
+) -> torch.Tensor:
+    """Each row of `x` times its group's matrix, or its transpose, plus the same of `thin`. All are contiguous."""
     (rows, inner), groups, columns = x.shape, len(matrices), matrices.shape[1 if transposed else 2]
-    out, tiles = x.new_empty(rows, columns), _tiles(x, groups, columns)
-    programs = (rows // tiles["TILE_M"] + min(groups + 1, rows)) * triton.cdiv(columns, tiles["TILE_N"])
-    sizes = {"GROUPS": groups, "LANES": triton.next_power_of_2(groups + 1), "K": inner, "N": columns}
-    launch(
-        multiply_groups,
-        programs,
-        x,
-        matrices,
-        ends,
-        out,
-        rows,
-        warps=4,
-        stages=3,
-        TRANSPOSED=transposed,
-        **sizes,
-        **tiles,
+    out, settings, rank = (
+        x.new_empty(rows, columns),
+        _settings(x, groups, columns),
+        0 if thin is None else thin.shape[1],
     )
+    programs = (rows // settings["TILE_M"] + min(groups + 1, rows)) * triton.cdiv(columns, settings["TILE_N"])
+    settings |= {"GROUPS": groups, "LANES": triton.next_power_of_2(groups + 1), "K": inner, "N": columns, "RANK": rank}
+    settings |= {"TRANSPOSED": transposed, "FACTORS_TRANSPOSED": factors_transposed, "TILE_RANK": _tile(rank, 64)}
+    launch(multiply_groups, programs, x, matrices, thin, factors, ends, out, rows, **settings)
     return out
 
 

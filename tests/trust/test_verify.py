@@ -158,6 +158,13 @@ def routes(x, weights, scores):
     return out.cos()
 
 
+def routes_with_an_adapter(x, weights, _scores):
+    ends = torch.tensor([3, 8], dtype=torch.int32, device=x.device)
+    adapted = torch.baddbmm(weights, weights[:, :, :2].sin(), weights[:, :2].cos())
+    out = torch._grouped_mm(x, adapted, ends)
+    return out.cos()
+
+
 def recurs(q, k, v):
     k = recurrences.causal_convolution(k[0].sin(), v[0, 0, :3], None)[None] / 4
     out = recurrences.delta_rule(q, k, v, -q[..., 0].mT.exp(), v[..., 0].mT.sigmoid(), None, False)[0]
@@ -288,6 +295,7 @@ CALLS = {
     "linear_cross_entropy_weight_grads": (0, scores_a_head, wide_head),
     "softmax_statistics": (1, scores_logits, lambda: wide_head(9000)),
     "grouped_matmul": (0, routes, routing),
+    "adapted_grouped_matmul": (0, routes_with_an_adapter, routing),
     "grouped_outer": (0, routes, routing),
     "fp8_matmul": (0, projects, lambda: (leaf(8, 256, dtype=BF16), torch.nn.Parameter(leaf(256, 256, dtype=BF16)))),
 }

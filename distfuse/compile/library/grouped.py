@@ -31,6 +31,26 @@ def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor, *, transposed: boo
     return _matmul_by_loop(x, matrices, ends, transposed=transposed)
 
 
+def adapted_grouped_matmul(
+    x: Tensor,
+    matrices: Tensor,
+    thin: Tensor,
+    factors: Tensor,
+    ends: Tensor,
+    *,
+    transposed: bool,
+    factors_transposed: bool,
+    kernels: bool,
+) -> tuple[Tensor]:
+    """The sum of two `grouped_matmul`s, of which the second is an adapter's. It is rounded once."""
+    if kernels and x.numel() and matrices.numel():
+        x, matrices, thin, factors, ends = map(aligned, (x, matrices, thin, factors, ends))
+        return (grouped.multiply(x, matrices, ends, transposed, thin, factors, factors_transposed),)
+    return _adapted_by_loop(
+        x, matrices, thin, factors, ends, transposed=transposed, factors_transposed=factors_transposed
+    )
+
+
 def grouped_outer(x: Tensor, y: Tensor, ends: Tensor, *, kernels: bool) -> tuple[Tensor]:
     """For each group, its rows of `x` transposed times its rows of `y`: zeros if it has none."""
     if _suits_torch(x, ends, x.shape[1], y.shape[1]):
@@ -46,6 +66,20 @@ def _matmul_by_loop(x: Tensor, matrices: Tensor, ends: Tensor, *, transposed: bo
     for rows, matrix in zip(_groups(ends), right):
         out[rows] = x[rows] @ matrix
     return (out,)
+
+
+def _adapted_by_loop(
+    x: Tensor,
+    matrices: Tensor,
+    thin: Tensor,
+    factors: Tensor,
+    ends: Tensor,
+    *,
+    transposed: bool,
+    factors_transposed: bool,
+) -> tuple[Tensor]:
+    (adapting,) = _matmul_by_loop(thin, factors, ends, transposed=factors_transposed)
+    return (_matmul_by_loop(x, matrices, ends, transposed=transposed)[0] + adapting,)
 
 
 def _outer_by_loop(x: Tensor, y: Tensor, ends: Tensor) -> tuple[Tensor]:
@@ -87,6 +121,14 @@ GROUPED_MATMUL = LibraryOp(
     flops=lambda x, w, ends, transposed: 2 * x.numel * w.shape[1 if transposed else 2],
     sharding=lambda *_, transposed: [[None, "k"], [None, *("nk" if transposed else "kn")], [], [None, "n"]],
     undefined=lambda x, w, ends, transposed: {0: slice(int(ends[-1]), None)} if len(ends) else {},
+).register()
+ADAPTED_GROUPED_MATMUL = LibraryOp(
+    "Tensor x, Tensor matrices, Tensor thin, Tensor factors, Tensor ends, *, bool transposed, bool factors_transposed",
+    run=adapted_grouped_matmul,
+    reference=_adapted_by_loop,
+    results=lambda x, w, *_, transposed, **__: GROUPED_MATMUL.results(x, w, None, transposed=transposed),
+    flops=lambda x, w, thin, *_, transposed, **__: 2 * (x.numel + thin.numel) * w.shape[1 if transposed else 2],
+    undefined=lambda *operands, **_: {0: slice(int(operands[-1][-1]), None)} if len(operands[-1]) else {},
 ).register()
 GROUPED_OUTER = LibraryOp(
     "Tensor x, Tensor y, Tensor ends",

@@ -30,7 +30,7 @@ def multiply_in_fp8(graph: Graph, verifies: bool, notes: list[str]) -> Graph:
     for product, reason in obstacles.items():
         notes.append(_stays(product, f"a product with a weight of {sorted(map(hint, product.args[1].shape))}", reason))
     for value in graph.values:
-        if value.op == "grouped_matmul":
+        if value.op.endswith("grouped_matmul"):
             notes.append(_stays(value, "a product", "grouped products take no scales by row"))
         elif value.op in MATMULS and value not in products and _is_large(value):
             notes.append(_stays(value, "a product", "it is not one of tokens with an nn.Parameter on their right"))

@@ -9,15 +9,40 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from distfuse.compile import ops, tensors
-from distfuse.compile.extents import Extent
-from distfuse.compile.ir import Graph, Value, rebuild, with_args
+from distfuse.compile.extents import Extent, hint
+from distfuse.compile.ir import HALVES, Graph, Value, rebuild, with_args
 from distfuse.compile.layout import reshape_groups
+from distfuse.compile.library.grouped import ADAPTED_GROUPED_MATMUL
+from distfuse.compile.passes.thin import LONGEST_INNER
 from distfuse.compile.passes.tokenwise import call_behind, number_in, vector_of
 from distfuse.compile.pointwise import POINTWISE
 
 _ELEMENTWISE = (POINTWISE.keys() - {"uniform"}) | {"cast"}
+# Our kernel multiplies up to a fifth slower than torch's. Over longer sums, that outweighs the traffic that it saves.
+LONGEST_FOLDED = 2560
 # For each dimension of a table: a vector with an index for each row of the result, or None for the result's columns.
 Indices = Sequence[Value | None]
+
+
+def fold_adapters(graph: Graph) -> Graph:
+    """The product of the experts' adapters continues the sums of the experts' own, and is never written."""
+    users = graph.users()
+
+    def replace(value: Value, new: Mapping[Value, Value]) -> Value | None:
+        if value.op != "add" or value.dtype not in HALVES:
+            return None
+        if not all(x.op == "item" and x.args[0].op == "grouped_matmul" and users[x] == [value] for x in value.args):
+            return None
+        thin, main = sorted((new[x].args[0] for x in value.args), key=lambda call: hint(call.args[0].shape[1]))
+        rank = thin.args[0].shape[1]
+        if thin.args[2] is not main.args[2] or not isinstance(rank, int) or not 0 < rank <= LONGEST_INNER:
+            return None
+        if hint(main.args[0].shape[1]) > LONGEST_FOLDED:
+            return None
+        options = {"factors_transposed": thin.attrs["options"]["transposed"], **main.attrs["options"]}
+        return ADAPTED_GROUPED_MATMUL(*main.args[:2], *thin.args, **options)[0]
+
+    return rebuild(graph, replace)
 
 
 def fuse_routing(graph: Graph) -> Graph:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from distfuse.compile.library.grouped import grouped_matmul, grouped_outer
+from distfuse.compile.library.grouped import adapted_grouped_matmul, grouped_matmul, grouped_outer
 from distfuse.kernels import grouped
 from distfuse.kernels.binary import disassemble
 from distfuse.kernels.launch import compile_for
@@ -20,6 +20,17 @@ def check(sizes, inner, columns, dtype, kernels=True, spare=0):
     product = torch.einsum("te,tk,ekn->tn", members, x[:rows].float(), matrices.float())
     for stored, transposed in ((matrices, False), (matrices.mT.contiguous(), True)):
         assert torch.equal(grouped_matmul(x, stored, ends, transposed=transposed, kernels=kernels)[0][:rows], product)
+    thin, factors = x[:, :3].contiguous(), matrices[:, :3].flip(0)
+    product += torch.einsum("te,tk,ekn->tn", members, thin[:rows].float(), factors.float())
+    for first, second in ((False, True), (True, False)):
+        operands = (
+            x,
+            matrices.mT.contiguous() if first else matrices,
+            thin,
+            factors.mT.contiguous() if second else factors,
+        )
+        (found,) = adapted_grouped_matmul(*operands, ends, transposed=first, factors_transposed=second, kernels=kernels)
+        assert torch.equal(found[:rows], product)
     outer = torch.einsum("te,tk,tn->ekn", members, x[:rows].float(), y[:rows].float())
     torch.full_like(outer, torch.nan, dtype=dtype)  # What an empty group would show, were its memory not written.
     assert torch.equal(grouped_outer(x, y, ends, kernels=kernels)[0], outer)
@@ -42,6 +53,12 @@ def test_each_row_meets_its_own_groups_matrix(sizes, inner, columns, dtype, kern
 @pytest.mark.parametrize(("inner", "columns"), [(256, 384), (512, 32), (16, 512)])
 def test_both_gpu_backends_take_empty_groups_and_odd_sizes(inner, columns):
     check([0, 5, 0, 0, 131, 1, 7, 0] * 5, inner, columns, torch.bfloat16)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("inner", "columns"), [(256, 512), (264, 360)])
+def test_large_tiles_take_empty_groups_and_odd_sizes(inner, columns):
+    check([0, 300, 128, 0, 129, 1], inner, columns, torch.bfloat16, spare=3)
 
 
 @pytest.mark.parametrize(("inner", "columns"), [(5120, 32), (16, 5120)])
