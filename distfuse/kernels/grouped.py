@@ -3,14 +3,12 @@
 The grids have room for any split of the rows, so the host never reads `ends`.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 
 from distfuse.kernels import prelude as P
-from distfuse.kernels.launch import launch
+from distfuse.kernels.launch import has_large_shared_memory, launch
 
 
 @triton.jit
@@ -132,14 +130,9 @@ def _settings(x: torch.Tensor, groups: int, columns: int) -> dict[str, int]:
     tiles = _tiles(x, groups, columns)
     if min(x.shape[1], columns) < 256 or len(x) < 64 * groups or x.element_size() > 2:
         return tiles | {"warps": 4, "stages": 3}
-    if x.is_cuda and _shared_memory(x.device) < 200_000:
+    if not has_large_shared_memory(x.device):
         return {"TILE_M": 128, "TILE_K": 64, "TILE_N": 128, "warps": 4, "stages": 3}
     return {"TILE_M": 128, "TILE_K": 64, "TILE_N": 256, "warps": 8, "stages": 4}
-
-
-@functools.cache
-def _shared_memory(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
 
 
 def multiply(

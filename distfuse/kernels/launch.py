@@ -4,6 +4,7 @@ A kernel lists its tensors first, annotated `tl.tensor`, then its scalars, each 
 constants. Nothing is specialised on a value, so a new size never compiles anything.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -83,6 +84,12 @@ def compile_for(
     absent = {name: None for name in tensors if name not in pointers}
     signature = pointers | declaration.scalars
     return compile_kernel(function, signature, {**absent, **constants}, arch=arch, warps=warps, stages=stages)
+
+
+@functools.cache
+def has_large_shared_memory(device: torch.device) -> bool:
+    """These GPUs give a program 227 KB, and others as little as 99 KB."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) in ((9, 0), (10, 0), (10, 3))
 
 
 def _declare(function: triton.JITFunction) -> _Declaration:

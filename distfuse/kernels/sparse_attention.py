@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 
 from distfuse.kernels.attention import PADDING, STRIDE_UNIT, attend, key_gradients, query_gradient
-from distfuse.kernels.launch import launch
+from distfuse.kernels.launch import has_large_shared_memory, launch
 from distfuse.kernels.mask_tiles import TileList
 from distfuse.kernels.masks import Mask
 
@@ -179,7 +179,7 @@ def _allocate(like: Tensor, size: int, parts: int = 1) -> Tensor:
 
 def _tilings(q: Tensor, v: Tensor) -> Tilings:
     width = _width(max(64, q.shape[3], v.shape[3]))
-    fits = (width == 64 or _has_large_shared_memory(q.device)) and (q.itemsize == 2 or not q.is_cuda)
+    fits = (width == 64 or has_large_shared_memory(q.device)) and (q.itemsize == 2 or not q.is_cuda)
     return TILINGS[width] if fits else _FRUGAL
 
 
@@ -191,9 +191,3 @@ def _width(size: int) -> int:
 def _processors(device: torch.device) -> int:
     """A CPU does as an H100 would."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
-
-
-@functools.cache
-def _has_large_shared_memory(device: torch.device) -> bool:
-    """These GPUs give a program 227 KB, and others as little as 99 KB."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) in ((9, 0), (10, 0), (10, 3))
