@@ -54,8 +54,6 @@ class Replayer:
     first use. All other tensors are copied in. If `warm`, this thread has just run those graphs.
     """
 
-    slowness = 1
-
     def __init__(
         self,
         function: Function,
@@ -134,7 +132,7 @@ class Replayer:
         runs = [(graph.forward, sizes) for graph, sizes in calls]
         on_device = all(args[n].device == self.device for n in copied)
         copied_bytes = sum(whole_span(args[n]).nbytes for n in copied)
-        return on_device and cuda_graph.is_worth_capturing(runs, copied_bytes, self.slowness)
+        return on_device and cuda_graph.is_worth_capturing(runs, copied_bytes)
 
 
 @dataclass(eq=False)

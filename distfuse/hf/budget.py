@@ -18,7 +18,7 @@ from distfuse.capture.budget.planner import Planner, Surroundings, current_plann
 from distfuse.capture.budget.sizes import AUTO
 from distfuse.capture.log import CompileLog
 from distfuse.compile.library.loss import CHUNK_BYTES
-from distfuse.compile.runtime.memory import limit_memory
+from distfuse.compile.runtime.memory import gaps_at_the_limit, limit_memory
 from distfuse.hf.forwards import BlockForward, CompiledForward
 from distfuse.hf.patches import temporarily
 from distfuse.hf.structure import heads_of
@@ -98,6 +98,7 @@ class _Inventory:
         allocated = torch.cuda.memory_allocated(hidden.device) if hidden.is_cuda else 0
         gradients = _bytes(x.grad for x in trained if x.is_leaf and x.grad is not None)  # tp stands views in.
         lasting = self._lasting | {"other tensors": max(allocated - self._held - gradients, hidden.nbytes)}
+        lasting["gaps between tensors"] = gaps_at_the_limit(hidden.device)
         heads: list[Any] = [x.weight for x in self._heads]
         cp = getattr(self.blocks[0], "cp_stack", None) if self.blocks else None  # It joins the tokens before the head.
         joined = hidden.expand(cp.cp.size, *hidden.shape) if cp else hidden

@@ -43,6 +43,8 @@ PATCHES = {
     "torch.nn:Module._replicate_for_data_parallel": "On the instance. Replicas would share one compiled forward.",
     # During a step or an evaluation of one of trl's trainers, if its model is compiled.
     f"{TRAINER}.evaluation_loop": "With `training_step`, it compiles reference models and puts these in place.",
+    "accelerate.utils.modeling:is_peft_available": "It parses the package's metadata at every call.",
+    "torch.nn:Module.modules": "On the instance, and for `disable_adapter` too. It gives a remembered list.",
     TRL_SCORES: "The compiled head stands in for it.",
     TRL_DIVERGENCE: "And for this.",
     "trl.trainer.utils:add_fused_lm_head": "The forward that it sets, on the instance. Its labels say what is read.",

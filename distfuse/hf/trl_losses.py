@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from distfuse.capture.heads import HeadCompiler
 from distfuse.compile.library.cross_entropy import shaped
+from distfuse.compile.library.loss import ROW_TILE
 from distfuse.internals.torch_api import autocast_dtype
 from distfuse.mesh.chunks import Product, RowFunction, Source, map_rows
 from distfuse.mesh.reductions import pick
@@ -110,7 +112,11 @@ def token_scores(
         settings = temperature, chunk_size, final_logit_softcapping, logit_scale, outputs
         return original(hidden, weight, bias, targets, *settings, *options)
     shaping = _shaping(logit_scale, final_logit_softcapping, temperature)
-    scores = dict(zip(names, map_rows(function, [_source(hidden, weight, bias)], [targets[:, None]], shaping)))
+    rows, labels = len(hidden), targets[:, None]
+    if fillers := -rows % ROW_TILE * hidden.is_cuda:  # cuBLAS looks for a kernel at each new size.
+        hidden, labels = (F.pad(x, (0, 0, 0, fillers)) for x in (hidden, labels))
+    results = map_rows(function, [_source(hidden, weight, bias)], [labels], shaping)
+    scores = {name: x[:rows] if fillers else x for name, x in zip(names, results)}
     return *map(scores.get, _SCORES), None
 
 

@@ -60,6 +60,8 @@ def _adopt(trainer: Any, compile_module: Compile) -> Iterator[contextlib.Abstrac
         if LOG not in vars(other):
             compile_module(other, CompileLog(log.strict, log.padding, precision=log.precision))
     yield listing_modules(trainer.model)
+    if "peft" in sys.modules and (asking := sys.modules.get("accelerate.utils.modeling")):
+        yield temporarily(asking, is_peft_available=lambda: True)
     models = [_without_adapters(x) for x in (trainer.model, *others) if _is_compiled(x)]
     for model in models:
         if vars(model).get(COMPILER) is None or vars(model)[COMPILER].log is not vars(model)[LOG]:

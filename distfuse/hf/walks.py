@@ -14,7 +14,7 @@ import functools
 import itertools
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -28,17 +28,20 @@ from distfuse.internals.torch_api import without_subclass_functions
 _MEMBERS = operator.itemgetter("_modules", "_parameters")
 _TO_LIST = ("parameters", "named_parameters", "_named_members", "named_modules")
 _TO_TRAIN = ("train", "children", "named_children", "__setattr__")
+_METHODS = {*_TO_LIST, *_TO_TRAIN}
 
 
 class _Tree:
-    """The modules below a root. `known` has what was found out since an attribute of any of them was last set."""
+    """The modules below a root, and what has been found out about them."""
 
     def __init__(self, root: nn.Module) -> None:
         self.modules = list(nn.Module.modules(root))
-        self.known: dict[object, Any] = {}
+        self._modes = set[bool]()
         self.counts: dict[object, int] = {}  # Of parameters.
         self._own = list(map(vars, self.modules))
-        self._members = self._members_now()
+        self._members = list(itertools.chain.from_iterable(map(_MEMBERS, self._own)))
+        self._kinds, self._replaced = set(map(type, self.modules)), dict[int, set[str]]()
+        self._find_replaced(range(len(self._own)))
         watched = [each for each in self._members if isinstance(each, dict)]
         self._all_watched = len(watched) == len(self._members)  # TorchScript keeps its members elsewhere.
         self._ordered = [each for each in watched if type(each) is not dict]  # Reordering is no write.
@@ -51,9 +54,6 @@ class _Tree:
                 places.setdefault(id(held[name]), (held, name))
         self._places = list(places.values())
 
-    def _members_now(self) -> list[dict[str, Any]]:
-        return list(itertools.chain.from_iterable(map(_MEMBERS, self._own)))
-
     def _classes_and_order(self) -> object:
         return list(map(type, self.modules)), list(map(list, self._ordered))
 
@@ -61,30 +61,32 @@ class _Tree:
         """Once false, it is not asked again."""
         if self._rebuilt() or self._classes_and_order() != self._shape:
             return False
-        if self._set():
-            self.known = {}
-            return all(map(operator.is_, self._members_now(), self._members))
-        return True
+        written = list(self._set())
+        if written:
+            self._modes = set()
+            self._find_replaced(written)
+        now = itertools.chain.from_iterable(_MEMBERS(self._own[n]) for n in written)
+        return all(map(operator.is_, now, (self._members[2 * n + k] for n in written for k in (0, 1))))
+
+    def _find_replaced(self, positions: Iterable[int]) -> None:
+        for n in positions:
+            own = self._own[n]
+            if names := {name for name in _METHODS & own.keys() if not isinstance(own[name], Remembering)}:
+                self._replaced[n] = names
+            else:
+                self._replaced.pop(n, None)
 
     def parameters(self) -> list[nn.Parameter]:
         return list(itertools.starmap(operator.getitem, self._places))
 
-    def recall(self, question: object, find: Callable[[], Any]) -> Any:
-        known = self.known
-        if question not in known:
-            known[question] = find()
-        return known[question]
+    def modes(self) -> set[bool]:
+        self._modes = self._modes or {module.training for module in self.modules}
+        return self._modes
 
     def is_stock(self, names: tuple[str, ...]) -> bool:
         """Whether these methods are torch's own, or stand for those, in every module."""
-
-        def find() -> bool:
-            kinds = set(map(type, self.modules))
-            replaced = (own[name] for name in names for own in self._own if name in own)
-            inherited = all(getattr(kind, name) is getattr(nn.Module, name) for kind in kinds for name in names)
-            return inherited and all(isinstance(method, Remembering) for method in replaced)
-
-        return self._all_watched and self.recall(names, find)
+        inherited = all(getattr(kind, name) is getattr(nn.Module, name) for kind in self._kinds for name in names)
+        return self._all_watched and inherited and all(own.isdisjoint(names) for own in self._replaced.values())
 
 
 class Remembering:
@@ -121,8 +123,7 @@ class Remembering:
 
     def _train(self, mode: bool = True) -> nn.Module:
         tree = self._current()
-        modes = tree.recall("modes", lambda: {module.training for module in tree.modules})
-        settled = type(mode) is bool and modes == {mode} and tree.is_stock(_TO_TRAIN)
+        settled = type(mode) is bool and tree.modes() == {mode} and tree.is_stock(_TO_TRAIN)
         return self.module if settled else self.__wrapped__(mode)
 
     def _num_parameters(self, *args: Any, **kwargs: Any) -> int:

@@ -88,6 +88,8 @@ def map_rows(
     kernels = compiled and target_for(products[0].hidden.device).executor != "reference"
     size = max(4 if source.unrounded else source.products[0].dtype.itemsize for source in sources)
     most_rows = rows_in_a_chunk(max(source.classes for source in sources), size if kernels else _TORCH_BYTES_PER_LOGIT)
+    if len(sources) > 1:  # They share a chunk's memory with a gradient, as far as that leaves each processor a row.
+        most_rows = max(most_rows // (len(sources) + 1) // ROW_TILE * ROW_TILE, min(most_rows, 2 * ROW_TILE))
     counts = [len(source.products) for source in sources]
     sources = [source._replace(products=()) for source in sources]
     job = _Job(function, sources, counts, len(operands), chunks(len(products[0].hidden), most_rows))

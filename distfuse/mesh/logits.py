@@ -562,7 +562,7 @@ def _on_rows(logits: LazyLogits, op: Callable[..., Any], *args: Any, **options: 
 
 
 def _under_log_softmax(formula: Any) -> Formula | None:
-    """The float32 logits of which it is the log-softmax, if those are the head's own, at most widened."""
+    """The head's own logits, if it is their log-softmax in float32."""
     if getattr(formula, "op", None) is aten.detach.default:
         return (inner := _under_log_softmax(formula.arguments[0])) and detached(inner)
     if getattr(formula, "op", None) is not aten._log_softmax.default or not (plain := _as_steps(formula.arguments[0])):
@@ -571,7 +571,8 @@ def _under_log_softmax(formula: Any) -> Formula | None:
     is_wide = formula.arguments[2].value or dtypes[-1] == torch.float32
     if not is_wide or any(dtype != torch.float32 for dtype in dtypes[1:]):
         return None
-    return Applied(aten._to_copy.default, formula.arguments[:1], {"dtype": torch.float32})
+    has_gradient = plain[0] in parts_of(formula, with_gradients=True)
+    return plain[0] if has_gradient else detached(plain[0])
 
 
 def _mark_as_bypassed(notes: list[_Note], result: Tensor) -> None:

@@ -102,8 +102,8 @@ def pick(x: Tensor, index: Tensor) -> Tensor:
 
 
 def pick_log_probability(logits: Tensor, index: Tensor) -> Tensor:
-    """`pick` of a log-softmax. As a cross-entropy, it reads the logits once and not three times."""
-    return -F.cross_entropy(logits, index[:, 0], reduction="none")[:, None]
+    """`pick` of a log-softmax in float32. As a cross-entropy, it reads the logits once and not three times."""
+    return -F.cross_entropy(logits.float(), index[:, 0], reduction="none")[:, None]
 
 
 def _gathered(rows: Rows | None, dim: Any, index: Any) -> Tensor | None:

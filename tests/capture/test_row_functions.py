@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import distfuse
 from distfuse.capture.heads import LazyHead
 from distfuse.capture.log import LOG, CompileLog
+from distfuse.capture.patterns import cross_entropy
 from distfuse.compile.library import loss as loss_module
 from distfuse.compile.runtime.building import start_building, wait_for
 from distfuse.compile.target import Target
@@ -399,3 +400,10 @@ def test_few_rows_are_like_many(shape):
         return (x * given.each + given.bias).gather(-1, torch.stack([given.ids] * 2, -1)).sum()
 
     assert_as_eager(loss, shape=shape)
+
+
+def test_picked_log_probabilities_take_one_read_of_the_heads_own_logits(monkeypatch):
+    monkeypatch.setattr(cross_entropy, "LONGEST_HELD_ROW", 16)
+    (graph,) = assert_as_eager(LOSSES["log-probabilities"], tolerance=2e-2, dtype=torch.bfloat16).graphs
+    assert "softmax_statistics" in graph.stages["forward"]
+    assert not re.search(rf"float32\[.*{CLASSES}\]", graph.stages["forward"])

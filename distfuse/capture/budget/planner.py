@@ -23,7 +23,7 @@ from distfuse.compile.pipeline import Program
 from distfuse.compile.schedule.footprint import footprint
 from distfuse.internals.torch_api import saved_tensors_are_hooked
 
-USABLE = 0.98  # The rest of a budget is for the gaps between allocations.
+USABLE = 0.97  # The rest of a budget is for the gaps between allocations.
 
 
 @dataclass(frozen=True)

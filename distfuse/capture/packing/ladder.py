@@ -21,8 +21,6 @@ FIRST_PAUSE = 32  # After a row has outgrown the rungs, so many runs are launche
 class Ladder(Replayer):
     """For a function whose first argument is the row's length in units. One call at a time is in flight."""
 
-    slowness = 2  # Sizes are new at each run, and the host has waited for the GPU, so it starts with no lead.
-
     def __init__(self, function: Function, calls: Calls, device: torch.device, weights: Sequence[list[int]]) -> None:
         super().__init__(function, calls, device, (), weights, warm=True)
         self._rungs: list[int] = []

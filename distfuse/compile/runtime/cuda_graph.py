@@ -27,8 +27,9 @@ from distfuse.internals.torch_api import borrowed, on_device, raw_stream, withou
 
 REPLAYED_EXECUTORS = ("triton",)
 FEWEST_STEPS = 6
-# Either takes an H100 about as long as a slow host takes for a launch. A CUDA graph keeps all that it allocates.
-MOST_BYTES_PER_STEP, MOST_FLOPS_PER_STEP = 20 * 2**20, 16 * 10**9
+# Either takes an H100 about as long as a slow host takes for two launches, which leaves the host a lead for its other
+# work. A CUDA graph keeps all that it allocates.
+MOST_BYTES_PER_STEP, MOST_FLOPS_PER_STEP = 40 * 2**20, 32 * 10**9
 # Beside views and pointwise ops, the calls that neither wait for the GPU nor talk to other ranks.
 CAPTURABLE_CALLS = frozenset(
     [
@@ -65,15 +66,14 @@ def _is_capturable(target: object) -> bool:
     return op.is_view or torch.Tag.pointwise in op.tags or target.split(".")[1] in CAPTURABLE_CALLS
 
 
-def is_worth_capturing(runs: Sequence[Run], copied_bytes: int, slowness: int = 1) -> bool:
-    """Whether the host may need longer for these than the GPU, if launches take `slowness` times their usual time."""
+def is_worth_capturing(runs: Sequence[Run], copied_bytes: int) -> bool:
+    """Whether the GPU may have to wait for the host."""
     plans = [(executable.plan, sizes) for executable, sizes in runs]
     steps = sum(len(plan.schedule.steps) for plan, _ in plans)
     allocated, flops = map(sum, zip(*(_work(*each) for each in plans)))
     # A head with its loss is one step, but several launches.
     enough = steps >= FEWEST_STEPS or any(_heads(plan) for plan, _ in plans)
-    launches = slowness * steps
-    small = max(allocated, copied_bytes) <= MOST_BYTES_PER_STEP * launches and flops <= MOST_FLOPS_PER_STEP * launches
+    small = max(allocated, copied_bytes) <= MOST_BYTES_PER_STEP * steps and flops <= MOST_FLOPS_PER_STEP * steps
     return enough and small and not any(waits_for_labels(*each) for each in plans)
 
 

@@ -1,5 +1,6 @@
 """Tensors as plans need them: aligned, in a given layout, side by side, or on the host."""
 
+import functools
 import math
 import threading
 import warnings
@@ -12,9 +13,11 @@ from distfuse.internals.allocator_api import grow_segments, on_out_of_memory
 from distfuse.internals.torch_api import reinterpret, storage_owners
 
 ALIGNMENT = 16  # Kernels load 128 bits at a time.
+_OWN_SEGMENT = 10 * 2**20  # Smaller tensors share the allocator's segments, and fill the holes that others leave.
 
 _shortages = [0]  # How often memory has run out.
 _limits: dict[torch.device, int] = {}
+_gaps: dict[torch.device, int] = {}
 _moving = threading.RLock()
 
 
@@ -103,8 +106,14 @@ def limit_memory(device: torch.device, size: int) -> None:
         _limits[device] = size
         grow_segments()
         release_cached_blocks()
+        _gaps[device] = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(size / total, 1.0), device)
+
+
+def gaps_at_the_limit(device: torch.device) -> int:
+    """The bytes that lay unused between tensors when memory was limited. Those segments neither grow nor shrink."""
+    return _gaps.get(device, 0)
 
 
 def release_cached_blocks() -> None:
@@ -133,10 +142,9 @@ def pack(*weights: Tensor) -> Tensor:
 
 def _move_together(weights: tuple[Tensor, ...]) -> Tensor:
     movable = all(map(can_be_moved, weights)) and len({weight.data_ptr() for weight in weights}) == len(weights)
-    if movable and sum(weight.nbytes for weight in weights) >= 2**23:
-        release_cached_blocks()  # Or the pack would pin a larger block that activations have left.
+    is_large = movable and sum(weight.nbytes for weight in weights) >= _OWN_SEGMENT
     with torch.inference_mode(False), torch.no_grad():
-        whole = torch.cat(weights)
+        whole = torch.cat(weights, out=_room_for(weights) if is_large else None)
         if not movable:
             for weight in weights:  # `share_memory` takes a storage out of its pack, which it must not keep alive.
                 if weight.is_cpu and weight.is_shared():
@@ -159,6 +167,23 @@ def _move_together(weights: tuple[Tensor, ...]) -> Tensor:
     if whole.nbytes >= 2**25:
         release_cached_blocks()  # The freed pieces are too small for the next pack, and would add up to a second copy.
     return whole
+
+
+def _room_for(weights: Sequence[Tensor]) -> Tensor | None:
+    """The allocator keeps each stream's memory apart. So a pack pins no larger block that activations have left."""
+    first = weights[0]
+    if not first.is_cuda or torch.cuda.is_current_stream_capturing():
+        return None
+    release_cached_blocks()
+    with torch.cuda.stream(_stream_for_packs(first.device)):
+        room = torch.empty(sum(map(len, weights)), *first.shape[1:], dtype=first.dtype, device=first.device)
+    room.record_stream(torch.cuda.current_stream(first.device))
+    return room
+
+
+@functools.cache
+def _stream_for_packs(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def _packed(weights: Sequence[Tensor]) -> Tensor | None:
