@@ -9,6 +9,7 @@ import fnmatch
 import gc
 import importlib
 import os
+import sys
 import tempfile
 
 import pytest
@@ -26,6 +27,13 @@ gc.set_threshold(50_000)  # Tracing makes so many objects that collecting at the
 def seeded():
     """A test's random numbers do not depend on which tests ran before it."""
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_earlier_graphs():
+    """A profile prepares every graph that lives, and Dynamo keeps alive many of those that other files compiled."""
+    if executables := sys.modules.get("distfuse.compile.runtime.executable"):
+        executables.LIVING.clear()
 
 
 @pytest.fixture(params=["triton"] if torch.cuda.is_available() else ["interpreter", "reference"])
@@ -79,6 +87,12 @@ def pytest_configure(config):
         distfuse.init()  # Before pytest captures stderr, where the reason for ending a job goes.
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Every rank would import every file, to run a tenth of them."""
+    if config.getoption("--only-mpi") and collection_path.match("test_*.py"):
+        return "mark.mpi" not in collection_path.read_text() or None
+
+
 def representatives(item):
     mark = item.get_closest_marker("long")
     return mark.kwargs.get("but", ()) if mark else ()
@@ -110,3 +124,12 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # What the imports made stays, and need not be visited by every full collection.
+
+
+def pytest_runtest_protocol(item, nextitem):
+    runner = item.config.pluginmanager.get_plugin("runner")
+    forking.on_a_large_stack(runner.pytest_runtest_protocol, item, nextitem)
+    if not torch.cuda.is_available():  # What is frozen may never be freed, and a GPU's memory is short.
+        gc.collect()
+        gc.freeze()  # Binding a step collects, and would visit all that Dynamo has kept of the earlier tests.
+    return True
