@@ -16,7 +16,8 @@ OLDEST_FILES := tests/capture/patterns tests/capture/test_semantics.py \
 	$(addprefix tests/kernels/test_,binary.py driver.py interpreter.py launch.py machine_code.py prelude.py)
 # `make test-long` runs these files whole.
 OLDEST_TESTS ?= $(OLDEST_FILES) -k "not (static or reentrant or reference or declining or near_miss or full_size \
-	or program_agrees or machine_code or reading_gives or any_loss or a_smoothing or head_changed)"
+	or program_agrees or machine_code or reading_gives or any_loss or a_smoothing or head_changed \
+	or wide_indices or sizes_zero)"
 # The newest that pyproject.toml admits. `make test` leaves them out, as they take another 5 GB.
 NEWEST_VENV := .venv-newest
 NEWEST_BIN := $(CURDIR)/$(NEWEST_VENV)/bin

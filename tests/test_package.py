@@ -114,6 +114,7 @@ def test_installed_from_a_wheel_it_trains_a_model_with_only_torch_and_triton_imp
     shutil.copytree(ROOT / "distfuse", source / "distfuse")
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile"]
+    subprocess.run([*install, "--target", site, source], check=True)
     environment = os.environ | {"PYTHONPATH": str(site), "DISTFUSE_EXECUTOR": "interpreter"}
     subprocess.run([sys.executable, "-c", TRAIN, site], cwd=tmp_path, env=environment, check=True)

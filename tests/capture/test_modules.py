@@ -35,7 +35,7 @@ def assert_same_step(models, batch):
 
 
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
-@pytest.mark.long(but=["None", "non-reentrant"])
+@pytest.mark.long(but=["None"])
 def test_no_layer_runs_eagerly_and_all_blocks_share_one_graph(checkpointing, kernels):
     models = pair()
     for model in models if checkpointing else ():

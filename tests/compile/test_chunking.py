@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import distfuse
 from distfuse.capture.backend import Variants
+from distfuse.capture.calling import CompiledGraph
 from distfuse.capture.log import LOG
 from distfuse.compile.partition import Saving
 from distfuse.compile.schedule.footprint import footprint
@@ -40,18 +41,24 @@ MODELS = {
 @pytest.mark.parametrize("saving", [Saving.CHUNKED_ATTENTION, Saving.CHUNKED_INPUTS], ids=lambda x: x.name)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_block_in_chunks_has_the_same_gradients(name, saving, monkeypatch):
-    found, peaks = [], []
-    for each in (Saving.INPUTS, saving):
+    def step(each, batch):
+        """A block is traced once for both ways of saving, so this notes which plan ran."""
         saving_as(monkeypatch, each)
-        model, options = MODELS[name]()
-        # As many tokens as a hidden state has numbers, and then a last chunk that is short.
-        batches = [tokens(2, 48), tokens(3, 70)]
-        found.append([train_step(distfuse.jit(model, strict=True, **options), batches[0])[1]])
-        found[-1].append(train_step(model, batches[1])[1])
-        blocks = [x for x in programs(model) if "= attention(" in x.stages["lowered"]]
-        peaks.append(footprint(blocks[-1].backward.schedule)([3, 70])[1])
-    assert all(loops_in(block) == [1, 1] for block in blocks)
-    assert max(map(distance, *found)) < (1e-5 if name in ("dropout", "full") else 1e-2)
+        torch.manual_seed(0)
+        gradients = train_step(model, batch)[1]
+        (block,) = {graph for graph in ran if "= attention(" in graph.program.stages["lowered"]}
+        ran.clear()
+        return gradients, block.program
+
+    (model, options), ran, run = MODELS[name](), [], CompiledGraph.run_forward
+    monkeypatch.setattr(CompiledGraph, "run_forward", lambda self, args: ran.append(self) or run(self, args))
+    distfuse.jit(model, strict=True, **options)
+    # As many tokens as a hidden state has numbers, and then a last chunk that is short.
+    for batch in [tokens(2, 48), tokens(3, 70)]:
+        found, blocks = zip(step(Saving.INPUTS, batch), step(saving, batch))
+        assert list(map(loops_in, blocks)) == [[0, 0], [1, 1]]
+        assert distance(*found) < (1e-5 if name in ("dropout", "full") else 1e-2)
+    peaks = [footprint(block.backward.schedule)([3, 70])[1] for block in blocks]
     assert peaks[1] < peaks[0]
 
 

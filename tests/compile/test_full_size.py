@@ -42,11 +42,14 @@ def plans(request):
     return compilation.graphs[0].program.forward, compilation.graphs[0].program.backward
 
 
-@pytest.mark.long(but=["static"])
-def test_every_kernel_compiles_for_sm_90_without_spills_and_with_wide_loads(plans):
+@pytest.mark.long(but=["static-0"])
+@pytest.mark.parametrize("third", range(3))
+def test_every_kernel_compiles_for_sm_90_without_spills_and_with_wide_loads(plans, third):
     kernels = [(launch, kernel) for plan in plans for launch, kernel in plan.kernels.items()]
+    assert len(kernels) > 20
+    kernels = kernels[third::3]
     binaries = wait_for(start_building([kernel for _, kernel in kernels], Target("triton", arch=90)))
-    assert len(binaries) > 20 and [binary.name for binary in binaries if binary.spills] == []
+    assert len(binaries) == len(kernels) and [binary.name for binary in binaries if binary.spills] == []
     for (launch, _), binary in zip(kernels, binaries):
         code = disassemble(binary)
         assert binary.starts_early and waits_before_it_touches_memory(code), binary.name

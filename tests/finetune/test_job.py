@@ -252,11 +252,16 @@ def test_one_rank_tokenizes_for_all_however_long_it_takes(job, unbroken, tmp_pat
     torch.testing.assert_close(adapter(tmp_path), adapter(unbroken), rtol=0, atol=1e-4)
 
 
-def test_distfuse_trains_as_eager_does(job, unbroken, tmp_path):
+@pytest.mark.long(but=["v_proj"])
+@pytest.mark.parametrize("targets", ["v_proj", "all-linear"])
+def test_distfuse_trains_as_eager_does(job, targets, tmp_path_factory, tmp_path):
+    job, eager = [*job, "--lora-targets", targets], tmp_path_factory.mktemp("eager")
+    finish(*job, "--compile", "eager", "--output", eager)
+    assert result(eager)["loss_after"] < result(eager)["loss_before"] - 0.01
     finish(*job, "--gradient-checkpointing", "--output", tmp_path)
     assert result(tmp_path)["fusions"] and not result(tmp_path)["fallbacks"]
     assert result(tmp_path)["tokens_computed"] < result(tmp_path)["tokens_given"]
-    assert result(tmp_path)["loss_after"] == pytest.approx(result(unbroken)["loss_after"], abs=1e-3)
+    assert result(tmp_path)["loss_after"] == pytest.approx(result(eager)["loss_after"], abs=1e-3)
 
 
 @pytest.mark.long

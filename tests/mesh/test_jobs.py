@@ -135,14 +135,15 @@ def test_the_other_ranks_end_without_the_launchers_help(start, case, code, messa
 
 # Those with two axes, or whose splits are uneven in another way. The run on two ranks has all the others.
 ON_FOUR_RANKS = {
-    "each mesh": "estimate or (clipped and not (cp or ep))",
+    "two axes": "estimate or (clipped and dp+ and not (cp or ep))",
+    "one axis": "clipped and not (dp+ or cp or ep)",
     "cp and ep": "test_cp or test_ep or (clipped and (cp or ep))",
     "each feature": "families or whole_model or checkpointing or meta_model or any_loss or recompile",
 }
 
 
 @pytest.mark.parametrize("chosen", ON_FOUR_RANKS)
-@pytest.mark.long(but=["each mesh"])
+@pytest.mark.long(but=["two axes"])
 def test_sharded_models_match_one_process_on_four_ranks(start, chosen):
     tests = [forking.PYTHON, "-m", "pytest", "--only-mpi", "-q", "-x", "-p", "no:cacheprovider", "tests/mesh"]
     status, output = finish(start([*mpirun(4), *tests, "--long", "-k", ON_FOUR_RANKS[chosen]]), seconds=900)

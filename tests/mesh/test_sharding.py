@@ -110,6 +110,7 @@ def collectives():
 
 
 @every_mesh
+@pytest.mark.long(but=["dp", "fsdp", "tp", "ep", "*+*"])
 def test_clipped_fused_adamw_with_accumulation_trains_as_one_process(sizes, folder, world):
     def train(model, mesh):
         adapters = [p for p in model.parameters() if p.requires_grad]
@@ -319,7 +320,9 @@ def test_jit_follows_an_adapter_on_a_split_parameter():
 
 
 def test_jit_merges_the_split_weights_that_share_an_input():
-    model = lora_model(head_dim=128)  # Narrower parts would pass for adapters.
+    model = lora_model(
+        lora=dict(target_modules=["q_proj", "v_proj"]), head_dim=128
+    )  # Narrower parts would pass for adapters.
     assert_same_gradients(model, mesh_of(dict(tp=-1)), then=distfuse.jit)
     attention = model.base_model.model.model.layers[1].self_attn
     parts = [layer.weight.to_local() for layer in (attention.q_proj, attention.k_proj, attention.v_proj)]
@@ -371,6 +374,7 @@ def picked(logits, labels):
 
 
 @pytest.mark.parametrize("lora", [dict(target_modules=["lm_head"]), dict(modules_to_save=["lm_head"])], ids="".join)
+@pytest.mark.long(but=["target_modules"])
 def test_a_function_of_split_logits_is_compiled_and_a_whole_read_is_named(lora):
     alone, model = lora_model(lora=lora), distfuse.jit(distfuse.shard(lora_model(lora=lora), mesh_of(dict(tp=-1))))
     for each in (alone, model):

@@ -45,6 +45,7 @@ class Planned(BaseException):
 @pytest.mark.skipif(DEVICE == "cuda", reason="the kernels run, above")
 @pytest.mark.parametrize("varying", [False, True])
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.long(but=["*-True"])
 def test_the_wide_plan_is_chosen_and_compiles_for_sm_90(name, varying, monkeypatch):
     def stop(*_args):
         raise Planned
