@@ -170,10 +170,13 @@ class BlockForward(CompiledForward):
 
     def call_in_step(self, args: Any, kwargs: Any, recompute: bool, cached: bool) -> Sequence[Any]:
         place = blank_place(self.cache.number(self.module)) if cached else None
+        args, kwargs = _real((args, kwargs), place)
+        if stack := vars(self.module).get("cp_stack"):  # A step runs no hook of a block.
+            stack.prove(self.module, args, kwargs)
         with temporarily(
             self.module, **{"gradient_checkpointing": False} if self.checkpoints_itself and recompute else {}
         ):
-            result = self.run(*_real((args, kwargs), place))
+            result = self.run(args, kwargs)
         if cached and not left_in(place):
             raise Declined(f"{type(self.module).__name__} leaves nothing in its key-value cache")
         return (result, *left_in(place)) if cached else (result,)

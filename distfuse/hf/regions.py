@@ -78,7 +78,7 @@ def _install_regions(model: nn.Module, regions: _Regions) -> None:
     log, has_blocks, roots = regions.log, any(map(blocks_of, model.modules())), step_roots(model)
     # FSDP swaps its parameters at every step, from hooks on the blocks.
     in_steps = regions.owns_weights and not obstacle_in(model) and not sdpa_would_differ(model)
-    in_steps &= not any("cp_stack" in vars(module) or "ep_share" in vars(module) for module in model.modules())
+    in_steps &= not any("ep_share" in vars(module) for module in model.modules())
     heads = {layer for head in heads_of(model) for layer in linears_of(head)}
     parts = [*_parts(model, "", heads, roots * in_steps, log)] if has_blocks else [("", model, "model")]
     if has_blocks and log.precision == "fp8":

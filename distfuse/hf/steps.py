@@ -26,9 +26,17 @@ Around = Callable[[], contextlib.AbstractContextManager[Any]]
 _PLAIN = (Tensor, nn.Parameter, type(None), bool, int, float, str)
 
 
+class StepState:
+    """What the code around the blocks keeps in such an object, no block reads. So a step may change it."""
+
+
+def _no_block_notices(thing: Any, attributes: Any) -> bool:
+    return isinstance(thing, StepState) or is_collector(thing, attributes)
+
+
 def step_region(forward: Callable[..., Any], name: str, log: CompileLog) -> StepRegion:
     masks.make_traceable()
-    return StepRegion(forward, name, log, is_collector)
+    return StepRegion(forward, name, log, _no_block_notices)
 
 
 class StepForward(CompiledForward):
@@ -108,7 +116,7 @@ class _Below:
             self._children = []
             modules = self._modules = list(self._walk(self._root, ""))
             self._hooks = [(path, vars(x)[name]) for path, x in modules for name in CALL_HOOKS]
-            self.is_split = any(hasattr(module, "tp_share") for module in self._root.modules())
+            self.is_split = any(hasattr(x, "tp_share") or hasattr(x, "cp_stack") for x in self._root.modules())
             self._seen = [list(children.values()) for children in self._children]
         for _, module in self._modules:
             if isinstance(forward := vars(module).get("forward"), CompiledForward):
@@ -122,7 +130,7 @@ class _Below:
         with contextlib.ExitStack() as stack:
             if self.is_split:  # A rank that runs block by block would send its gradients in another order.
                 stack.enter_context(
-                    labelled("a whole step, which all ranks of tp must run or none, so give all the same hooks")
+                    labelled("a whole step, which all ranks of cp and tp must run or none, so give all the same hooks")
                 )
             for hook in [hook for _, hooks in self._hooks if hooks for hook in hooks.values()]:
                 if around := getattr(hook, "__module__", None) == __name__ and hook.around:

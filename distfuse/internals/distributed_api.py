@@ -174,6 +174,22 @@ def start_all_reduce(tensor: torch.Tensor, how: str, group: str, mark: str) -> N
         torch.ops._c10d_functional.all_reduce_(tensor, how, group)
 
 
+def start_all_gather(result: torch.Tensor, part: torch.Tensor, _size: int, group: Any, mark: str) -> Any:
+    """Gives the work to wait for."""
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch 2.13 renamed it.
+    with marked(mark):
+        return gather(result, part, dist.distributed_c10d._resolve_process_group(group), async_op=True)
+
+
+def start_all_to_all(
+    result: torch.Tensor, rows: torch.Tensor, received: list[int], sent: list[int], group: Any, mark: str
+) -> Any:
+    """Gives the work to wait for."""
+    with marked(mark):
+        ranks = dist.distributed_c10d._resolve_process_group(group)
+        return dist.all_to_all_single(result, rows, received, sent, ranks, async_op=True)
+
+
 def wait_for(tensor: torch.Tensor) -> None:
     torch.ops._c10d_functional.wait_tensor(tensor)
 

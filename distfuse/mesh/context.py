@@ -27,14 +27,18 @@ def _padded(x: Tensor, dim: int, size: int) -> Tensor:
     return x if x.shape[dim] == size else F.pad(x, (0, 0) * (x.dim() - 1 - dim) + (0, size - x.shape[dim]))
 
 
-def _own_tokens(x: Tensor, dim: int, cp: AxisGroup, filler: int = 0) -> Tensor:
+def own_length(length: int, cp: AxisGroup) -> int:
     """All ranks' parts are equally long, so the last ones are filled up."""
-    shape = list(x.shape)
-    shape[dim] = max(-(-shape[dim] // cp.size), FEWEST_TOKENS)
-    real = x[(*[slice(None)] * dim, slice(cp.rank * shape[dim], (cp.rank + 1) * shape[dim]))]
-    part = x.new_full(shape, filler)
-    part.narrow(dim, 0, real.shape[dim]).copy_(real)
-    return part
+    even = (length + cp.size - 1) // cp.size
+    return even if even >= FEWEST_TOKENS else FEWEST_TOKENS
+
+
+def _own_tokens(x: Tensor, dim: int, cp: AxisGroup, filler: int = 0) -> Tensor:
+    """By indices, as a slice's guards would differ between ranks, and then so would their numbers of graphs."""
+    length, own = x.shape[dim], own_length(x.shape[dim], cp)
+    places = torch.arange(own, device=x.device) + cp.rank * own
+    is_filler = (places >= length).view(-1, *[1] * (x.dim() - 1 - dim))
+    return x.index_select(dim, places.clamp(max=length - 1)).masked_fill(is_filler, filler)
 
 
 def _all_tokens(part: Tensor, dim: int, length: int, cp: AxisGroup) -> Tensor:
@@ -61,11 +65,15 @@ class _Join(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
-        return _own_tokens(gradient, ctx.dim, ctx.cp).mul_(ctx.cp.size), None, None, None
+        return _own_tokens(gradient, ctx.dim, ctx.cp) * ctx.cp.size, None, None, None
 
 
-take_tokens: Callable[[Tensor, int, AxisGroup], Tensor] = _Take.apply
-join_tokens: Callable[[Tensor, int, int, AxisGroup], Tensor] = _Join.apply
+def take_tokens(whole: Tensor, dim: int, cp: AxisGroup) -> Tensor:
+    return _Take.apply(whole, dim, cp)
+
+
+def join_tokens(part: Tensor, dim: int, length: int, cp: AxisGroup) -> Tensor:
+    return _Join.apply(part, dim, length, cp)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """A two-rank program that goes wrong in the way its argument names. The tests of failure start it."""
 
+import functools
 import os
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -40,21 +42,24 @@ def swapped_in_a_definition(x, rank):
     return fd.execute([x[None]])
 
 
-def in_a_step_of_tp(case, rank):
+def in_a_step(case, axis, rank):
     import pytest
 
+    from distfuse.compile.runtime import collectives
     from distfuse.internals import distributed_api
     from tests.replaying import allow_replays
     from tests.support import llama, tokens
 
-    def die(_tensor):
+    def die(*_tensor):
         fault()
         os.kill(os.getpid(), signal.SIGKILL)
 
     allow_replays(patch := pytest.MonkeyPatch(), op_by_op=True)
-    model = distfuse.jit(distfuse.shard(llama(layers=2, target_modules=["o_proj"]), distfuse.device_mesh(tp=2)))
+    model = distfuse.jit(distfuse.shard(llama(layers=2, target_modules=["o_proj"]), distfuse.device_mesh(**{axis: 2})))
     if rank and case == "replayed":  # Only a replay comes by this, between a collective's start and its end.
         patch.setattr(distributed_api, "wait_for", die)
+        exchange = functools.partial(collectives._exchange, lambda *_: SimpleNamespace(wait=die))
+        patch.setitem(collectives.REPLAYABLE, "_c10d_functional.all_to_all_single.default", exchange)
     for step in range(8):
         if rank and (case, step) == ("tiers", 1):
             model.base_model.model.model.layers[0].register_forward_hook(lambda *_: None)
@@ -80,8 +85,8 @@ def main(case):
     elif case in ("graph", "definition"):
         (swapped_in_a_graph if case == "graph" else swapped_in_a_definition)(x, world.rank)
         print("went on with a wrong sum", flush=True)
-    elif case in ("replayed", "tiers"):
-        in_a_step_of_tp(case, world.rank)
+    elif case.startswith(("replayed", "tiers")):
+        in_a_step(*case.split("_"), world.rank)
     elif case == "meshes":
         distfuse.device_mesh(**{"tp" if world.rank else "dp": 2})
     elif world.rank == 0:

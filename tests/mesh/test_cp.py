@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 import distfuse
+from distfuse.compile.runtime import cuda_graph
 from tests.mesh.test_sharding import (
     EXPERTS,
     LATENT,
@@ -24,6 +25,9 @@ from tests.mesh.test_sharding import (
     mesh_of,
     with_lora,
 )
+from tests.mesh.test_tp_steps import train
+from tests.replaying import allow_replays
+from tests.support import blocks_asking_dynamo
 
 pytestmark = pytest.mark.mpi
 
@@ -86,6 +90,43 @@ def test_compiled_blocks_exchange_inside_their_graph_and_new_lengths_compile_not
     assert_same_steps(alone, model, [rows_of(n, "padded") for n in (41, 47)])
     explained = distfuse.explain(model)
     assert (explained.compilations, explained.fallbacks, explained.graph_breaks) == (compiled, [], [])
+
+
+def steps_of(model):
+    explained = distfuse.explain(model)
+    assert not [note for note in explained.outside if "LlamaModel" in note or "Gemma2Model" in note]
+    return [graph for graph in explained.graphs if "step" in graph.stages]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("sizes", [CP, dict(dp=2, cp=2), dict(cp=2, tp=2)], ids="+".join)
+def test_a_rank_that_replays_a_step_exchanges_as_one_that_does_not(sizes, world, monkeypatch):
+    mesh, replayed = mesh_of(sizes), allow_replays(monkeypatch, op_by_op=True)
+    monkeypatch.setattr(cuda_graph, "has_memory_to_spare", lambda _: world.rank == 0)
+    alone, model = pair(lora_model(lora=FEW), sizes)
+    early = train(alone, distfuse.jit(model, strict=True), range(6), mesh)
+    asking, before = blocks_asking_dynamo(monkeypatch), len(replayed)
+    assert train(alone, model, [6], mesh) == early[-1:] == early[1:2]
+    passes = 2 if "tp" in sizes else 4  # Of the step, and of a head that is not split.
+    assert len(replayed) - before == passes * (world.rank == 0)
+    assert len(asking) == 1 and len(steps_of(model)) == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["one head of keys", "windows and a soft cap"])
+def test_a_step_takes_any_length_and_mask_with_the_same_graphs_on_each_rank(name, world):
+    family, settings = FAMILIES[name]
+    model = base_model(family, initializer_range=0.1, **settings).to(world.device)
+    alone, model = pair(model)
+    distfuse.jit(model, strict=True)
+    assert_same_steps(alone, model, [rows_of(13), rows_of(21, "padded"), rows_of(9, "padded"), rows_of(2)])
+    before, counts = distfuse.explain(model), [None] * world.size
+    assert_same_steps(alone, model, [rows_of(37, "padded")])
+    after = distfuse.explain(model)
+    assert after.tokens_computed - before.tokens_computed == 2 * -(-37 // world.size)
+    assert (after.compilations, after.fallbacks) == (before.compilations, [])
+    dist.all_gather_object(counts, len(steps_of(model)))
+    assert len(set(counts)) == 1 and counts[0]
 
 
 @pytest.mark.long
@@ -158,12 +199,14 @@ class Mixing(nn.Module):
         return x * torch.arange(x.shape[1], device=x.device)[:, None]
 
 
-@pytest.mark.parametrize("how", ["cumsum", "conv1d", "attention", "arange"])
+@pytest.mark.parametrize("how", ["cumsum", "conv1d", "attention", "arange", "arange in a step"])
 @pytest.mark.long(but=["cumsum"])
 def test_a_layer_that_mixes_tokens_in_another_way_is_refused_by_name(how, world):
     model = base_model(num_hidden_layers=1).to(world.device)
     model.model.layers[0].mlp = Mixing(how)
     distfuse.shard(model, mesh_of(CP))
+    if how.endswith("in a step"):
+        model, how = distfuse.jit(model), "arange"
     with pytest.raises(ValueError, match=rf"cp cannot split the tokens of model.layers.0: .*test_cp.py.*{how}"):
         model(**batch(0))
 

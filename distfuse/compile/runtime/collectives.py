@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from distfuse.internals import distributed_api as api
@@ -21,7 +22,8 @@ Between = Callable[[Callable[[], None]], None]  # Has this run at this point of 
 
 class _Local(threading.local):
     between: Between | None = None
-    started: dict[int, Tensor]
+    # For each collective that is under way, by its result's address: its wait, and the memory that it still reads.
+    started: dict[int, tuple[Callable[[], None], Tensor]]
 
 
 _local = _Local()
@@ -40,19 +42,34 @@ def _all_reduce(op: Callable[..., Tensor], term: Tensor, how: str, group: str) -
     if _local.between is None:
         return op(term, how, group)
     total = term.contiguous().clone()
-    lent = _local.started[total.data_ptr()] = borrowed(total)
+    lent = borrowed(total)
+    _local.started[total.data_ptr()] = functools.partial(api.wait_for, lent), total
     _local.between(functools.partial(api.start_all_reduce, lent, how, group, api.current_mark()))
     return total
 
 
-def _wait(op: Callable[..., Tensor], total: Tensor) -> Tensor:
+def _exchange(start: Callable[..., Any], op: Callable[..., Tensor], sent: Tensor, *how: Any) -> Tensor:
+    """For a collective whose result has memory of its own."""
     if _local.between is None:
-        return op(total)
-    _local.between(functools.partial(api.wait_for, _local.started.pop(total.data_ptr())))
-    return total
+        return op(sent, *how)
+    sent = sent.contiguous()
+    result = sent.new_empty(op(torch.empty_like(sent, device="meta"), *how).shape)
+    lent, mark, works = (borrowed(result), borrowed(sent)), api.current_mark(), list[Any]()
+    _local.started[result.data_ptr()] = lambda: works.pop().wait(), sent
+    _local.between(lambda: works.append(start(*lent, *how, mark)))
+    return result
+
+
+def _wait(op: Callable[..., Tensor], result: Tensor) -> Tensor:
+    if _local.between is None:
+        return op(result)
+    _local.between(_local.started.pop(result.data_ptr())[0])
+    return result
 
 
 REPLAYABLE: dict[Any, Callable[..., Tensor]] = {
     "_c10d_functional.all_reduce.default": _all_reduce,
+    "_c10d_functional.all_gather_into_tensor.default": functools.partial(_exchange, api.start_all_gather),
+    "_c10d_functional.all_to_all_single.default": functools.partial(_exchange, api.start_all_to_all),
     "_c10d_functional.wait_tensor.default": _wait,
 }

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from distfuse.capture.log import LOG
 from distfuse.capture.proving import Prover
 from distfuse.compile.passes.tokenwise import NotTokenwise
-from distfuse.hf.padding import request_for
 from distfuse.hf.patches import ATTENTIONS, patch, temporarily
 from distfuse.hf.sharding.ep_plan import in_place_of_routing
+from distfuse.hf.steps import StepState, outside_steps
 from distfuse.hf.structure import blocks_of, heads_of
 from distfuse.mesh import context, layers
 from distfuse.mesh.collectives import AxisGroup
@@ -62,7 +62,7 @@ def install(model: nn.Module, stacks: Stacks, cp: AxisGroup, sharing: Collection
         caller.register_forward_hook(stack.leave, always_call=True)
         for block in blocks.values():
             block.__class__ = _on_own_tokens(type(block))  # type: ignore[arg-type]
-            block.register_forward_pre_hook(stack.prove, with_kwargs=True)
+            block.register_forward_pre_hook(outside_steps(stack.prove), with_kwargs=True)
             for module in (block, *_attentions(block)):
                 vars(module)["cp_stack"] = stack
             for module in (module for module in block.modules() if isinstance(module, nn.Dropout)):
@@ -82,16 +82,27 @@ def _on_own_tokens(base: Any) -> type:
     return type(base.__name__, (base,), {"__call__": call})
 
 
+class _Progress(StepState):
+    """Of a call through the blocks."""
+
+    def __init__(self) -> None:
+        self.sizes: tuple[int, int] | None = None  # The batch's rows, and their whole length.
+        self.hidden: Tensor | None = None  # What the next block must be called on.
+        self.parts: tuple[tuple[Tensor, Tensor], ...] = ()  # The blocks' other arguments, each with this rank's part.
+
+
 class SplitStack:
-    """The first block's call takes this rank's tokens, and the last one's joins all ranks' results."""
+    """The first block's call takes this rank's tokens, and the last one's joins all ranks' results.
+
+    A whole step traces `call_block`, so both become ops of the plans around its blocks.
+    """
 
     def __init__(self, cp: AxisGroup, blocks: Mapping[str, nn.Module], prover: Prover | None) -> None:
         self.cp, self._prover = cp, prover
         self._names, self._order = {block: name for name, block in blocks.items()}, list(blocks.values())
         self._proved = set[tuple[nn.Module, bool]]()
         self.is_whole = self.is_proving = False
-        self._sizes, self._passed = (0, 0), list[Tensor]()
-        self._parts: dict[int, tuple[Tensor, Tensor]] = {}
+        self._progress = _Progress()
 
     def enter(self, caller: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """A key-value cache needs all tokens, so with one every rank runs all of them."""
@@ -106,44 +117,52 @@ class SplitStack:
         return args, kwargs if self.is_whole or "use_cache" not in parameters else kwargs | {"use_cache": False}
 
     def leave(self, caller: Any, _args: Any, output: Any) -> None:
-        is_open, self.is_whole, self._passed, self._parts = bool(self._passed), False, [], {}
+        progress, self.is_whole = self._progress, False
+        sizes, is_open = progress.sizes, progress.hidden is not None
+        progress.sizes, progress.hidden, progress.parts = None, None, ()
         if is_open and output is not None:
             raise RuntimeError(f"{type(caller).__name__} skips its last block, where cp joins tokens. {_OTHER_AXES}")
+        if sizes and output is not None and (log := vars(caller).get(LOG)):
+            log.tokens_computed -= sizes[0] * (sizes[1] - context.own_length(sizes[1], self.cp))
 
     def call_block(self, block: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.is_whole:
             return call(*args, **kwargs)
-        if block is self._order[0] and args and not self._passed:
-            self._sizes, self._passed = args[0].shape[:2], [context.take_tokens(args[0], 1, self.cp)]
-            if log := vars(block).get(LOG):
-                request_for(block, log).skipped = self._sizes[0] * (self._sizes[1] - self._passed[0].shape[1])
-        elif not args or not self._passed or args[0] is not self._passed[0]:
+        progress = self._progress
+        if block is self._order[0] and args and progress.hidden is None:
+            progress.sizes = args[0].shape[0], args[0].shape[1]
+            progress.hidden = context.take_tokens(args[0], 1, self.cp)
+        elif not args or args[0] is not progress.hidden:
             raise RuntimeError(
                 f"cp needs each block to be called once, on the result of the one before as its first argument, and "
                 f"{self._names[block]} is not. {_OTHER_AXES}"
             )
-        result = call(self._passed[0], *map(self._own, args[1:]), **{k: self._own(x) for k, x in kwargs.items()})
-        hidden = result if isinstance(result, Tensor) else result[0]
-        self._passed = [hidden]
+        assert progress.sizes is not None
+        sizes = progress.sizes
+        own = [self._own(x, *sizes) for x in args[1:]], {name: self._own(x, *sizes) for name, x in kwargs.items()}
+        result = call(progress.hidden, *own[0], **own[1])
+        hidden = progress.hidden = result if isinstance(result, Tensor) else result[0]
         if block is not self._order[-1]:
             return result
-        self._passed, self._parts = [], {}
-        hidden = context.join_tokens(hidden, 1, self._sizes[1], self.cp)
+        progress.hidden, progress.parts = None, ()
+        hidden = context.join_tokens(hidden, 1, sizes[1], self.cp)
         return hidden if isinstance(result, Tensor) else (hidden, *result[1:])
 
-    def _own(self, x: Any) -> Any:
+    def _own(self, x: Any, rows: int, length: int) -> Any:
         """This rank's part of what is given for each token, such as positions. Attention takes its mask whole."""
         if type(x) in (tuple, list):
-            return type(x)(map(self._own, x))
-        rows, length = self._sizes
-        if not isinstance(x, Tensor) or x.shape[2:] == (length, length):
+            return type(x)([self._own(part, rows, length) for part in x])
+        if not isinstance(x, Tensor) or (x.dim() == 4 and x.shape[2] == length and x.shape[3] == length):
             return x
-        dims = [
-            d for d in range(x.dim()) if x.shape[d] == length and (x.shape[d - 1] in (1, rows) if d else x.dim() == 1)
-        ]
-        if dims and id(x) not in self._parts:
-            self._parts[id(x)] = x, context.take_tokens(x, dims[0], self.cp)
-        return self._parts[id(x)][1] if dims else x
+        for whole, part in self._progress.parts:
+            if whole is x:
+                return part
+        for dim in range(x.dim()):
+            if (x.shape[dim - 1] in (1, rows) if dim else x.dim() == 1) and x.shape[dim] == length:
+                part = context.take_tokens(x, dim, self.cp)
+                self._progress.parts += ((x, part),)
+                return part
+        return x
 
     def prove(self, block: Any, args: Any, kwargs: Any) -> None:
         if self._prover is None or self.is_whole or (block, block.training) in self._proved:
