@@ -16,7 +16,7 @@ from torch import Tensor
 
 from distfuse.hf.patches import ACCELERATOR, TRAINER, patch, temporarily
 from distfuse.hf.sharding import checkpoint
-from distfuse.hf.sharding.apply import axes_of, is_split
+from distfuse.hf.structure import axes_of, is_split
 from distfuse.internals import distributed_api as api
 from distfuse.mesh.axes import sharing_a_batch
 

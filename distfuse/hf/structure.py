@@ -60,3 +60,16 @@ def step_roots(model: nn.Module) -> list[nn.Module]:
         roots += [stack for stack, blocks in stacks.items() if blocks and is_called(stack)]
         pending += [child for child in stacks if child not in blocks_of(module).values()]
     return [root for root in dict.fromkeys(roots) if is_called(root)]
+
+
+def axes_of(model: object) -> dict[str, int] | None:
+    """The sizes above 1 of the mesh that `shard` laid a model out on. None for any other model."""
+    return getattr(model, "__dict__", {}).get("_distfuse_axes")
+
+
+def set_axes(model: nn.Module, sizes: dict[str, int]) -> None:
+    vars(model)["_distfuse_axes"] = sizes
+
+
+def is_split(model: object) -> bool:
+    return bool({"fsdp", "ep", "tp"} & set(axes_of(model) or ()))

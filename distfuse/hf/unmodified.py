@@ -20,9 +20,8 @@ from distfuse.capture.log import LOG, CompileLog
 from distfuse.hf.accelerate_config import Refusal, Settings
 from distfuse.hf.patches import ACCELERATOR, PRETRAINED, TRAINER, patch
 from distfuse.hf.sharded_training import Method, patch_for_sharded_models, share_batches
-from distfuse.hf.sharding.apply import axes_of
 from distfuse.hf.sharding.shard import shard as shard_model
-from distfuse.hf.structure import blocks_of
+from distfuse.hf.structure import axes_of, blocks_of
 from distfuse.mesh.axes import device_mesh, sharing_a_batch
 from distfuse.mesh.world import init
 

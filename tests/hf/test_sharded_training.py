@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
 
 import distfuse
-from distfuse.hf.sharding.apply import axes_of
+from distfuse.hf.structure import axes_of
 from distfuse.mesh.axes import sharing_a_batch
 from distfuse.mesh.placement import whole
 from tests.mesh.test_sharding import EXPERTS, base_model

@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from distfuse.hf.sharding.apply import lay_out
 from distfuse.internals import distributed_api as api
 from distfuse.mesh import axes
 
@@ -67,6 +66,8 @@ def dry_run(
     model: nn.Module, sizes: Mapping[str, int], inputs: Mapping[str, Tensor], rank: int, plan: Mapping[str, str] | None
 ) -> Estimate:
     from torch.distributed.device_mesh import init_device_mesh
+
+    from distfuse.hf.sharding.apply import lay_out  # It imports Dynamo.
 
     if dist.is_initialized():
         raise RuntimeError("estimate imagines a job of its own. Call it in a process that has not called init().")

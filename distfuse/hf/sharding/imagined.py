@@ -18,9 +18,9 @@ from distfuse.capture.proving import Tracer
 from distfuse.compile.errors import CompileError
 from distfuse.hf.regions import make_adapters_traceable
 from distfuse.hf.sharding import cp_plan, ep_plan, four_bits, tp_plan
-from distfuse.hf.sharding.apply import axes_of, structure_of
 from distfuse.hf.sharding.dry_run import without_memory
-from distfuse.hf.structure import heads_of
+from distfuse.hf.sharding.parameters import structure_of
+from distfuse.hf.structure import axes_of, heads_of
 from distfuse.internals import distributed_api as api
 from distfuse.internals.torch_api import stand_in
 

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torch import nn
 
 from distfuse.hf.sharded_training import patch_for_sharded_models
-from distfuse.hf.sharding.apply import Model, is_split, lay_out
 from distfuse.hf.sharding.checkpoint import open_weights, save_and_load_whole
+from distfuse.hf.structure import is_split
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def shard(
@@ -28,6 +32,8 @@ def shard(
     `quantization_config` is a 4-bit `BitsAndBytesConfig` for the frozen linear layers, applied as they are placed.
     The model gains `no_sync()`, as DDP has it.
     """
+    from distfuse.hf.sharding.apply import lay_out  # It imports Dynamo.
+
     lay_out(
         model, mesh, plan, lambda: open_weights(model, weights), inspect_values=True, quantization=quantization_config
     )
