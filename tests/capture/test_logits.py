@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import distfuse
 from distfuse.capture.heads import LazyHead
 from distfuse.capture.log import CompileLog
+from distfuse.mesh import chunks
 from tests.support import DEVICE, VOCABULARY, distance, gradients_of, llama, tokens, train_step
 
 
@@ -195,6 +196,22 @@ def test_a_head_with_lora_stays_lazy_and_another_kind_gets_one_note(dora):
     compiled = distfuse.jit(copy.deepcopy(eager), strict=True)
     notes = notes_of_a_step((eager, compiled), LOSSES["in two steps"])
     assert ["no plain linear layer" in note for note in notes] == [True] * dora
+
+
+@pytest.mark.long
+def test_a_loss_of_ones_own_on_a_head_with_lora_runs_in_chunks_and_trains_the_adapter(monkeypatch):
+    def outcome(model):
+        loss = model(input_ids=ids).logits.log_softmax(-1).gather(-1, ids[..., None]).mean()
+        return loss, torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad])
+
+    eager, ids = llama(layers=2, target_modules=["v_proj", "lm_head"]), tokens(4, 80)["input_ids"]
+    compiled, rows, evaluate = distfuse.jit(copy.deepcopy(eager), strict=True), [], chunks.evaluate
+    monkeypatch.setattr("distfuse.compile.library.loss.CHUNK_BYTES", 1)
+    monkeypatch.setattr(chunks, "evaluate", lambda parts: rows.append(len(parts[0].hidden)) or evaluate(parts))
+    torch.testing.assert_close(outcome(compiled), outcome(eager), rtol=1e-4, atol=1e-6)
+    explained = distfuse.explain(compiled)
+    assert 0 < max(rows) <= 128 and not explained.declined
+    assert "the head" not in {graph.region for graph in explained.graphs}
 
 
 @pytest.mark.long
