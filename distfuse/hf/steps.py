@@ -58,7 +58,7 @@ class StepForward(CompiledForward):
             return self._block_by_block("it is called under a checkpoint, or with activations offloaded", args, kwargs)
         self._below.refresh()
         if hooked := self._below.hooked():
-            return self._block_by_block(f"{hooked} has a hook", args, kwargs)
+            return self._block_by_block(hooked, args, kwargs)
         if self._below.is_split and self._below.checkpoints():
             return self._block_by_block("a step would save the results of collectives in a checkpoint", args, kwargs)
         kind = module.training, torch.is_grad_enabled(), *kwargs, *[x if type(x) is bool else x is None for x in things]
@@ -138,9 +138,11 @@ class _Below:
             yield
 
     def hooked(self) -> str | None:
+        """Names a hook that no step can do without."""
         for path, hooks in self._hooks:
-            if hooks and not all(map(_admit, hooks.values())):
-                return path
+            if hooks and (kept := [hook for hook in hooks.values() if not _admit(hook)]):
+                ours = all(_library_of(hook) == "distfuse" for hook in kept)
+                return f"distfuse.shard hooks each call of {path}" if ours else f"{path} has a hook"
             # Checkpointing adds one whenever it is switched on, which trl does at every step. Dynamo counts them.
             for key in [key for key, hook in hooks.items() if _requires_grad(hook)][1:] if hooks else ():
                 del hooks[key]

@@ -67,6 +67,7 @@ def test_compiled_experts_take_any_load_even_none_without_compiling_again(sizes)
         counts.append(distfuse.explain(model).compilations)
     explained = distfuse.explain(model)
     assert (counts, explained.fallbacks) == (counts[:1] * 3, [])
+    assert any("exchanges of ep" in note for note in explained.outside)
     assert any("grouped_matmul" in graph.stages["forward"] for graph in explained.graphs)
 
 
