@@ -126,10 +126,7 @@ def pytest_collection_finish():
     gc.freeze()  # What the imports made stays, and need not be visited by every full collection.
 
 
-def pytest_runtest_protocol(item, nextitem):
-    runner = item.config.pluginmanager.get_plugin("runner")
-    forking.on_a_large_stack(runner.pytest_runtest_protocol, item, nextitem)
+def pytest_runtest_logfinish():
     if not torch.cuda.is_available():  # What is frozen may never be freed, and a GPU's memory is short.
         gc.collect()
         gc.freeze()  # Binding a step collects, and would visit all that Dynamo has kept of the earlier tests.
-    return True

@@ -28,17 +28,6 @@ PRELOADED = (
 PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def on_a_large_stack(function, *arguments):
-    """Python keeps frames in chunks of 16 KiB, and maps and unmaps one whenever a call crosses the end of another.
-
-    That is a tenth of the time of tracing. This frame is too large for such a chunk, and gets one with room to spare.
-    """
-    return function(*arguments)
-
-
-on_a_large_stack.__code__ = on_a_large_stack.__code__.replace(co_stacksize=2**16)
-
-
 @contextlib.contextmanager
 def serving():
     """Makes `PYTHON` the stand-in, here and in the processes started meanwhile. Imports wait for the first call."""
@@ -186,4 +175,4 @@ def become(arguments, environment, folder, numbers, files):
 if __name__ == "__main__":
     if sys.argv[1] == "call":
         call(*sys.argv[2:])
-    on_a_large_stack(become, *serve(socket.socket(fileno=int(sys.argv[2]))))
+    become(*serve(socket.socket(fileno=int(sys.argv[2]))))

@@ -61,6 +61,17 @@ class FrameEvents:
     gave_up: Callable[[Any, Exception], None]
 
 
+def _on_a_large_stack(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Python keeps frames in chunks of 16 KiB, and maps and unmaps one whenever a call crosses the end of another.
+
+    That is a tenth of the time of tracing. This frame is too large for such a chunk, and gets one with room to spare.
+    """
+    return function(*arguments)
+
+
+_on_a_large_stack.__code__ = on_a_large_stack.__code__.replace(co_stacksize=2**16)
+
+
 class _Callback:
     """Dynamo calls this for each frame that has no graph with passing guards, and for no other."""
 
@@ -76,7 +87,7 @@ class _Callback:
         # Sizes that are equal by chance must not become one symbol.
         with torch._dynamo.config.patch(DYNAMO_SETTINGS), shapes_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             try:
-                return self._torchdynamo_orig_backend(*frame)
+                return _on_a_large_stack(self._torchdynamo_orig_backend, *frame)
             finally:
                 # Dynamo's objects hold the call's arguments in cycles: a key-value cache, say, and its autograd graph.
                 if self._converter.left_garbage:
