@@ -165,9 +165,13 @@ class Bound(Binding):
             (front, self._back), runs = step.graph.cut_before_last_piece(), runs[:-1]
         scores = scores_of(step.graph) if self._back else None
         self._scores = scores if scores and len(scores.ignored) == 1 else None
-        self._is_planned = bool((planner := current_planner()) and not planner.has_room_to_replay())
-        planned = {n: block.module for n, block in blocks.items() if self._is_planned}
-        function = _without_guards(step, front, len(args), {n: calls[n] for n in blocks}, list(held), planned)
+        own = {n: calls[n] for n in blocks}
+        function, self._within_budget = (
+            _without_guards(step, front, len(args), own, list(held), planned)
+            for planned in ({}, {n: block.module for n, block in blocks.items()})
+        )
+        self._hidden, self._graphs = own[min(own)].stand_ins[0][0], [(x.graph, x.sizes) for x in own.values()]
+        self._is_short = False  # Of memory, once.
         self.replayer = Replayer(function, lambda _: runs, runs[0][0].device, sizes, groups, warm=True)
         self._used = picker(step.used)
         self._talks = any(
@@ -185,7 +189,10 @@ class Bound(Binding):
         self.streak *= not self._talks  # One rank alone cannot run its collectives again, so it asks its guard first.
         # Behind the blocks, the labels would reach the host so late that it lost its lead over the GPU.
         labels = send_to_host(*self._scores.labels.forward(*args)) if self._scores else None
-        results = (self.replayer.function if self._is_planned else self.replayer)(*self._used(args), *self._weights)
+        if (planner := current_planner()) and not (self._is_short or planner.keeps_all(self._hidden, self._graphs)):
+            self._is_short = True
+            self.replayer.drop()
+        results = (self._within_budget if self._is_short else self.replayer)(*self._used(args), *self._weights)
 
         def finish() -> Sequence[Any]:
             with known_labels(labels().numpy()) if labels else contextlib.nullcontext():

@@ -101,7 +101,7 @@ class _Inventory:
         lasting["gaps between tensors"] = gaps_at_the_limit(hidden.device)
         heads: list[Any] = [x.weight for x in self._heads]
         cp = getattr(self.blocks[0], "cp_stack", None) if self.blocks else None  # It joins the tokens before the head.
-        joined = hidden.expand(cp.cp.size, *hidden.shape) if cp else hidden
+        joined = torch.empty(cp.cp.size, *hidden.shape, dtype=hidden.dtype, device="meta") if cp else hidden
         return Surroundings(lasting, max(at_the_head(heads, joined), lasting["gradients"]), _host_memory())
 
     def _count(
@@ -120,7 +120,9 @@ class _Inventory:
 
 def at_the_head(heads: Sequence[Tensor], hidden: Tensor) -> int:
     """The bytes that a step takes after its last block, given its output layers' weights."""
-    logits = sum(min(CHUNK_BYTES * (1 + x.requires_grad), 2 * hidden[..., 0].nbytes * len(x)) for x in heads)
+    logits = sum(
+        min(CHUNK_BYTES * (1 + x.requires_grad), 2 * hidden.nbytes // hidden.shape[-1] * len(x)) for x in heads
+    )
     # A head that trains is copied, and its gradient is summed in fp32.
     of_heads = logits + sum(x.numel() * (4 + x.itemsize) for x in heads if x.requires_grad)
     return of_heads + _HIDDEN_STATES_AT_THE_HEAD * hidden.nbytes

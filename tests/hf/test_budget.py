@@ -7,6 +7,7 @@ import torch
 
 import distfuse
 from distfuse.capture import binding, calling
+from distfuse.capture.budget import offloading, planner
 from distfuse.capture.budget.sizes import read_budget
 from distfuse.capture.log import LOG
 from distfuse.hf import budget
@@ -100,6 +101,20 @@ def test_blocks_save_what_their_plan_says_whatever_the_checkpointing_flag(model,
         totals.append(sum(saved[-LAYERS:]))
         assert totals[-1] == pytest.approx(planned, rel=0.02)
     assert totals[1] < 0.7 * totals[0]
+
+
+@pytest.mark.parametrize("speed", [2e13, 1e12], ids=["quick", "slow"])
+def test_the_first_blocks_offload_all_as_far_as_the_link_has_the_time(model, speed, monkeypatch):
+    batch, was_near, had_left = padded(), [], []
+    take, fetch = offloading._Parked.take, offloading._Parked.fetch
+    want = step_within(model, 2**30, batch)[1]
+    monkeypatch.setattr(planner, "link_speed", lambda _: speed)
+    monkeypatch.setattr(offloading._Parked, "take", lambda x: was_near.append(x.near is not None) or take(x))
+    monkeypatch.setattr(offloading._Parked, "fetch", lambda x: had_left.append(x.near is None) or fetch(x))
+    _, got, plan = step_within(model, int(2.2 * least_for(model, batch)), batch)
+    print(plan)
+    assert distance(got, want) < 1e-5 and ("offload all" in plan) == bool(was_near) == (speed == 2e13)
+    assert all(was_near) and any(had_left) == bool(was_near)  # They were back before they were needed.
 
 
 def test_offloading_more_than_the_host_has_is_refused(model, monkeypatch):

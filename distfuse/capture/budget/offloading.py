@@ -1,22 +1,29 @@
-"""Moves what blocks save to pinned host memory and back, behind the work of the neighbouring block."""
+"""Moves what blocks save to pinned host memory and back, behind the work of other blocks."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import sys
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from distfuse.compile.runtime.memory import whole_span
 from distfuse.internals.torch_api import alias
 
+_speeds: dict[torch.device, float] = {}
+
 
 class _Parked:
     """A saved tensor. It is also `near`, on its own device, while it is on its way out and again when it is fetched."""
+
+    _pending: tuple[torch.cuda.Stream, torch.cuda.Event] | None = None  # The stream that must wait for a copy.
 
     def __init__(self, tensor: Tensor) -> None:
         self.geometry, self.device = (tensor.shape, tensor.stride()), tensor.device
@@ -32,8 +39,6 @@ class _Parked:
         if self.near is None:
             self.near = torch.empty_like(self.far, device=self.device)
             self._copy(self.near, self.far)
-            if self.near.is_cuda:  # Backward may end before it gets here.
-                self.near.record_stream(_side_stream(self.device))
 
     def take(self) -> Tensor:
         self.fetch()
@@ -42,20 +47,25 @@ class _Parked:
         assert near is not None
         return near.as_strided(*self.geometry)
 
+    def __del__(self) -> None:
+        """Backward may end before it gets here. `record_stream` would hold the memory while the host is ahead."""
+        if not sys.is_finalizing():
+            self._wait()
+
     def _copy(self, target: Tensor, source: Tensor) -> None:
-        self._done: Any = None
         if self.device.type != "cuda":
             target.copy_(source)
             return
-        stream = _side_stream(self.device)
-        stream.wait_stream(torch.cuda.current_stream(self.device))
+        stream, current = _side_stream(self.device), torch.cuda.current_stream(self.device)
+        stream.wait_stream(current)
         with torch.cuda.stream(stream):
             target.copy_(source, non_blocking=True)
-            self._done = stream.record_event()
+            self._pending = current, stream.record_event()
 
     def _wait(self) -> None:
-        if self._done:
-            torch.cuda.current_stream(self.device).wait_event(self._done)
+        if self._pending:
+            (stream, copied), self._pending = self._pending, None
+            stream.wait_event(copied)
 
 
 @functools.cache
@@ -63,40 +73,54 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def link_speed(tensor: Tensor) -> float:
+    """Bytes a second from its GPU to the host, timed once. Zero on a CPU, and where ranks may share the link."""
+    if not tensor.is_cuda or (dist.is_initialized() and dist.get_world_size() > 1):
+        return 0
+    if tensor.device not in _speeds:
+        near, stream = whole_span(alias(tensor))[: 2**24], torch.cuda.current_stream(tensor.device)
+        far = torch.empty_like(near, device="cpu", pin_memory=True).copy_(near)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        stream.record_event(start)
+        far.copy_(near, non_blocking=True)
+        stream.record_event(end).synchronize()
+        _speeds[tensor.device] = 1e3 * near.nbytes / start.elapsed_time(end)
+    return _speeds[tensor.device]
+
+
 class Offloader:
-    """For one forward pass. The device holds what one block has saved beside what the running one does."""
+    """For one forward pass. What has been copied stays on the device too, until its memory is needed."""
 
     def __init__(self) -> None:
-        self._last: list[weakref.ref[_Parked]] = []
+        self._near = collections.deque[tuple[weakref.ref[_Parked], int]]()  # With their sizes, the oldest first.
 
-    @contextlib.contextmanager
-    def block(self, staying: Collection[int]) -> Iterator[None]:
-        """Offloads all that is saved inside, but for the tensors with these ids."""
-        before, own = self._last, list[weakref.ref[_Parked]]()
+    def saving(self, staying: Callable[[Tensor], bool]) -> contextlib.AbstractContextManager[None]:
+        """Offloads all that is saved inside, but for what is `staying`."""
 
         def pack(tensor: Tensor) -> Any:
-            if id(tensor) in staying:
+            if staying(tensor):
                 return tensor
-            own.append(weakref.ref(parked := _Parked(tensor)))
+            parked = _Parked(tensor)
+            self._near.append((weakref.ref(parked), parked.far.nbytes))
             return parked
 
-        def unpack(saved: Any) -> Tensor:
-            if not isinstance(saved, _Parked):
-                return saved
-            tensor = saved.take()
-            for parked in _living(before):
-                parked.fetch()
-            return tensor
+        return torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x.take() if isinstance(x, _Parked) else x)
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-            yield
-        self.release()
-        self._last = own
-
-    def release(self) -> None:
-        """Frees the device's copies of what the last block saved, once they have reached the host."""
-        for parked in _living(self._last):
+    def make_room(self, spare: float, hidden: Tensor) -> None:
+        """Frees all but `spare` bytes, before the block that takes `hidden`. They return after its backward pass."""
+        leaving, excess = list[weakref.ref[_Parked]](), sum(size for _, size in self._near) - spare
+        while self._near and excess > 0:
+            reference, size = self._near.popleft()
+            leaving, excess = [reference, *leaving], excess - size
+        for parked in _living(leaving):
             parked.leave()
+
+        def fetch(_gradient: Tensor) -> None:
+            for parked in _living(leaving):
+                parked.fetch()
+
+        if leaving and hidden.requires_grad:
+            hidden.register_hook(fetch)
 
 
 def _living(references: list[weakref.ref[_Parked]]) -> list[_Parked]:

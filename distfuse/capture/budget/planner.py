@@ -1,6 +1,7 @@
 """Gives each block of a forward pass the fastest way to run that all the blocks after it could take too.
 
-So early blocks recompute, at a time when backward has freed the others' memory, and late ones keep.
+So early blocks recompute, at a time when backward has freed the others' memory, and late ones keep. The very first have
+the whole pass in which to send all that they save to the host, which costs the GPU nothing.
 """
 
 from __future__ import annotations
@@ -15,15 +16,17 @@ from typing import Any
 from torch import Tensor
 
 from distfuse.capture.backend import INTERCEPTION, Variants
-from distfuse.capture.budget.offloading import Offloader
+from distfuse.capture.budget.offloading import Offloader, link_speed
 from distfuse.capture.budget.sizes import BudgetError, spell
 from distfuse.capture.calling import CompiledGraph
 from distfuse.compile.partition import Saving
 from distfuse.compile.pipeline import Program
+from distfuse.compile.runtime.cuda_graph import work_of
 from distfuse.compile.schedule.footprint import footprint
 from distfuse.internals.torch_api import saved_tensors_are_hooked
 
 USABLE = 0.97  # The rest of a budget is for the gaps between allocations.
+FLOPS = 750e12  # An H100's. On a faster GPU, offloading would hide behind less work than is planned.
 
 
 @dataclass(frozen=True)
@@ -42,19 +45,28 @@ POLICIES = (
     Policy(Saving.CHUNKED_ATTENTION, True, "offload their input and attention's result, and recompute in chunks"),
     Policy(Saving.CHUNKED_INPUTS, True, "offload their input, and recompute in chunks"),
 )
+OFFLOAD_ALL = Policy(Saving.ALL, True, "offload all that backward needs")
+_SMALL = 1 / 32  # The share of that which stays, as it comes in tensors too small to be worth a copy.
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one block, in bytes: what it holds until its backward pass, here and on the host, and the most on top."""
+    """Of one block, in bytes: what it holds until its backward pass, here and on the host, and the most on top.
+
+    `passing` has room for an earlier block's `moving` bytes, which are on their way to the host or back.
+    """
 
     held: int
     host: int
     passing: int
+    moving: int = 0
 
     def under(self, policy: Policy) -> Cost:
         """Pinned memory comes in powers of two."""
-        return Cost(0, 1 << (self.held - 1).bit_length(), self.passing + 2 * self.held) if policy.offloads else self
+        if not policy.offloads:
+            return self
+        staying, host = int(_SMALL * self.held) * (policy is OFFLOAD_ALL), 1 << (self.held - 1).bit_length()
+        return Cost(staying, host, self.passing + 2 * self.held, self.held)
 
 
 @dataclass(frozen=True)
@@ -103,12 +115,18 @@ class Planner:
             assert number is not None
             self._chosen[number] = own  # A step that is declined starts its blocks again.
             sizes = variants[Saving.ALL].sizes(args)
-            own.append(
-                self._choose(
-                    number, hidden, lambda x: cost_of(variants[x.saving].program, sizes, hidden.nbytes).under(x)
-                )
-            )
-            return self._run(own[-1][0], hidden, variants, args)
+
+            def ask(policy: Policy) -> Cost:
+                return cost_of(variants[policy.saving].program, sizes, hidden.nbytes).under(policy)
+
+            policy, cost = self._choose(number, hidden, ask)
+            if policy is not KEEP and not policy.offloads and self._earlier_only_offload(number):
+                flops = work_of(variants[Saving.ALL].program.forward, tuple(sizes))[1]
+                if self._hides(number, ask(OFFLOAD_ALL), link_speed(hidden) * flops / FLOPS):
+                    policy, cost = OFFLOAD_ALL, ask(OFFLOAD_ALL)
+            own.append((policy, cost))
+            self._offloader.make_room(self._room() - self._need(self._costs_up_to(number)) + cost.moving, hidden)
+            return self._run(policy, hidden, variants[policy.saving], args)
 
         INTERCEPTION.runner = None if number is None or saved_tensors_are_hooked() else run
         try:
@@ -117,11 +135,13 @@ class Planner:
             INTERCEPTION.runner = before
 
     def keeps_all(self, hidden: Tensor, calls: Sequence[tuple[CompiledGraph, Sequence[int]]]) -> bool:
-        """Plans these as the blocks' graphs, if that leaves room to replay them."""
+        """Plans these as the blocks' graphs, if they fit twice: CUDA graphs hold longer batches, or two calls."""
         self._look(hidden)
-        self._chosen = {n: [(KEEP, cost_of(x.program, sizes, hidden.nbytes))] for n, (x, sizes) in enumerate(calls)}
-        if not (fits := self.has_room_to_replay()):
-            self._chosen = {}
+        costs = [cost_of(x.program, sizes, hidden.nbytes) for x, sizes in calls]
+        if fits := 2 * self._need(costs) <= self._room():
+            self._chosen = {n: [(KEEP, cost)] for n, cost in enumerate(costs)}
+        else:  # More may be allocated until the first block starts.
+            self._surroundings = None
         return fits
 
     def plan(
@@ -132,13 +152,6 @@ class Planner:
             self._chosen[number] = [self._choose(number, hidden, ask, policies)]
         chosen, costs = zip(*(own[0] for own in self._chosen.values()))
         return list(chosen), sum(self._look(hidden).lasting.values()) + self._need(costs)
-
-    def has_room_to_replay(self) -> bool:
-        """CUDA graphs hold the memory for longer batches too, or for two calls in flight."""
-        chosen = [x for own in self._chosen.values() for x in own]
-        if not chosen or any(policy is not KEEP for policy, _ in chosen):
-            return not chosen
-        return 2 * self._need([cost for _, cost in chosen]) <= self._room()
 
     def describe(self) -> list[str]:
         """Nothing if no block has asked."""
@@ -159,13 +172,14 @@ class Planner:
 
     def _need(self, costs: Sequence[Cost]) -> int:
         assert self._surroundings is not None
-        return sum(cost.held for cost in costs) + max(self._surroundings.passing, costs[-1].passing)
+        at_the_head = self._surroundings.passing + 2 * costs[-1].moving
+        return sum(cost.held for cost in costs) + max(at_the_head, costs[-1].passing)
 
     def _choose(
         self, number: int, hidden: Tensor, ask: Callable[[Policy], Cost], policies: Sequence[Policy] = POLICIES
     ) -> tuple[Policy, Cost]:
         surroundings = self._look(hidden)
-        earlier = [cost for n, own in self._chosen.items() if n <= number for _, cost in own]
+        earlier = self._costs_up_to(number)
         needs = []
         for policy in policies:
             cost = ask(policy)
@@ -176,13 +190,28 @@ class Planner:
             needs.append((need, host))
         raise self._refusal(surroundings, needs)
 
-    def _run(self, policy: Policy, hidden: Tensor, variants: Variants, args: Sequence[Any]) -> Sequence[Any]:
-        graph = variants[policy.saving]
+    def _costs_up_to(self, number: int) -> list[Cost]:
+        return [cost for n, own in sorted(self._chosen.items()) if n <= number for _, cost in own]
+
+    def _earlier_only_offload(self, number: int) -> bool:
+        return [policy for n in range(number + 1) for policy, _ in self._chosen.get(n, ())] == [OFFLOAD_ALL] * number
+
+    def _hides(self, number: int, cost: Cost, sent_in_a_block: float) -> bool:
+        """Whether this block's tensors, and all before them, reach the host before their memory is needed."""
+        assert self._surroundings is not None
+        costs = [*self._costs_up_to(number), cost]
+        backlog = sum(x.moving for x in costs) - number * sent_in_a_block
+        in_time = backlog <= (len(self._numbers) - 2 - number) * sent_in_a_block
+        fits = self._need(costs) + max(backlog - 2 * cost.moving, 0) <= self._room()
+        return in_time and fits and sum(x.host for x in costs) <= self._surroundings.host
+
+    def _run(self, policy: Policy, hidden: Tensor, graph: CompiledGraph, args: Sequence[Any]) -> Sequence[Any]:
         if not policy.offloads:
-            self._offloader.release()
             return graph(*args)
         given = (x for x in (*args, *graph.convention.constants) if isinstance(x, Tensor))
-        with self._offloader.block({id(x) for x in given if x.data_ptr() != hidden.data_ptr()}):
+        others = {id(x) for x in given if x.data_ptr() != hidden.data_ptr()}
+        least = _SMALL * hidden.nbytes * (policy is OFFLOAD_ALL)
+        with self._offloader.saving(lambda x: id(x) in others or x.nbytes < least):
             return graph(*args)
 
     def _refusal(self, surroundings: Surroundings, needs: Sequence[tuple[int, int]]) -> BudgetError:

@@ -7,7 +7,7 @@ order [B, S, H, D]. A row that sees no key gives zeros, zero gradients and a log
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distfuse.compile.errors import InvalidGraph
-from distfuse.compile.extents import Extent, Shape, product
+from distfuse.compile.extents import Extent, Shape, maximum, minimum, product
 from distfuse.compile.ir import TensorType, Value
 from distfuse.compile.library.table import TOKEN_MAJOR, Labels, LibraryOp, private_autograd, widened
 from distfuse.compile.ops import same_shape
@@ -33,6 +33,8 @@ _ALIGNMENT = 8
 
 # The block-sparse kernels address the rows of a tile in 32 bits.
 _LARGEST_ROW_STRIDE = 2**23
+
+_LARGE = 2**29  # Bytes of queries, from which each group of heads fills a GPU by itself.
 
 
 class Problem(NamedTuple):
@@ -103,6 +105,9 @@ def attention(
     change from call to call, which rules out cuDNN, as it plans anew for each. `kernels` allows our own Triton kernels.
     """
     backend, scale = _plan(q, k, v, mask, causal, scale, varying, kernels)
+    if q.nbytes >= _LARGE and _splits(k, mask):
+        options: Any = {"causal": causal, "scale": scale, "varying": varying, "kernels": kernels}
+        return _group_by_group(functools.partial(attention, mask=mask, **options), q, k, v)
     forms = None if mask is None else Mask(mask, q.shape[2], k.shape[2], causal)
     size_v = v.shape[3]
     if backend != "math":
@@ -139,6 +144,9 @@ def attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v, given the arguments and results of `attention`."""
     backend, scale = _plan(q, k, v, mask, causal, scale, varying, kernels)
+    if q.nbytes >= _LARGE and _splits(k, mask):
+        options: Any = {"causal": causal, "scale": scale, "varying": varying, "kernels": kernels}
+        return _group_by_group(functools.partial(attention_backward, mask=mask, **options), grad, q, k, v, out, lse)
     forms = None if mask is None else Mask(mask, q.shape[2], k.shape[2], causal)
     size, size_v, groups = q.shape[3], v.shape[3], k.shape[1]
     if backend != "math":
@@ -166,6 +174,32 @@ def attention_backward(
     else:
         dq, dk, dv = _math_backward(grad, q, k, v, mask, causal, scale)
     return token_major(dq, size), token_major(dk, size), token_major(dv, size_v)
+
+
+def _splits(k: Tensor | Value, mask: Tensor | Value | None) -> bool:
+    return isinstance(k.shape[1], int) and k.shape[1] > 2 and (mask is None or mask.shape[1] == 1)
+
+
+def _group_by_group(function: Callable[..., Sequence[Tensor]], *operands: Tensor) -> Any:
+    """For one head of keys at a time, as the libraries take several times their results' memory for themselves."""
+    groups, wholes = min(x.shape[1] for x in operands), list[Tensor]()
+    for group in range(groups):
+        own = (x.chunk(groups, 1)[group] for x in operands)
+        parts = function(*(token_major(x, x.shape[3]) if x.dim() == 4 else x.contiguous() for x in own))
+        for number, part in enumerate(parts):
+            if not group:
+                shape = len(part), groups * part.shape[1], *part.shape[2:]
+                strides: Any = dense_strides(shape, TOKEN_MAJOR if len(shape) == 4 else None)
+                wholes.append(part.new_empty_strided(shape, strides))
+            wholes[number].chunk(groups, 1)[group].copy_(part)
+    return tuple(wholes)
+
+
+def _scratch(usual: Extent, k: Value, mask: Value | None) -> Extent:
+    """Group by group, the copies of the operands come on top."""
+    if not _splits(k, mask):
+        return usual
+    return minimum(usual, maximum(9 * _LARGE, 7 * usual // (3 * k.shape[1])))
 
 
 def _plan(
@@ -431,6 +465,7 @@ ATTENTION = LibraryOp(
     check=_check,
     layouts=lambda *operands, **_: [None] * len(operands),
     flops=lambda q, k, v, mask, causal, **_: _flops(q, v, (1, 1), causal),
+    scratch=lambda usual, q, k, v, mask, **_: _scratch(usual, k, mask),
     sharding=_sharding,
     # Backends differ in the log-sum-exp of a hidden row. A wrong one shows in backward.
     undefined=lambda *_, **__: {1: slice(None)},
@@ -444,6 +479,7 @@ ATTENTION_BACKWARD = LibraryOp(
     check=_check_backward,
     layouts=_backward_layouts,
     flops=lambda grad, q, k, v, *_, causal, **__: _flops(q, v, (3, 2), causal),
+    scratch=lambda usual, grad, q, k, *rest, **_: _scratch(usual, k, rest[-1]),
     sharding=_backward_sharding,
     doubt=_backward_doubt,
     remembers_operands=True,

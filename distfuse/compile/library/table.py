@@ -39,6 +39,7 @@ class LibraryOp:
     check: Callable[..., None] | None = None  # Raises `InvalidGraph` for operands that do not fit.
     layouts: Callable[..., Sequence[Shape | None]] = contiguous  # Each operand's strides, as in `ops.call`.
     flops: Callable[..., Extent] | None = None  # Of its matrix products.
+    scratch: Callable[..., Extent] | None = None  # The bytes that it takes for itself. It first gets the usual guess.
     sharding: Callable[..., list[Labels]] | None = None  # As in an einsum: for each operand given, then the results.
 
     # On tensors, for `DISTFUSE_VERIFY`, by the result's number.

@@ -70,7 +70,7 @@ def is_worth_capturing(runs: Sequence[Run], copied_bytes: int) -> bool:
     """Whether the GPU may have to wait for the host."""
     plans = [(executable.plan, sizes) for executable, sizes in runs]
     steps = sum(len(plan.schedule.steps) for plan, _ in plans)
-    allocated, flops = map(sum, zip(*(_work(*each) for each in plans)))
+    allocated, flops = map(sum, zip(*(work_of(plan, tuple(sizes)) for plan, sizes in plans)))
     # A head with its loss is one step, but several launches.
     enough = steps >= FEWEST_STEPS or any(_heads(plan) for plan, _ in plans)
     small = max(allocated, copied_bytes) <= MOST_BYTES_PER_STEP * steps and flops <= MOST_FLOPS_PER_STEP * steps
@@ -91,7 +91,8 @@ def _count(plan: Plan, sizes: Sequence[int], shape: Sequence[Extent]) -> int:
     return evaluate(plan.schedule.resolve(product(shape)), dict(zip(plan.schedule.graph.symbols, sizes)))
 
 
-def _work(plan: Plan, sizes: Sequence[int]) -> tuple[int, int]:
+@functools.lru_cache(16)
+def work_of(plan: Plan, sizes: tuple[int, ...]) -> tuple[int, int]:
     """The bytes that it allocates, and the FLOPs of its matrix products."""
     steps, values = plan.schedule.steps, plan.schedule.graph.values
     written = [value for step in steps if isinstance(step, tuple) for fusion in step for value in fusion.written]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from distfuse.compile.extents import Extent, product, render
 from distfuse.compile.ir import Value
 from distfuse.compile.layout import views_of
+from distfuse.compile.library.table import LIBRARY, apply_rule
 from distfuse.compile.schedule.steps import Schedule
 
 # What a library takes for itself, over the size of its results. Flash sums gradients in fp32, for each head of queries.
@@ -41,7 +42,10 @@ def _bytes(schedule: Schedule) -> tuple[Extent, list[Extent]]:
         else:
             items = [x for x in schedule.graph.values if x.op == "item" and x.args[0] is step]
             touched.append(buffers([*step.args, *(items if "operand_strides" in step.attrs else [step])]))
-            scratch.append(0 if step.op == "loop" else total(set(items)) * _SCRATCH)
+            usual, rule = total(set(items)) * _SCRATCH, step.op in LIBRARY and LIBRARY[step.op].scratch
+            scratch.append(
+                0 if step.op == "loop" else apply_rule(functools.partial(rule, usual), step) if rule else usual
+            )
     outputs, peaks = buffers(schedule.graph.outputs), list[Extent]([0])
     for n, (step, extra) in enumerate(zip(schedule.steps, scratch)):
         held = total(set[Value]().union(*touched[: n + 1]) & outputs.union(*touched[n:])) + extra

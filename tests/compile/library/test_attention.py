@@ -93,6 +93,16 @@ def test_unmasked_attention_matches_the_reference(where, causal, size):
     check(where, make_inputs(*where[:2], heads=4, groups=2, size=size, size_v=size), causal=causal)
 
 
+@pytest.mark.parametrize("where", [*UNMASKED, *SPARSE])
+def test_large_queries_run_one_group_of_heads_at_a_time(where, monkeypatch):
+    plan, heads = module._plan, set()
+    monkeypatch.setattr(module, "_LARGE", 0)
+    monkeypatch.setattr(module, "_plan", lambda q, *rest: heads.add(q.shape[1]) or plan(q, *rest))
+    mask = padded_causal(40) if where[2] == "sparse" else None
+    check(where, make_inputs(*where[:2], heads=6, groups=3, queries=40, keys=40), mask, causal=mask is None)
+    assert heads == {6, 2}
+
+
 @pytest.mark.parametrize("where", UNMASKED)
 @pytest.mark.parametrize(("queries", "keys"), [(9, 40), (40, 9)])
 def test_a_causal_mask_starts_at_the_top_left(where, queries, keys):
