@@ -69,7 +69,7 @@ def _on_a_large_stack(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-_on_a_large_stack.__code__ = on_a_large_stack.__code__.replace(co_stacksize=2**16)
+_on_a_large_stack.__code__ = _on_a_large_stack.__code__.replace(co_stacksize=2**16)
 
 
 class _Callback:
