@@ -28,6 +28,7 @@ class _Trend:
 
     gap: float
     ops_at_first: int
+    is_an_order: bool  # As `<` is, and `==` is not.
     turns: int = 0
     stride: float = 0  # NaN unless it has been the same at each turn.
 
@@ -41,7 +42,9 @@ class _Trend:
         if self.turns < _FEWEST_TURNS or not self.stride or math.isnan(self.stride):
             return None
         left = -self.gap / self.stride
-        return math.inf if left < 0 else (ops - self.ops_at_first) * max(left - 1, 0) / (self.turns + 1)
+        if left < 0:  # One that widens may be a remainder, which comes back to zero.
+            return math.inf if self.is_an_order else None
+        return (ops - self.ops_at_first) * max(left - 1, 0) / (self.turns + 1)
 
 
 class Forecast:
@@ -77,7 +80,8 @@ class Forecast:
         if place in (trends := self._trends.setdefault(frame, {})):
             trends[place].follow(left - right)
         else:
-            trends[place] = _Trend(left - right, len(frame.output.graph.nodes))
+            is_an_order = frame.instructions[place - 1].argval in ("<", "<=", ">", ">=")
+            trends[place] = _Trend(left - right, len(frame.output.graph.nodes), is_an_order)
 
     def ops_at_the_end(self, frame: Any, ops: int) -> int:
         """If the loops around this point keep the pace that they have had since they were first asked about."""
@@ -94,12 +98,14 @@ class Forecast:
         return ops + max([coming, *(self._in_while_loop(x, *span) for x in frames for span in _while_loops(x))])
 
     def _in_while_loop(self, frame: Any, start: int, end: int) -> int:
-        """The ops to come before the first of its tests that can end it changes."""
+        """The ops to come before the first of its tests changes. Any may alter the pace, and some end the loop."""
         trends, ops = self._trends.get(frame, {}), len(frame.output.graph.nodes)
         branches = [n for n in range(start, end + 1) if _is_branch(frame.instructions[n])]
         exits = [n for n in branches if any(_leaves(frame, way, start, end) for way in _ways(frame, n))]
-        coming = [trends[n].ops_to_come(ops) if n in trends else None for n in exits]
-        soonest = min((x or 0 for x in coming), default=0)
+        coming = {n: trends[n].ops_to_come(ops) if n in trends else None for n in branches}
+        if not exits or any(coming[n] is None for n in exits):
+            return 0
+        soonest = min(x for x in coming.values() if x is not None)
         return 0 if math.isinf(soonest) else int(soonest)
 
 
@@ -140,10 +146,15 @@ def _while_loops(frame: Any) -> list[tuple[int, int]]:
     """The first and the last instruction of each around the present one. None where an exception might end one."""
     code, here = frame.instructions, frame.instruction_pointer or 0
     names = [x.opname for x in code]
-    if names.count("PUSH_EXC_INFO") > names.count("WITH_EXCEPT_START"):
+    if any(map(_handles_exceptions, _callers(frame))):
         return []
     ends = {frame.indexof[x.target]: n for n, x in enumerate(code) if x.target}
     return [(start, end) for start, end in ends.items() if start < here <= end + 1 and names[start] != "FOR_ITER"]
+
+
+def _handles_exceptions(frame: Any) -> bool:
+    names = [x.opname for x in frame.instructions]
+    return names.count("PUSH_EXC_INFO") > names.count("WITH_EXCEPT_START")
 
 
 def _callers(frame: Any) -> Iterator[Any]:

@@ -180,13 +180,54 @@ def interrupted(x, length):
     return x
 
 
+def at_a_multiple(x, length):
+    turn = 0
+    while turn < 10**6:
+        x, turn = x.sin(), turn + 1
+        if turn % length == 0:
+            break
+    return x
+
+
+def speeding_up(x, length):
+    time, turn = 0.0, 0
+    while time < 1:
+        x, time, turn = x.sin(), time + (1e-5 if turn < length - 4 else 0.5), turn + 1
+    return x
+
+
+def caught_outside(x, length):
+    def loop(turn=0):
+        while turn < 10**6:
+            states[0], turn = states[0] + next(scales), turn + 1
+
+    states, scales = [x], iter(range(length))
+    try:
+        loop()
+    except StopIteration:
+        return states[0]
+
+
 def partly_read(x, length):
     states = states_of(x, 10**6)
     return [next(states) for _ in range(length)][-1]
 
 
 @pytest.mark.long(but=["flagged", "counting_up"])
-@pytest.mark.parametrize("function", [flagged, leaving_sooner, doubling, interrupted, partly_read, *WHILE_LOOPS])
+@pytest.mark.parametrize(
+    "function",
+    [
+        flagged,
+        leaving_sooner,
+        doubling,
+        interrupted,
+        at_a_multiple,
+        speeding_up,
+        caught_outside,
+        partly_read,
+        *WHILE_LOOPS,
+    ],
+)
 def test_a_while_loop_that_ends_within_the_limit_is_compiled(function, monkeypatch):
     monkeypatch.setattr(dynamo_api, "MOST_CAPTURED_OPS", 50)
     monkeypatch.setattr(dynamo_api, "_OPS_BETWEEN_FORECASTS", 1)
