@@ -171,8 +171,9 @@ class Bound(Binding):
             for planned in ({}, {n: block.module for n, block in blocks.items()})
         )
         self._hidden, self._graphs = own[min(own)].stand_ins[0][0], [(x.graph, x.sizes) for x in own.values()]
-        self._is_short = False  # Of memory, once.
-        self.replayer = Replayer(function, lambda _: runs, runs[0][0].device, sizes, groups, warm=True)
+        self._is_short = False  # Of memory.
+        warm = all(graph.has_run() for graph, _ in runs)  # Under a budget, other variants may have run.
+        self.replayer = Replayer(function, lambda _: runs, runs[0][0].device, sizes, groups, warm)
         self._used = picker(step.used)
         self._talks = any(
             "label" in x.attrs for graph in {x for x, _ in runs} for x in graph.forward.plan.schedule.graph.values
@@ -189,9 +190,10 @@ class Bound(Binding):
         self.streak *= not self._talks  # One rank alone cannot run its collectives again, so it asks its guard first.
         # Behind the blocks, the labels would reach the host so late that it lost its lead over the GPU.
         labels = send_to_host(*self._scores.labels.forward(*args)) if self._scores else None
-        if (planner := current_planner()) and not (self._is_short or planner.keeps_all(self._hidden, self._graphs)):
-            self._is_short = True
-            self.replayer.drop()
+        # What CUDA graphs hold would count twice. And a step that is short of memory mostly stays so.
+        is_settled = self.replayer.has_captures() or (self._is_short and self.runs % LONGEST_PATIENCE)
+        if not is_settled and (planner := current_planner()):
+            self._is_short = not planner.keeps_all(self._hidden, self._graphs)
         results = (self._within_budget if self._is_short else self.replayer)(*self._used(args), *self._weights)
 
         def finish() -> Sequence[Any]:

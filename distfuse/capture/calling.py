@@ -115,6 +115,9 @@ class CompiledGraph:
         for executable in filter(None, (self.forward, self.backward)):
             executable.binaries()
 
+    def has_run(self) -> bool:
+        return self._forward.settled
+
     def is_warm(self) -> bool:
         """Whether forward and backward have run, and so are tuned."""
         return self._forward.settled and (self._whole is None or self._whole.settled)

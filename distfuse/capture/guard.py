@@ -31,14 +31,15 @@ class ModuleGuard:
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self.tensors: dict[int, Tensor] = {}
-        self._modules: list[nn.Module] = []
+        self._objects: list[Any] = []  # Those that it sees into.
+        self._holders: list[Any] = []  # Of them, those that are no modules.
         self._found: dict[int, dict[Any, Any]] = {}
         self._collections: list[Any] = []
         self.opaque = [self._walk(module) for module in modules]
         self._dicts = list(self._found.values())
         self._written, self._doubtful = watch(self._dicts), set[int]()
         self._entries = [(list(each), list(each.values())) for each in self._dicts]
-        self._classes = list(map(type, self._modules))
+        self._classes, self._attributes = list(map(type, self._objects)), list(map(vars, self._holders))
         self._contents = [collection.copy() for collection in self._collections]
         self.has_same_tensors = tensors_guard(list(self.tensors.values()))
 
@@ -52,8 +53,9 @@ class ModuleGuard:
                 self._doubtful.remove(n)
             elif not all(map(_same, now.values(), values)):  # An equal list is not watched, so this stays in doubt.
                 return False
-        same_classes = self._classes == list(map(type, self._modules))
-        return same_classes and self._collections == self._contents and (tensors_are_checked or self.has_same_tensors())
+        same = self._classes == list(map(type, self._objects))
+        same = same and all(map(operator.is_, map(vars, self._holders), self._attributes))
+        return same and self._collections == self._contents and (tensors_are_checked or self.has_same_tensors())
 
     def _walk(self, module: nn.Module) -> tuple[int, ...]:
         seen: set[int] = set()
@@ -72,10 +74,15 @@ class ModuleGuard:
                 self._found[id(attributes)] = attributes
         return tuple(opaque)
 
+    def _into(self, thing: Any) -> list[Any]:
+        self._objects.append(thing)
+        self._holders.append(thing)
+        return [vars(thing)]
+
     def _parts(self, thing: Any) -> list[Any] | None:
         if isinstance(thing, nn.Module):
             own = self._found[id(vars(thing))] = vars(thing)
-            self._modules.append(thing)
+            self._objects.append(thing)
             if type(thing) in (nn.ModuleDict, nn.ModuleList, nn.ParameterDict):  # Never called.
                 return [own["_modules"], own["_parameters"], own.get("_keys")]
             return [
@@ -86,14 +93,14 @@ class ModuleGuard:
             return list(thing.values())
         if isinstance(thing, Tensor):
             self.tensors[id(thing)] = thing
-            return [vars(thing)] if type(thing) is not nn.Parameter and isinstance(thing, nn.Parameter) else []
+            return self._into(thing) if type(thing) is not nn.Parameter and isinstance(thing, nn.Parameter) else []
         if _is_plain_collection(thing):
             self._collections.append(thing)
             return []
         if type(thing) in (tuple, frozenset):
             return list(thing)
         if isinstance(thing, Share | Inputs | AxisGroup) or _holds_a_tensor(thing):  # Each layer has its own.
-            return [vars(thing)]
+            return self._into(thing)
         if isinstance(thing, types.FunctionType) and hasattr(thing, "around"):  # A hook that a step does without.
             return []
         if isinstance(thing, types.MethodType):
@@ -103,7 +110,8 @@ class ModuleGuard:
 
 def _holds_a_tensor(thing: Any) -> bool:
     attributes = getattr(thing, "__dict__", None)
-    return type(attributes) is dict and not callable(thing) and any(isinstance(x, Tensor) for x in attributes.values())
+    is_plain = type(attributes) is dict and not callable(thing) and not hasattr(type(thing), "__slots__")
+    return is_plain and any(isinstance(x, Tensor) for x in vars(thing).values())
 
 
 def _is_plain_collection(thing: Any) -> bool:

@@ -87,6 +87,9 @@ class Replayer:
     def state_of(self, args: Sequence[Any]) -> object:
         return self._sizes(args), [*map(_address, self._weights(args))]
 
+    def has_captures(self) -> bool:
+        return bool(self._captures)
+
     def drop(self) -> None:
         held, self._captures, self._runs = bool(self._captures), [], 0
         if held:

@@ -151,6 +151,20 @@ class Remembering:
             at_the_end.enter_context(listing_modules(self.module))
 
 
+class _Listing(Remembering):
+    """`modules`, for a while, from the tree of another method. A copy that is made meanwhile gets the plain one."""
+
+    def __init__(self, owner: Remembering) -> None:
+        super().__init__(owner.module, "modules")
+        self._owner = owner
+
+    def _modules(self, *args: Any, **kwargs: Any) -> Iterator[nn.Module]:
+        return self.__wrapped__(*args, **kwargs) if args or kwargs else self._owner.listed()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return functools.partial(nn.Module.modules, copy.deepcopy(self.module, memo))
+
+
 class _Status:
     """PEFT's `get_model_status` prints every layer and counts its parameters, where only `enabled` is wanted."""
 
@@ -176,7 +190,7 @@ def listing_modules(model: nn.Module) -> Iterator[None]:
             own = vars(module := pending.pop())
             found = next((x for x in own.values() if type(x) is Remembering), None)
             if found and type(module).modules is nn.Module.modules:
-                stack.enter_context(temporarily(module, modules=found.listed))
+                stack.enter_context(temporarily(module, modules=_Listing(found)))
             pending += [] if isinstance(module, nn.ModuleList) else module.children()
         yield
 

@@ -107,7 +107,8 @@ def with_blanks_apart(
 ) -> tuple[Tensor, ...]:
     """`run`, which is `map_rows` with its function. The rows that are not `present` are zeros, and need no product."""
     work = len(present) * sum(x.weight.numel() for source in sources for x in source.products if x.weight is not None)
-    if any(source.tp for source in sources) or (present.is_cuda and work < WORTH_A_SYNC):
+    may_wait = not present.is_cuda or (work >= WORTH_A_SYNC and not torch.cuda.is_current_stream_capturing())
+    if any(source.tp for source in sources) or not may_wait:
         return run(sources, operands, shared)
     order, tile = present.argsort(descending=True, stable=True), ROW_TILE if present.is_cuda else 1
     count = max(-(-int(present.sum()) // tile), 1) * tile

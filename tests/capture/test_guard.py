@@ -169,3 +169,19 @@ def test_a_parameter_may_change_its_shape_between_steps(block):
         model(x).sum().backward()
         gradients.append(bias.grad)
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["scale", "__class__", "__dict__"])
+def test_the_guard_sees_into_an_object_that_holds_a_tensor(name):
+    class Held:
+        def __init__(self):
+            self.scale = torch.ones(1)
+
+    layers = [nn.Identity() for _ in range(2)]
+    for layer in layers:
+        layer.held = Held()
+    watching = guard.ModuleGuard(layers)
+    assert watching.holds() and len(set(watching.opaque)) == 1
+    new = {"scale": torch.zeros(1), "__class__": type("Other", (Held,), {}), "__dict__": vars(Held())}
+    setattr(layers[0].held, name, new[name])
+    assert not watching.holds()

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import distfuse
+from distfuse.hf.walks import listing_modules
 from tests.support import llama
 
 
@@ -113,3 +114,13 @@ def test_disable_adapter_does_what_pefts_own_does_without_describing_the_layers(
     monkeypatch.setattr(type(model), "get_model_status", None)
     assert states(model) == want and bool(want[3]) == (off == 1)
     assert not any("modules" in vars(x) for x in model.modules())
+
+
+def test_a_model_that_is_copied_while_its_modules_are_listed_walks_as_usual():
+    model = distfuse.jit(llama())
+    with listing_modules(model):
+        copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model.get_base_model()))
+    for twin in copies:
+        walk = twin.modules()
+        next(walk).add_module("late", late := nn.Identity())
+        assert late in list(walk)

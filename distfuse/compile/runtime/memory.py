@@ -1,8 +1,10 @@
 """Tensors as plans need them: aligned, in a given layout, side by side, or on the host."""
 
+import contextlib
 import functools
 import math
 import threading
+import time
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -170,15 +172,29 @@ def _move_together(weights: tuple[Tensor, ...]) -> Tensor:
 
 
 def _room_for(weights: Sequence[Tensor]) -> Tensor | None:
-    """The allocator keeps each stream's memory apart. So a pack pins no larger block that activations have left."""
+    """The allocator keeps each stream's memory apart. So a pack pins no larger block that activations have left.
+
+    But where a loader has cut all weights from one segment, a pack must fill the hole that the last one left.
+    """
     first = weights[0]
     if not first.is_cuda or torch.cuda.is_current_stream_capturing():
         return None
     release_cached_blocks()
+    most = 2 * max(first.nbytes, _OWN_SEGMENT)
+    if not any(first.data_ptr() in span and len(span) <= most for span in _segments(int(time.monotonic()))):
+        return None
     with torch.cuda.stream(_stream_for_packs(first.device)):
         room = torch.empty(sum(map(len, weights)), *first.shape[1:], dtype=first.dtype, device=first.device)
     room.record_stream(torch.cuda.current_stream(first.device))
     return room
+
+
+@functools.lru_cache(1)
+def _segments(_second: int) -> list[range]:
+    """The allocator's. Listing them is slow, so a list serves for one second."""
+    with contextlib.suppress(RuntimeError):  # Other allocators have none.
+        return [range(x["address"], x["address"] + x["total_size"]) for x in torch.cuda.memory_snapshot()]
+    return []
 
 
 @functools.cache
