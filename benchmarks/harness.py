@@ -58,7 +58,7 @@ def kernel_times(work: Callable[[], object]) -> list[dict[str, Any]]:
     kernels = [
         {"name": event.key, "launches": event.count, "ms": event.self_device_time_total / 1e3}
         for event in profile.key_averages()
-        if event.self_device_time_total > 0
+        if event.self_device_time_total > 0 and "Pinned" not in event.key  # Offloading runs beside the kernels.
     ]
     if not kernels:
         raise BenchmarkError("The profiler saw no kernel. Check that CUPTI is installed and no other profiler runs.")

@@ -1,10 +1,7 @@
 """Tensors as plans need them: aligned, in a given layout, side by side, or on the host."""
 
-import contextlib
-import functools
 import math
 import threading
-import time
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -15,7 +12,6 @@ from distfuse.internals.allocator_api import grow_segments, on_out_of_memory
 from distfuse.internals.torch_api import reinterpret, storage_owners
 
 ALIGNMENT = 16  # Kernels load 128 bits at a time.
-_OWN_SEGMENT = 10 * 2**20  # Smaller tensors share the allocator's segments, and fill the holes that others leave.
 
 _shortages = [0]  # How often memory has run out.
 _limits: dict[torch.device, int] = {}
@@ -144,9 +140,10 @@ def pack(*weights: Tensor) -> Tensor:
 
 def _move_together(weights: tuple[Tensor, ...]) -> Tensor:
     movable = all(map(can_be_moved, weights)) and len({weight.data_ptr() for weight in weights}) == len(weights)
-    is_large = movable and sum(weight.nbytes for weight in weights) >= _OWN_SEGMENT
+    if movable and sum(weight.nbytes for weight in weights) >= 2**23:
+        release_cached_blocks()  # Or the pack would pin a larger block that activations have left.
     with torch.inference_mode(False), torch.no_grad():
-        whole = torch.cat(weights, out=_room_for(weights) if is_large else None)
+        whole = torch.cat(weights)
         if not movable:
             for weight in weights:  # `share_memory` takes a storage out of its pack, which it must not keep alive.
                 if weight.is_cpu and weight.is_shared():
@@ -169,37 +166,6 @@ def _move_together(weights: tuple[Tensor, ...]) -> Tensor:
     if whole.nbytes >= 2**25:
         release_cached_blocks()  # The freed pieces are too small for the next pack, and would add up to a second copy.
     return whole
-
-
-def _room_for(weights: Sequence[Tensor]) -> Tensor | None:
-    """The allocator keeps each stream's memory apart. So a pack pins no larger block that activations have left.
-
-    But where a loader has cut all weights from one segment, a pack must fill the hole that the last one left.
-    """
-    first = weights[0]
-    if not first.is_cuda or torch.cuda.is_current_stream_capturing():
-        return None
-    release_cached_blocks()
-    most = 2 * max(first.nbytes, _OWN_SEGMENT)
-    if not any(first.data_ptr() in span and len(span) <= most for span in _segments(int(time.monotonic()))):
-        return None
-    with torch.cuda.stream(_stream_for_packs(first.device)):
-        room = torch.empty(sum(map(len, weights)), *first.shape[1:], dtype=first.dtype, device=first.device)
-    room.record_stream(torch.cuda.current_stream(first.device))
-    return room
-
-
-@functools.lru_cache(1)
-def _segments(_second: int) -> list[range]:
-    """The allocator's. Listing them is slow, so a list serves for one second."""
-    with contextlib.suppress(RuntimeError):  # Other allocators have none.
-        return [range(x["address"], x["address"] + x["total_size"]) for x in torch.cuda.memory_snapshot()]
-    return []
-
-
-@functools.cache
-def _stream_for_packs(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 def _packed(weights: Sequence[Tensor]) -> Tensor | None:
