@@ -63,7 +63,7 @@ def trainer_of(model, folder, kind=transformers.Trainer):
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=4,
-        per_device_train_batch_size=4 * sharing_a_batch(axes_of(model)) // world.size,
+        per_device_train_batch_size=4 * sharing_a_batch(axes_of(model) or {}) // world.size,
         per_device_eval_batch_size=2,
         gradient_accumulation_steps=2,
         learning_rate=1e-2,
@@ -79,6 +79,24 @@ def trainer_of(model, folder, kind=transformers.Trainer):
     return kind(model, arguments, train_dataset=ROWS[:32])
 
 
+def trained_alone(model):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-5, weight_decay=0)
+    for start in range(0, 32, 8):
+        model(**batch(ROWS[start : start + 8])).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only on a GPU is a local rank taken for a device")
+def test_trainers_own_ddp_runs_on_ranks_that_share_a_gpu(lora_model, folder):
+    trainer = trainer_of(distfuse.jit(lora_model(), strict=True), folder)
+    trainer.train()
+    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    torch.testing.assert_close(trained(trainer.model), trained(trained_alone(lora_model())), rtol=0, atol=1e-4)
+
+
 CHANGES = [*zip(MESHES, MESHES[1:] + MESHES[:1])]
 CHANGES += [pytest.param(dict(ep=-1), dict(cp=-1), marks=pytest.mark.long)]
 CHANGES += [pytest.param(dict(cp=-1), dict(fsdp=-1, ep=2), marks=pytest.mark.long)]
@@ -87,15 +105,7 @@ CHANGES += [pytest.param(dict(cp=-1), dict(fsdp=-1, ep=2), marks=pytest.mark.lon
 @pytest.mark.parametrize(("first", "then"), CHANGES, ids="+".join)
 def test_trainer_matches_one_process_and_resumes_on_another_mesh(lora_model, folder, first, then):
     lora_model = functools.partial(lora_model, experts="ep" in first | then)
-    plain = lora_model()
-    optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-2, eps=1e-5, weight_decay=0)
-    for start in range(0, 32, 8):
-        plain(**batch(ROWS[start : start + 8])).loss.backward()
-        torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.3)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    trainer = trainer_of(lora_model(first), folder / "first")
+    plain, trainer = trained_alone(lora_model()), trainer_of(lora_model(first), folder / "first")
     trainer.train()
     torch.testing.assert_close(trained(trainer.model), trained(plain), rtol=0, atol=1e-4)
     logits = torch.from_numpy(trainer.predict(ROWS[32:]).predictions)
@@ -170,7 +180,7 @@ def test_a_shuffled_loader_and_its_metrics_hold_each_sample_once(lora_model, wor
     model = lora_model(sizes)
     torch.manual_seed(world.rank)
     _, loader = accelerator.prepare(model, torch.utils.data.DataLoader(range(11), batch_size=2, shuffle=True))
-    tensors, objects, tp = [], [], sharing_a_batch(axes_of(model))
+    tensors, objects, tp = [], [], sharing_a_batch(axes_of(model) or {})
     for numbers in loader:
         everyone = accelerate.utils.gather_object([numbers.tolist()])
         assert everyone[world.rank] == everyone[world.rank - world.rank % tp]
