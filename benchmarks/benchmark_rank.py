@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import distfuse
 from distfuse.hf.sharding.apply import lay_out
 from distfuse.internals.distributed_api import imagined_job
+from distfuse.mesh.axes import TALLY
 
 RANKS, WARM_STEPS = 8, 8
 
@@ -50,14 +51,20 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def echo_all_to_all(device: torch.device) -> torch.library.Library:
+def echo_exchanges(device: torch.device, axis: str) -> torch.library.Library:
     """The fake group may leave a result unwritten, and a router would send its NaNs to one expert."""
+
+    def counts_of_all(counts: torch.Tensor, ranks: int, _group: str) -> torch.Tensor:
+        """Each rank sends this one as many rows as it gets from it, however uneven a random router is."""
+        return torch.cat([counts.roll(-rank * counts.shape[1] // ranks, 1) for rank in range(ranks)])
 
     def echo(rows: torch.Tensor, received: list[int], _sent: list[int], _group: str) -> torch.Tensor:
         return rows[torch.arange(sum(received), device=rows.device) % len(rows)]
 
     library = torch.library.Library("_c10d_functional", "IMPL")
     library.impl("all_to_all_single", echo, device.type.upper())
+    if axis == "ep":
+        library.impl("all_gather_into_tensor", counts_of_all, device.type.upper())
     return library
 
 
@@ -90,15 +97,17 @@ def benchmark(options: argparse.Namespace) -> dict[str, Any]:
     for _ in range(WARM_STEPS if ids.numel() <= 2**14 else 2):  # A short step is bound and captured in its first ones.
         step(batch)
     harness.reset_peak_memory(device)
+    rows_before = TALLY["expert_rows"]
     result = harness.summarize([harness.wall_ms(lambda: step(batch), device) for _ in range(options.steps)])
     result |= harness.peak_memory(device) | {"estimated_gib": planned.peak / 2**30}
+    result |= {"expert_rows": TALLY["expert_rows"] - rows_before}
     result |= {"estimated_plan": planned.memory_plan, "plan": distfuse.explain(model).memory}
     return result | (harness.kernels_per_step(step, [batch]) if device.type == "cuda" else {})
 
 
 def main() -> None:
     options, device = parse_arguments(), harness.default_device()
-    _echo = echo_all_to_all(device)
+    _echo = echo_exchanges(device, options.axis)
     try:
         with imagined_job(0, RANKS):
             result = benchmark(options)
