@@ -69,8 +69,9 @@ def _matmul_by_loop(x: Tensor, matrices: Tensor, ends: Tensor, *, transposed: bo
 
 
 def _adapted_by_loop(*operands: Tensor, transposed: bool, factors_transposed: bool) -> tuple[Tensor]:
-    (adapting,) = _matmul_by_loop(*operands[2:], transposed=factors_transposed)
-    return (_matmul_by_loop(*operands[:2], operands[4], transposed=transposed)[0] + adapting,)
+    x, matrices, thin, factors, ends = operands
+    (adapting,) = _matmul_by_loop(thin, factors, ends, transposed=factors_transposed)
+    return (_matmul_by_loop(x, matrices, ends, transposed=transposed)[0] + adapting,)
 
 
 def _outer_by_loop(x: Tensor, y: Tensor, ends: Tensor) -> tuple[Tensor]:
