@@ -24,7 +24,7 @@ NEWEST_BIN := $(CURDIR)/$(NEWEST_VENV)/bin
 NEWEST := torch==2.16.0 triton==3.9.0
 NEWEST_PYTHON ?= $(PYTHON)
 NEWEST_TESTS ?= $(addprefix tests/capture/test_,step.py guard.py replay.py semantics.py) tests/hf/test_steps.py \
-	tests/compile/test_generated.py tests/kernels
+	tests/compile/test_generated.py tests/kernels tests/trust/test_limits.py
 
 # With `PYTHON=python`, `make test-gpu` and `make bench` use that interpreter as it is, and install nothing.
 ifeq ($(origin PYTHON),command line)

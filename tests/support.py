@@ -1,6 +1,7 @@
 """Comparing compiled functions and small models with eager PyTorch."""
 
 import re
+import sys
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -10,6 +11,7 @@ import distfuse
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 VOCABULARY = 131
+WATCHERS_MISS_WRITES = sys.version_info[:3] == (3, 13, 0)
 # For tests of when and what is captured. With adapters on all seven linears, tracing a block takes twice as long.
 FEW_ADAPTERS = {"target_modules": ["q_proj", "v_proj"]}
 

@@ -117,9 +117,11 @@ def _number(variable: Any) -> float:
     """A number's value or a list's length, and otherwise NaN. It makes Dynamo guard on nothing."""
     if issubclass(type(variable), LazyVariableTracker):
         variable = variable.unwrap()
+    if issubclass(type(variable), LazyVariableTracker):  # Later releases compute with numbers and leave them lazy.
+        variable = ConstantVariable.create(variable.peek_value()) if variable.peek_type() in (int, float) else None
     if type(variable) in (ListVariable, DequeVariable):
         return len(variable.items)
-    value = variable.value if type(variable) is ConstantVariable else None
+    value = variable.value if issubclass(type(variable), ConstantVariable) else None
     if type(variable) is SymNodeVariable:
         value = variable.sym_num.node.hint if hasattr(variable.sym_num, "node") else variable.sym_num
     return value if type(value) in (int, float) and abs(value) < 2**63 else math.nan  # type: ignore[arg-type,return-value]

@@ -12,7 +12,7 @@ import distfuse
 from distfuse.capture import binding, guard
 from distfuse.internals import python_api
 from tests.replaying import allow_replays
-from tests.support import DEVICE, data
+from tests.support import DEVICE, WATCHERS_MISS_WRITES, data
 
 GAIN = 1
 
@@ -148,6 +148,7 @@ def test_on_a_python_that_reports_no_writes_all_is_compared(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.Counter])
+@pytest.mark.skipif(WATCHERS_MISS_WRITES, reason="every dictionary counts as written to")
 def test_each_way_of_writing_to_a_dictionary_is_seen_by_each_watch(kind):
     for write in (lambda x: x.update({"a": 1}), lambda x: x.setdefault("a"), lambda x: x.__setitem__("b", 1)):
         for watched in (kind(), kind(b=0)):

@@ -12,7 +12,7 @@ from torch import nn
 
 import distfuse
 from distfuse.hf.walks import listing_modules
-from tests.support import llama
+from tests.support import WATCHERS_MISS_WRITES, llama
 
 
 class AlwaysEvaluating(nn.Identity):
@@ -59,6 +59,7 @@ def test_a_change_between_walks_is_seen(change):
     assert answers(models[0]) == answers(models[1])
 
 
+@pytest.mark.skipif(WATCHERS_MISS_WRITES, reason="every dictionary counts as written to")
 def test_an_unchanged_model_is_not_walked_again(monkeypatch):
     model, visited = distfuse.jit(llama()), []
     for name in ("named_modules", "named_children"):
@@ -90,6 +91,7 @@ def test_a_replaced_parameter_is_not_kept_alive():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_part_is_walked_as_usual():
     models = llama(), distfuse.jit(llama())
     for model in models:
