@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from distfuse.internals.torch_api import version_of
+from distfuse.mesh.chunks import Step
 
 aten = torch.ops.aten
+STEPS = {aten.mul.Tensor: "mul", aten.div.Tensor: "div", aten.tanh.default: "tanh", aten._to_copy.default: "to"}
 
 
 class Move(NamedTuple):
@@ -150,6 +152,24 @@ def parts_of(formula: Formula, with_gradients: bool = False) -> list[Formula]:
 
     visit(formula)
     return list(found)
+
+
+def as_steps(formula: Formula) -> tuple[Logits, list[Step]] | None:
+    """If all that is done to one head's logits is to cast and scale them, and to take their tanh."""
+    steps: list[Step] = []
+    while isinstance(formula, Applied):
+        source, *numbers = formula.arguments
+        if formula.op is not aten.detach.default:
+            if formula.op not in STEPS or not all(type(x) in (int, float) for x in numbers):
+                return None
+            steps.insert(0, (STEPS[formula.op], *numbers, *formula.options.values()))
+        formula = source
+    return (formula, steps) if isinstance(formula, Logits) else None
+
+
+def is_stack(formula: Any) -> bool:
+    op = getattr(formula, "op", None)
+    return is_stack(formula.arguments[0]) if op is aten.detach.default else op is torch.stack
 
 
 def calls_in(formula: Formula) -> list[Any]:

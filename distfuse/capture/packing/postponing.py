@@ -13,7 +13,7 @@ from distfuse.capture.packing.chain import Chain
 from distfuse.capture.packing.layout import Flags
 from distfuse.capture.packing.second_pass import SecondPass
 from distfuse.internals.torch_api import alias
-from distfuse.mesh.logits import postpone
+from distfuse.mesh.calls import postpone
 
 if TYPE_CHECKING:
     from distfuse.capture.step import Step
