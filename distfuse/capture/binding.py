@@ -166,10 +166,9 @@ class Bound(Binding):
         scores = scores_of(step.graph) if self._back else None
         self._scores = scores if scores and len(scores.ignored) == 1 else None
         own = {n: calls[n] for n in blocks}
-        function, self._within_budget = (
-            _without_guards(step, front, len(args), own, list(held), planned)
-            for planned in ({}, {n: block.module for n, block in blocks.items()})
-        )
+        function = _without_guards(step, front, len(args), own, list(held), planned={})
+        modules = {n: block.module for n, block in blocks.items()}
+        self._within_budget = _without_guards(step, front, len(args), own, list(held), planned=modules)
         self._hidden, self._graphs = own[min(own)].stand_ins[0][0], [(x.graph, x.sizes) for x in own.values()]
         self._is_short = False  # Of memory.
         warm = all(graph.has_run() for graph, _ in runs)  # Under a budget, other variants may have run.

@@ -122,8 +122,9 @@ class Planner:
             policy, cost = self._choose(number, hidden, ask)
             if policy is not KEEP and not policy.offloads and self._earlier_only_offload(number):
                 flops = work_of(variants[Saving.ALL].program.forward, tuple(sizes))[1]
-                if self._hides(number, ask(OFFLOAD_ALL), link_speed(hidden) * flops / FLOPS):
-                    policy, cost = OFFLOAD_ALL, ask(OFFLOAD_ALL)
+                offloaded = ask(OFFLOAD_ALL)
+                if self._hides(number, offloaded, link_speed(hidden) * flops / FLOPS):
+                    policy, cost = OFFLOAD_ALL, offloaded
             own.append((policy, cost))
             self._offloader.make_room(self._room() - self._need(self._costs_up_to(number)) + cost.moving, hidden)
             return self._run(policy, hidden, variants[policy.saving], args)

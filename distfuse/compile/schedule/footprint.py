@@ -42,13 +42,17 @@ def _bytes(schedule: Schedule) -> tuple[Extent, list[Extent]]:
         else:
             items = [x for x in schedule.graph.values if x.op == "item" and x.args[0] is step]
             touched.append(buffers([*step.args, *(items if "operand_strides" in step.attrs else [step])]))
-            usual, rule = total(set(items)) * _SCRATCH, step.op in LIBRARY and LIBRARY[step.op].scratch
-            scratch.append(
-                0 if step.op == "loop" else apply_rule(functools.partial(rule, usual), step) if rule else usual
-            )
+            scratch.append(_scratch(step, total(set(items))))
     outputs, peaks = buffers(schedule.graph.outputs), list[Extent]([0])
     for n, (step, extra) in enumerate(zip(schedule.steps, scratch)):
         held = total(set[Value]().union(*touched[: n + 1]) & outputs.union(*touched[n:])) + extra
         loop = step.attrs.get("body") if isinstance(step, Value) else None
         peaks += [held + loop.at(loop.most, x) for x in _bytes(loop.plan.schedule)[1]] if loop else [held]
     return total(outputs), peaks
+
+
+def _scratch(step: Value, results: Extent) -> Extent:
+    if step.op == "loop":  # Its body's own steps are counted.
+        return 0
+    usual, rule = results * _SCRATCH, step.op in LIBRARY and LIBRARY[step.op].scratch
+    return apply_rule(functools.partial(rule, usual), step) if rule else usual
