@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import distfuse
 from distfuse.capture.heads import LazyHead
 from distfuse.capture.log import CompileLog
 from distfuse.mesh import chunks
-from tests.support import DEVICE, VOCABULARY, distance, gradients_of, llama, tokens, train_step
+from tests.support import DEVICE, TOLERANCE, VOCABULARY, distance, gradients_of, llama, tokens, train_step
 
 
 @pytest.fixture(scope="module")
@@ -215,12 +216,17 @@ def test_a_loss_of_ones_own_on_a_head_with_lora_runs_in_chunks_and_trains_the_ad
 
 
 @pytest.mark.long
-def test_a_steps_own_loss_says_that_it_holds_the_logits_of_a_head_with_an_adapter():
-    eager = llama(layers=1, target_modules=["v_proj", "lm_head"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_steps_own_loss_on_a_head_with_lora_never_holds_the_logits(dtype):
+    eager = llama(dtype, layers=1, target_modules=["v_proj", "lm_head"], r=6)
     compiled = distfuse.jit(copy.deepcopy(eager), strict=True)
-    torch.testing.assert_close(*(train_step(model, tokens()) for model in (compiled, eager)), rtol=1e-4, atol=1e-4)
-    (note,) = distfuse.explain(compiled).declined
-    assert "an adapter" in note and note in str(distfuse.explain(compiled))
+    for batch in (tokens(), tokens(3, 17, padded=True)):
+        for got, want in zip(*(train_step(model, batch) for model in (compiled, eager))):
+            assert distance(got, want) < TOLERANCE[dtype]
+    explained = distfuse.explain(compiled)
+    steps = [text for graph in explained.graphs if "step" in graph.stages for text in graph.stages.values()]
+    assert not explained.declined and "= linear_cross_entropy(" in "".join(steps)
+    assert not re.search(rf"= matmul\(.*, {VOCABULARY}\]", "\n".join(steps))
     assert not notes_of_a_step((eager, compiled), LOSSES["in two steps"])
 
 

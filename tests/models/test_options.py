@@ -29,7 +29,7 @@ def test_an_option_trains_with_head_and_loss_compiled(zoo, option):
     compiled, eager = zoo.pair(zoo.build("llama", **{"settings": TWO_LAYERS} | OPTIONS[option]))
     zoo.agree(compiled, eager, zoo.batch())
     (loss,) = zoo.graphs(compiled, "ForCausalLM")
-    assert any("linear_cross_entropy(" in text for text in loss.stages.values()) == (option != "head and embedding")
+    assert any("linear_cross_entropy(" in text for text in loss.stages.values())
     zoo.assert_whole(compiled)
 
 

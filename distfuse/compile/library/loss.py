@@ -21,6 +21,7 @@ from distfuse.kernels.cross_entropy import LossOptions, cross_entropy
 
 CHUNK_BYTES = 256 * 2**20  # Twice this for a head that trains: each chunk reads and writes all of its gradient.
 ROW_TILE = 128
+DIFFERENTIABLE = ("hidden", "weight", "bias", "adapter")  # In the order of their gradients.
 
 # From this many multiply-adds (about a millisecond on an H100), skipping ignored tokens is worth a wait for the GPU.
 WORTH_A_SYNC = 2**38
@@ -52,20 +53,23 @@ def linear_cross_entropy(
     bias: Tensor | None,
     labels: Tensor,
     class_weight: Tensor | None,
-    upstream: Tensor | None = None,
+    adapter: Tensor | None = None,
     *,
+    upstream: Tensor | None = None,
     hidden_grad: bool = False,
     weight_grad: bool = True,
     bias_grad: bool = True,
+    adapter_grad: bool = False,
     kernels: bool,
     **settings: Any,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+) -> tuple[Tensor | None, ...]:
     """Each token's loss, and those gradients of `(upstream * losses).sum()` that are asked for.
 
-    The logits are `hidden @ weight.T + bias`, and `settings` are the fields of `LossOptions`. The losses and the
-    gradients of weight and bias are fp32. A label out of range raises where the host sees it, else its loss is NaN.
+    The logits are `hidden @ weight.T + bias`, and `settings` are the fields of `LossOptions`. An `adapter` is more
+    columns of the weight, which `hidden` then has too, and adds a result for its own gradient. All results but the
+    gradient of `hidden` are fp32. A label out of range raises where the host sees it, else its loss is NaN.
     """
-    options, wanted = LossOptions(**settings), (hidden_grad, weight_grad, bias_grad)
+    options, wanted = LossOptions(**settings), (hidden_grad, weight_grad, bias_grad, adapter_grad)
     _check_shapes(hidden, weight, labels, class_weight, upstream)
     tokens, classes = len(labels), len(weight)
     kernels = kernels and hidden.dtype != torch.float64
@@ -92,7 +96,10 @@ def linear_cross_entropy(
 
     losses = hidden.new_empty(count, dtype=wide)
     d_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
-    d_weight = (weight.new_empty if count else weight.new_zeros)(weight.shape, dtype=wide) if wanted[1] else None
+    blank, width = weight.new_empty if count else weight.new_zeros, weight.shape[1]
+    matrices = [(weight, slice(width), blank(weight.shape, dtype=wide) if weight_grad else None)]
+    if adapter is not None:
+        matrices.append((adapter, slice(width, None), blank(adapter.shape, dtype=wide) if adapter_grad else None))
     d_bias = weight.new_zeros(classes, dtype=wide) if wanted[2] and bias is not None else None
     bounded = class_weight is None and upstream is None
     gain = _FP16_GAIN if hidden.dtype == torch.float16 and bounded else 1.0
@@ -103,15 +110,18 @@ def linear_cross_entropy(
         x = hidden[rows]
         logits = scratch[: len(x), :classes]
         if bias is None:
-            torch.mm(x, weight.T, out=logits)
+            torch.mm(x[:, :width], weight.T, out=logits)
         else:
-            torch.addmm(bias, x, weight.T, out=logits)
+            torch.addmm(bias, x[:, :width], weight.T, out=logits)
+        if adapter is not None:
+            logits.addmm_(x[:, width:], adapter.T)
         factors = None if upstream is None else upstream[rows]
         row_losses(logits, labels[rows], class_weight, factors, losses[rows], options, gain if any(wanted) else None)
-        if d_hidden is not None:
-            d_hidden[rows].addmm_(logits, weight, beta=0, alpha=alpha)
-        if d_weight is not None:
-            accumulate_product(d_weight, logits.T, x, beta=1 if rows.start else 0, alpha=alpha)
+        for matrix, columns, d_matrix in matrices:
+            if d_hidden is not None:
+                d_hidden[rows, columns].addmm_(logits, matrix, beta=0, alpha=alpha)
+            if d_matrix is not None:
+                accumulate_product(d_matrix, logits.T, x[:, columns], beta=1 if rows.start else 0, alpha=alpha)
         if d_bias is not None:
             d_bias.add_(logits.sum(0, dtype=wide), alpha=alpha)
 
@@ -120,12 +130,13 @@ def linear_cross_entropy(
     if kept is not None:
         losses = _scatter_rows(losses, kept, tokens)
         d_hidden = None if d_hidden is None else _scatter_rows(d_hidden, kept, tokens)
-    return losses, d_hidden, d_weight, d_bias
+    d_weight, *d_adapter = (d_matrix for *_, d_matrix in matrices)
+    return losses, d_hidden, d_weight, d_bias, *d_adapter
 
 
 def linear_cross_entropy_weight_grads(upstream: Tensor, *operands: Any, **options: Any) -> tuple[Tensor | None, ...]:
-    """The gradients of weight and bias alone, for an `upstream` that was not known in forward."""
-    return linear_cross_entropy(*operands, upstream=upstream, **options)[2:]  # type: ignore[misc]
+    """The gradients of weight, bias and adapter alone, for an `upstream` that was not known in forward."""
+    return linear_cross_entropy(*operands, upstream=upstream, **options)[2:]
 
 
 def rows_in_a_chunk(classes: int, bytes_per_logit: int, times: int = 1) -> int:
@@ -231,8 +242,9 @@ def _round_up(value: int, multiple: int) -> int:
 
 def _reference(*operands: Any, upstream: Tensor | None = None, **options: Any) -> list[Tensor | None]:
     """By torch's own cross-entropy and autograd, so that a mistake in our formula shows."""
-    hidden, weight, bias, labels, class_weight = operands
-    head, wanted = (hidden, weight, bias), (options.get(f"{x}_grad", False) for x in ("hidden", "weight", "bias"))
+    hidden, weight, bias, labels, class_weight = operands[:5]
+    head = [hidden, weight, bias, *(x for x in operands[5:] if x is not None)]
+    wanted = (options.get(f"{x}_grad", False) for x in DIFFERENTIABLE)
     settings = {"ignore_index": options["ignore_index"], "label_smoothing": options["smoothing"], "reduction": "none"}
     leaves: list[Any] = [x if x is None else x.detach().requires_grad_(needed) for x, needed in zip(head, wanted)]
     totals = [widened(torch.zeros_like(x)) if x is not None and x.requires_grad else None for x in leaves]
@@ -240,7 +252,8 @@ def _reference(*operands: Any, upstream: Tensor | None = None, **options: Any) -
     class_weight = None if class_weight is None else class_weight.to(losses.dtype)
     for rows in formula.reference_chunks(len(hidden), len(weight)):
         with private_autograd():
-            z = formula.shaped(F.linear(leaves[0][rows], *leaves[1:]), options["scale"], options["softcap"])
+            matrix = torch.cat(leaves[1::2], 1) if leaves[3:] else leaves[1]
+            z = formula.shaped(F.linear(leaves[0][rows], matrix, leaves[2]), options["scale"], options["softcap"])
             part = F.cross_entropy(z, labels[rows], class_weight, **settings)
             if part.requires_grad:
                 part.backward(torch.ones_like(part) if upstream is None else upstream[rows].to(part.dtype))
@@ -252,17 +265,23 @@ def _reference(*operands: Any, upstream: Tensor | None = None, **options: Any) -
     return [losses, *totals]
 
 
-def _check(hidden: Value, weight: Value, *_rest: Any, **_options: Any) -> None:
-    if hidden.rank != 2 or not same_shape(hidden.shape[1:], weight.shape[1:]):
+def _check(hidden: Value, weight: Value, *rest: Any, **_options: Any) -> None:
+    width = weight.shape[-1] + sum(adapter.shape[-1] for adapter in rest[3:] if adapter is not None)
+    if weight.rank != 2 or not same_shape(hidden.shape[1:], (width,)):
         raise InvalidGraph(f"a head of {weight} does not fit {hidden}")
 
 
-def _results(hidden: Value, weight: Value, *_rest: Any, **options: Any) -> list[TensorType | None]:
+def _results(hidden: Value, weight: Value, *rest: Any, **options: Any) -> list[TensorType | None]:
     return [
         TensorType(hidden.shape[:1], torch.float32),
         TensorType(hidden.shape, hidden.dtype) if options.get("hidden_grad") else None,
         TensorType(weight.shape, torch.float32) if options["weight_grad"] else None,
         TensorType(weight.shape[:1], torch.float32) if options["bias_grad"] else None,
+        *(
+            TensorType(x.shape, torch.float32) if options.get("adapter_grad") else None
+            for x in rest[3:]
+            if x is not None
+        ),
     ]
 
 
@@ -271,8 +290,8 @@ def _flops(hidden: Value, weight: Value, *_rest: Any, **options: Any) -> Extent:
 
 
 _HEAD = (
-    "Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? class_weight, *, int ignore_index, "
-    "float smoothing, float scale, float softcap, bool weight_grad, bool bias_grad"
+    "Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? class_weight, Tensor? adapter, *, "
+    "int ignore_index, float smoothing, float scale, float softcap, bool weight_grad, bool bias_grad, bool adapter_grad"
 )
 LibraryOp(
     f"{_HEAD}, bool hidden_grad",

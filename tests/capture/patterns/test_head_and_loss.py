@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -29,6 +30,35 @@ def test_logits_that_are_read_stay_apart_from_their_loss(compiled_like_eager):
 
     graph, declined = compiled_like_eager(loss, head(5))
     assert "linear_cross_entropy(" not in graph and "used elsewhere" in declined
+
+
+def adapted(length):
+    shapes = (3, 8), (11, 3), (11,), (8, 2), (2, 11)
+    return *head(length), *(torch.randn(shape, requires_grad=True) for shape in shapes)
+
+
+@pytest.mark.long(but=["none"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_sum_of_scaled_linears_is_one_head(compiled_like_eager, reduction):
+    def loss(hidden, weight, labels, down, up, bias, other_down, other_up):
+        logits = F.linear(F.linear(hidden, down), up, bias) * 0.5 + F.linear(hidden, weight)
+        logits = logits + -2 * (hidden @ other_down @ other_up)
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1) / 3, labels[:, 1:].flatten(), reduction=reduction)
+
+    graph, declined = compiled_like_eager(loss, adapted(5), adapted(7))
+    assert "linear_cross_entropy(" in graph and not re.search(r"= matmul\(.*, 11\]", graph) and "apart" not in declined
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fault", ["used elsewhere", "other than a scaled linear"])
+def test_a_sum_that_is_no_head_stays_apart(compiled_like_eager, fault):
+    def loss(hidden, weight, labels, down, up):
+        low = F.linear(F.linear(hidden if fault == "used elsewhere" else hidden[:1], down), up)
+        loss = F.cross_entropy((F.linear(hidden, weight) + low).flatten(0, 1), labels.flatten())
+        return (loss, low) if fault == "used elsewhere" else loss
+
+    graph, declined = compiled_like_eager(loss, adapted(5)[:5])
+    assert "linear_cross_entropy(" not in graph and fault in declined
 
 
 def calls(*settings):

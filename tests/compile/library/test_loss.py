@@ -83,6 +83,20 @@ def test_gradients_accumulate_across_chunks(kernels, monkeypatch):
         assert_close(results, expected(inputs, EVERYTHING, upstream)[2:], dtype)
 
 
+@both_ways
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_adapter_is_more_columns_of_the_weight(dtype, kernels, monkeypatch):
+    monkeypatch.setattr(module, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(module, "ROW_TILE", 4)
+    monkeypatch.setattr(module, "WORTH_A_SYNC", 0)
+    inputs = hidden, whole, *rest = make_inputs(14, dtype=dtype, extras=True, ignore_index=3)
+    weight, adapter = (x.contiguous() for x in whole.split([11, 5], 1))
+    losses, d_hidden, d_whole, d_bias = expected(inputs, EVERYTHING)
+    options = EVERYTHING | ALL_GRADS | {"adapter_grad": True}
+    results = linear_cross_entropy(hidden, weight, *rest, adapter, **options, kernels=kernels)
+    assert_close(results, [losses, d_hidden, d_whole[:, :11], d_bias, d_whole[:, 11:]], dtype)
+
+
 def test_many_chunks_lose_no_precision(monkeypatch):
     inputs = make_inputs(128 * 40, dtype=torch.bfloat16)
     whole = linear_cross_entropy(*inputs, **PLAIN, **ALL_GRADS, kernels=False)[2]
