@@ -259,15 +259,22 @@ def _stretches(code: list[fx.Node], results: list[fx.Node]) -> Iterable[tuple[bo
         return node.target is invoke or (node.target is operator.getitem and node.args[0].target is invoke)  # type: ignore[union-attr]
 
     for of_blocks, group in itertools.groupby(code, is_of_blocks):
-        nodes = list(group)
-        cuts = [n for n, node in enumerate(nodes) if node.target is head and node.args[1] in results]
-        for start, end in itertools.pairwise([0, *cuts, len(nodes)]):
-            stretch = nodes[start:end]
+        for stretch in _before_and_from_the_heads(list(group), results):
             # A part's results are dense, and a mask that is expanded over the batch had better stay as it is.
             views = [x for x in stretch if name_of(x) == "expand" and {user.target for user in x.users} == {invoke}]
             rest = [node for node in stretch if node not in views]
             yield not of_blocks and any(isinstance(example(node), Tensor) for node in rest), rest
             yield False, views
+
+
+def _before_and_from_the_heads(nodes: list[fx.Node], results: list[fx.Node]) -> tuple[list[fx.Node], ...]:
+    """A head and those of its adapters stay together, as their sum is fused with the loss."""
+    heads = [node for node in nodes if node.target is head and node.args[1] in results]
+    after = {*heads, *nodes[nodes.index(heads[-1]) :]} if heads else set()
+    for node in nodes:
+        if _reads(node, after):
+            after.add(node)
+    return [node for node in nodes if node not in after], [node for node in nodes if node in after]
 
 
 def _part(
