@@ -14,8 +14,9 @@ from torch.autograd.function import once_differentiable
 
 from distfuse.compile.library.loss import ROW_TILE, WORTH_A_SYNC, accumulate_product, chunks, rows_in_a_chunk
 from distfuse.compile.library.table import private_autograd, widened
+from distfuse.compile.runtime.memory import donated
 from distfuse.internals import distributed_api as api
-from distfuse.internals.torch_api import without_autocast, without_subclass_functions
+from distfuse.internals.torch_api import storage_owners, without_autocast, without_subclass_functions
 from distfuse.mesh.collectives import AxisGroup, Gather
 
 _TORCH_BYTES_PER_LOGIT = 64  # Through torch ops, each of a function's steps leaves a float32 temporary.
@@ -172,6 +173,8 @@ class _Chunk:
         # In one state wherever it is called from, so that forward and backward share a graph.
         with private_autograd(), torch.set_grad_enabled(bool(wanted)), without_subclass_functions():
             self.results = job.function(logits, rest[: job.operands], rest[job.operands :])
+        # Beside this chunk, only the one node of autograd that saved them has these, so its gradient may replace them.
+        self.spare = [x for x in logits if type(x) is Tensor and storage_owners(x) == 2]
 
     def _logits(self, source: Source, places: range) -> Tensor:
         products = [Product._make([*self.inputs[n : n + 3], self.inputs[n].dtype]) for n in places[::3]]
@@ -187,7 +190,8 @@ class _Chunk:
         if not pairs:
             return
         roots, seeds = zip(*pairs)
-        found = torch.autograd.grad(roots, [x for x, _ in self.leaves], seeds, allow_unused=True)
+        with donated(self.spare):
+            found = torch.autograd.grad(roots, [x for x, _ in self.leaves], seeds, allow_unused=True)
         tps = {n: source for source, places in zip(self.job.sources, self.job.places()) for n in places if source.tp}
         for gradient, (_, places) in zip(found, self.leaves):
             if gradient is None:

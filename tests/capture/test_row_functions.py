@@ -13,17 +13,18 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import distfuse
-from distfuse.capture.heads import LazyHead
+from distfuse.capture.heads import LazyHead, compile_on_rows
 from distfuse.capture.log import LOG, CompileLog
 from distfuse.capture.patterns import cross_entropy
 from distfuse.compile.library import loss as loss_module
+from distfuse.compile.pipeline import generate
 from distfuse.compile.runtime.building import start_building, wait_for
 from distfuse.compile.target import Target
 from distfuse.hf import trl_losses
 from distfuse.kernels.binary import disassemble
 from distfuse.mesh import chunks
 from distfuse.mesh.chunks import evaluate
-from tests.support import DEVICE, TOLERANCE
+from tests.support import DEVICE, TOLERANCE, distance
 
 ROWS, LENGTH, CLASSES = 3, 50, 97
 
@@ -380,6 +381,39 @@ def test_one_kernel_each_way_compiles_for_sm_90_and_stores_only_the_gradient(nam
         assert not binary.spills and re.search(r"LDG\.E[\w.]*\.128", disassemble(binary))
         written = [x for launch in plan.kernels for fusion in launch for x in fusion.written]
         assert sum(128256 in x.shape for x in written) == wide
+    assert "is_donated" in generate(graph.backward.plan.schedule, Target("triton", arch=90)).launcher
+
+
+def in_two_graphs(x):
+    first = x.square().sum(1)
+    torch._dynamo.graph_break()
+    return first + x.sin().sum(1)
+
+
+SPARING = {
+    "row by row": (lambda x: x.logsumexp(1), True),
+    "mirrored": (lambda x: (x.flip(1).sin() * x).sum(1), False),
+    "read by two graphs": (in_two_graphs, False),
+}
+
+
+@pytest.mark.long(but=["row by row", "mirrored"])
+@pytest.mark.parametrize("name", SPARING)
+def test_a_chunks_gradient_takes_the_place_of_logits_that_nothing_reads_again(name, kernels):
+    (function, in_place), addresses = SPARING[name], []
+    compiled = compile_on_rows(lambda logits, *_: (function(logits[0]),), name, CompileLog())
+
+    def watched(logits, *rest):
+        addresses.append(logits[0].data_ptr())
+        logits[0].register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+        return compiled(logits, *rest)
+
+    hidden, weight = torch.randn(2, 4, device=DEVICE, requires_grad=True), torch.randn(2**17, 4, device=DEVICE) / 4
+    source = chunks.Source([chunks.Product(hidden, weight, None, torch.float32)], len(weight))
+    results = chunks.map_rows(watched, [source], [], [])[0], function(hidden @ weight.T)
+    got, want = (torch.autograd.grad(x.sum(), hidden)[0] for x in results)
+    assert distance(got, want) < TOLERANCE[torch.float32]
+    assert (addresses[0] == addresses[1]) == in_place
 
 
 def real_head():

@@ -49,6 +49,10 @@ def generate_launcher(
         last_use |= dict.fromkeys(writer.touched, len(blocks) - 1)
         writer.touched.clear()
     results = {output: "None" if output.op == "call" else writer.tensor(output) for output in graph.outputs}
+    for number, step in enumerate(schedule.steps):
+        dying = [buffer for buffer, last in last_use.items() if last == number and buffer not in writer.touched]
+        if isinstance(step, tuple) and step in kernels and not verifies:
+            blocks[number][0] = writer.in_place(step, dying) or blocks[number][0]
     for buffer, number in last_use.items():
         if buffer not in writer.touched:
             blocks[number].append(f"del {writer.name(buffer)}")
@@ -119,9 +123,26 @@ class _Writer:
 
     def empty(self, buffer: Value, shape: Shape, strides: Shape) -> str:
         # Buffers of ever new sizes would fragment the allocator's memory.
-        varies = isinstance(self.schedule.resolve(product(shape)), Polynomial) and hint(product(shape)) >= 2**18
-        allocate = f"empty_rounded({self.numbers[buffer]}, " if varies else "empty("
+        allocate = f"empty_rounded({self.numbers[buffer]}, " if self.is_large_and_varies(shape) else "empty("
         return f"{allocate}{self.sizes(shape)}, {self.sizes(strides)}, {buffer.dtype})"
+
+    def is_large_and_varies(self, shape: Shape) -> bool:
+        return isinstance(self.schedule.resolve(product(shape)), Polynomial) and hint(product(shape)) >= 2**18
+
+    def in_place(self, launch: Launch, dying: Sequence[Value]) -> str | None:
+        """The allocation of a launch's only result, which may take the memory of an input that its caller donates."""
+        result, *others = (value for fusion in launch for value in fusion.written)
+        own_buffer = self.schedule.homes[result][0] is result
+        if others or result.op != "store" or not own_buffer or not self.is_large_and_varies(result.shape):
+            return None
+        members = launch[0].members
+        place = next(member.outer for member in members if member.value is result)
+        reads = [read for member in members for read in member.reads]
+        alike = [x for x in dying if x.op == "input" and (x.type, own_strides(x)) == (result.type, own_strides(result))]
+        # Each element is then read by the one program that writes it, and before that.
+        names = [self.name(x) for x in alike if {index for value, index in reads if value is x} == {place}]
+        choices = "".join(f"{name} if is_donated({name}) else " for name in names)
+        return f"{self.name(result)} = {choices}{self.empty(result, result.shape, own_strides(result))}"
 
     def zeroed(self, sums: Sequence[Value]) -> list[str]:
         """They share one buffer, which a plain fill clears in a fraction of the time of a launch over a list."""

@@ -21,7 +21,7 @@ from distfuse.compile.loops import run_loop
 from distfuse.compile.pipeline import Plan, generate
 from distfuse.compile.runtime.building import start_building, wait_for
 from distfuse.compile.runtime.collectives import REPLAYABLE
-from distfuse.compile.runtime.memory import SizeClassAllocator, check_shape, conform, pack, realign
+from distfuse.compile.runtime.memory import SizeClassAllocator, check_shape, conform, is_donated, pack, realign
 from distfuse.compile.runtime.reference import reference_kernel
 from distfuse.compile.verifying.kernels import verifier
 from distfuse.compile.verifying.library import verified
@@ -87,7 +87,7 @@ class Executable:
         wide = functools.cache(lambda: Executable(generate(plan.schedule, plan.target, wide=True), device))
         names: dict[str, Any] = {
             **{name: op.run for name, op in LIBRARY.items()},
-            **{function.__name__: function for function in (check_shape, conform, pack, realign)},
+            **{function.__name__: function for function in (check_shape, conform, is_donated, pack, realign)},
             **{f"kernel{number}": kernel for number, kernel in enumerate(kernels)},
             "torch": torch,
             "marked": marked,

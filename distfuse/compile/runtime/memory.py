@@ -1,9 +1,10 @@
 """Tensors as plans need them: aligned, in a given layout, side by side, or on the host."""
 
+import contextlib
 import math
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ _shortages = [0]  # How often memory has run out.
 _limits: dict[torch.device, int] = {}
 _gaps: dict[torch.device, int] = {}
 _moving = threading.RLock()
+_donated: set[int] = set()  # Addresses. Not for each thread, as autograd has threads of its own.
 
 
 def whole_span(tensor: Tensor) -> Tensor:
@@ -39,6 +41,21 @@ def conform(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
         if all(size == 1 or a == b for size, a, b in zip(tensor.shape, found, strides)):
             return tensor.as_strided(tensor.shape, strides)
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+@contextlib.contextmanager
+def donated(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """A plan that runs meanwhile may write a result over one of these, which nothing else may read afterwards."""
+    addresses = {x.data_ptr() for x in tensors}
+    _donated.update(addresses)
+    try:
+        yield
+    finally:
+        _donated.difference_update(addresses)
+
+
+def is_donated(tensor: Tensor) -> bool:
+    return bool(_donated) and tensor.data_ptr() in _donated
 
 
 def send_to_host(tensor: Tensor) -> Callable[[], Tensor]:
