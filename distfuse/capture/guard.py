@@ -15,7 +15,7 @@ from distfuse.capture.log import LOG
 from distfuse.internals.python_api import watch
 from distfuse.internals.torch_api import CALL_HOOKS, tensors_guard
 from distfuse.mesh.collectives import AxisGroup
-from distfuse.mesh.layers import Inputs, Share
+from distfuse.mesh.layers import LOCAL_PARAMETERS, Inputs, Share
 
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size)
 # Our own attribute, and torch's bookkeeping that a call does not read.
@@ -60,7 +60,7 @@ class ModuleGuard:
     def _walk(self, module: nn.Module) -> tuple[int, ...]:
         seen: set[int] = set()
         opaque: list[int] = []
-        pending: list[Any] = [module]
+        pending: list[Any] = [module, (local := LOCAL_PARAMETERS.get(module)) and local.guarded]
         while pending:
             thing = pending.pop()
             if isinstance(thing, _IMMUTABLE) or id(thing) in seen:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -24,6 +25,7 @@ from distfuse.hf.kv_cache import WithoutCache, blank_place, is_cache, left_in
 from distfuse.hf.patches import temporarily
 from distfuse.internals.comptime_api import refuse
 from distfuse.internals.torch_api import apply_function, is_transformed
+from distfuse.mesh.layers import LOCAL_PARAMETERS
 
 OWN_FORWARD, _WRAPPED_FORWARDS = "_distfuse_own_forward", "_distfuse_wrapped_forwards"
 _CACHE = "<the key-value cache>"
@@ -171,12 +173,14 @@ class BlockForward(CompiledForward):
     def call_in_step(self, args: Any, kwargs: Any, recompute: bool, cached: bool) -> Sequence[Any]:
         place = blank_place(self.cache.number(self.module)) if cached else None
         args, kwargs = _real((args, kwargs), place)
-        if stack := vars(self.module).get("cp_stack"):  # A step runs no hook of a block.
-            stack.prove(self.module, args, kwargs)
-        with temporarily(
-            self.module, **{"gradient_checkpointing": False} if self.checkpoints_itself and recompute else {}
-        ):
-            result = self.run(args, kwargs)
+        # A step runs no hook of a block.
+        local, stack = LOCAL_PARAMETERS.get(self.module), vars(self.module).get("cp_stack")
+        flags = {"gradient_checkpointing": False} if self.checkpoints_itself and recompute else {}
+        with local.lasting() if local else contextlib.nullcontext():
+            if stack:
+                stack.prove(self.module, args, kwargs)
+            with temporarily(self.module, **flags):
+                result = self.run(args, kwargs)
         if cached and not left_in(place):
             raise Declined(f"{type(self.module).__name__} leaves nothing in its key-value cache")
         return (result, *left_in(place)) if cached else (result,)

@@ -31,6 +31,10 @@ _TO_TRAIN = ("train", "children", "named_children", "__setattr__")
 _METHODS = {*_TO_LIST, *_TO_TRAIN}
 
 
+def _entries_of(members: dict[str, Any]) -> tuple[object, ...]:
+    return *members, *map(id, members.values())
+
+
 class _Tree:
     """The modules below a root, and what has been found out about them."""
 
@@ -45,7 +49,8 @@ class _Tree:
         watched = [each for each in self._members if isinstance(each, dict)]
         self._all_watched = len(watched) == len(self._members)  # TorchScript keeps its members elsewhere.
         self._ordered = [each for each in watched if type(each) is not dict]  # Reordering is no write.
-        self._rebuilt, self._set = watch(watched), watch(self._own)
+        self._watched, self._rebuilt, self._set = watched, watch(watched), watch(self._own)
+        self._entries = list(map(_entries_of, watched))  # tp writes to them in each call, and puts all back.
         self._shape = self._classes_and_order()
         # Places and not the parameters, which would then outlive a move to the meta device.
         places: dict[int, tuple[dict[str, Any], str]] = {}
@@ -59,7 +64,8 @@ class _Tree:
 
     def holds(self) -> bool:
         """Once false, it is not asked again."""
-        if self._rebuilt() or self._classes_and_order() != self._shape:
+        changed = any(_entries_of(self._watched[n]) != self._entries[n] for n in self._rebuilt())
+        if changed or self._classes_and_order() != self._shape:
             return False
         written = list(self._set())
         if written:

@@ -9,7 +9,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +22,13 @@ from distfuse.mesh.collectives import AxisGroup, Gather, Split, Sum, SumGradient
 from distfuse.mesh.logits import deferred
 from distfuse.mesh.vocabulary import SplitHead
 
+if TYPE_CHECKING:
+    from distfuse.mesh.placement import LocalParameters
+
 Behaviour = Callable[..., Any]
 COMPILER = "_distfuse_compiler"  # The attribute that `jit` sets on the layers of a head.
+# Each block's, which a step puts in place only to call it. A bound step calls few, and so writes to few modules.
+LOCAL_PARAMETERS: WeakKeyDictionary[nn.Module, LocalParameters] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,8 @@ class LocalParameters:
         self._slots = [(api.parameter_slots(module), name) for module, name in layouts]
         self._layouts, self._groups = list(layouts.values()), groups
         self._swapped: list[tuple[Tensor, Tensor]] = []  # Each slot's parameter, and its local tensor.
-        self._lasting: dict[object, tuple[object, list[Tensor], list[Tensor]]] = {}  # By mode.
+        self._lasting: dict[object, tuple[object, list[Tensor], tuple[Tensor, ...]]] = {}  # By mode.
+        self.guarded: dict[str, tuple[Tensor, ...]] = {}  # Those of the running step, where its guard watches them.
 
     def can_last(self) -> bool:
         """Backward reaches a lasting node last, and holds its gradients until then. A summed bias is computed."""
@@ -101,7 +102,7 @@ class LocalParameters:
         tensors = [x / self._groups["tp"].size if layout.summed else x for layout, x in zip(self._layouts, tensors)]
         return list(map(api.as_parameter, tensors))  # The compiler's rewrites of linear layers look for parameters.
 
-    def _swap_in(self, tensors: list[Tensor]) -> None:
+    def _swap_in(self, tensors: Sequence[Tensor]) -> None:
         self._swap_out()
         for (owner, name), tensor in zip(self._slots, tensors):
             self._swapped.append((owner[name], tensor))
@@ -137,15 +138,22 @@ class LocalParameters:
                 node.register_prehook(before_backward)
 
     @contextlib.contextmanager
-    def lasting(self) -> Iterator[None]:
-        """For a step, which is bound to its tensors, and whose backward pass reads no module."""
+    def ready(self) -> Iterator[tuple[Tensor, ...]]:
+        """The tensors for a step, which is bound to its tensors, and whose backward pass reads no module."""
         self._swap_out()
         parameters, mode = self._parameters_now(), (torch.is_grad_enabled(), torch.is_inference_mode_enabled())
         # A trained parameter's local tensor is a second one, which would stay behind if the first got other memory.
-        state = [(id(x), x.requires_grad and api.local_tensor(x).data_ptr()) for x in parameters]
+        state = [(id(x), id(y := api.local_tensor(x)), x.requires_grad and y.data_ptr()) for x in parameters]
         if mode not in self._lasting or self._lasting[mode][0] != state:
-            self._lasting[mode] = state, parameters, self._local_tensors(parameters)
-        self._swap_in(self._lasting[mode][2])
+            self._lasting[mode] = state, parameters, tuple(self._local_tensors(parameters))
+        if self.guarded.get("tensors") is not (tensors := self._lasting[mode][2]):
+            self.guarded["tensors"] = tensors
+        yield tensors
+
+    @contextlib.contextmanager
+    def lasting(self) -> Iterator[None]:
+        with self.ready() as tensors:
+            self._swap_in(tensors)
         try:
             yield
         finally:

@@ -67,6 +67,8 @@ def test_an_unchanged_model_is_not_walked_again(monkeypatch):
         monkeypatch.setattr(nn.Module, name, lambda self, *a, f=original, **k: visited.append(self) or f(self, *a, **k))
     for _ in range(2):
         visited.clear()
+        norm = layers(model)[0].input_layernorm
+        norm.weight, norm.weight = None, norm.weight  # As under tp, a place holds something else for a while.
         model.train().zero_grad()
         model.num_parameters(exclude_embeddings=True)
     assert visited and not set(visited) & set(layers(model).modules())

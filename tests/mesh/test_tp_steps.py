@@ -53,7 +53,11 @@ def test_a_bound_step_notices_what_changes_in_a_block():
     train(alone, model, [7], mesh)
     for each in (alone, model):
         each.base_model.model.model.layers[1].self_attn.v_proj.lora_A.default.weight.requires_grad_(False)
-    train(alone, model, [8], mesh)
+    train(alone, model, range(8, 14), mesh)
+    for each in (alone, model):
+        layer = each.base_model.model.model.layers[0].mlp.up_proj
+        layer.weight = torch.nn.Parameter(2 * layer.weight, requires_grad=False)
+    train(alone, model, [14], mesh)
     adapters = [[x for x in each.parameters() if x.requires_grad] for each in (alone, model)]
     want, got = (torch.autograd.grad(each(**batch(9)).loss, own) for each, own in zip((alone, model), adapters))
     assert_close(list(map(whole, got)), list(want))

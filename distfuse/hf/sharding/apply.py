@@ -114,7 +114,7 @@ def _place(
     for unit, slots in others:
         placer.place(unit, slots)
     for name, block in blocks.items():
-        placer.place(block, slots_of(block))
+        placer.place(block, slots_of(block), is_block=True)
         if data_mesh is not None:  # A parameter that other modules share goes to the root's group.
             fully_shard(block, mesh=data_mesh, ignored_params=placer.shared_with_others(block))
         if ranks.sizes.keys() - {"dp"}:

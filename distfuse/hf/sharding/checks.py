@@ -11,6 +11,7 @@ from torch import nn
 from distfuse.hf.sharding.parameters import slots_of
 from distfuse.hf.steps import as_pre_hook, outside_steps
 from distfuse.internals import distributed_api as api
+from distfuse.internals.python_api import watch
 from distfuse.mesh import replicas
 
 
@@ -34,16 +35,18 @@ def guard_parameters(model: nn.Module, stacks: list[nn.Module], must_stay_frozen
     children = [
         api.child_slots(module) for module in model.modules() if api.child_slots(module) or not slots_of(module)
     ]
-    seen = [list(slots.values()) for slots in children]
+    written, doubtful = watch(children), set[int]()
 
     def check() -> None:
         if any(parameter.requires_grad for parameter in must_stay_frozen):
             raise RuntimeError("The output layer was unfrozen after distfuse.shard. Unfreeze it before.")
-        if seen == [list(slots.values()) for slots in children]:
+        doubtful.update(written())
+        if not doubtful:
             return
         for name, owner in model.named_modules():
             if any(slot not in known for slot in slots_of(owner, recurse=False)):
                 raise RuntimeError(f"{name} was added after distfuse.shard. Add all adapters first, then shard.")
+        doubtful.clear()
 
     for stack in stacks:
         stack.register_forward_pre_hook(as_pre_hook(check))

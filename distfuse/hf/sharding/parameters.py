@@ -16,6 +16,7 @@ from distfuse.hf.structure import blocks_of, is_called
 from distfuse.internals import distributed_api as api
 from distfuse.mesh import placement, replicas
 from distfuse.mesh.collectives import AxisGroup
+from distfuse.mesh.layers import LOCAL_PARAMETERS
 from distfuse.mesh.placement import Layout, Slot
 
 if TYPE_CHECKING:
@@ -87,14 +88,16 @@ class Placer:
                 value = self._read((module, name), ()).to(buffer.dtype) if buffer.is_meta else buffer
                 setattr(module, name, self._ranks.from_the_first(value))
 
-    def place(self, unit: nn.Module, slots: list[Slot]) -> None:
+    def place(self, unit: nn.Module, slots: list[Slot], is_block: bool = False) -> None:
         """The parameters that a call of `unit` uses. Call it before FSDP's hooks come, which must be the outer ones."""
         layouts = {slot: self._layouts.get(slot, tp_plan.WHOLE) for slot in slots}
         for slot, layout in layouts.items():
             api.parameter_slots(slot[0])[slot[1]] = self._parameter(slot, layout)
         if self._splitting and slots:
             local = placement.LocalParameters(layouts, self._ranks.along)
-            before = outside_steps(local.before_forward, local.lasting)
+            if is_block:
+                LOCAL_PARAMETERS[unit] = local
+            before = outside_steps(local.before_forward, local.ready if is_block else local.lasting)
             unit.register_forward_pre_hook(before if local.can_last() else torch.compiler.disable(local.before_forward))
             unit.register_forward_hook(outside_steps(local.after_forward), always_call=True)
 
