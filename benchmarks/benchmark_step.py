@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 from agreement import FP8_NOISE, distance, objection
-from chart import draw_chart
+from chart import draw_budgets, draw_chart
 from harness import BenchmarkError, default_device, make_report, positive, read_report, write_report
 from table import make_table
 from workloads import find_workload
@@ -69,6 +69,7 @@ def parse_arguments() -> argparse.Namespace:
     add("reports", nargs="+", type=Path)
     add("--svg", type=Path, required=True)
     add("--only", nargs="+", metavar="WORKLOAD", help="leave the other workloads out")
+    add("--by-memory", action="store_true", help="one model's times against its budgets, in place of bars")
     modes.add_parser("table", help="print reports as a Markdown table").add_argument("reports", nargs="+", type=Path)
     return parser.parse_args()
 
@@ -86,7 +87,8 @@ def unfit(name: str, system: str, peers: Path | None) -> str | None:
         return "it is not installed (see --peers)"
     if not torch.cuda.is_available():
         return "it needs a GPU"
-    return "it runs the plain workloads only" if system == "unsloth" and workload.variants else None
+    is_foreign = system == "unsloth" and set(workload.variants) - {"checkpoint"}
+    return "it takes no variant but +checkpoint" if is_foreign else None
 
 
 def list_rows(mode: str, requests: list[str], peers: Path | None) -> list[Row]:
@@ -279,7 +281,7 @@ def main() -> None:
         if options.mode == "table":
             print(make_table(reports))
         else:
-            svg = draw_chart(reports, options.only)
+            svg = (draw_budgets if options.by_memory else draw_chart)(reports, options.only)
             options.svg.parent.mkdir(parents=True, exist_ok=True)
             options.svg.write_text(svg, encoding="utf-8")
     except BenchmarkError as error:

@@ -80,9 +80,10 @@ def _unsloth(config: Any, workload: Workload, device: torch.device, tokenizer: s
         transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
         del base
         torch.cuda.empty_cache()
+        own = {"use_gradient_checkpointing": "checkpoint" in workload.variants and "unsloth"}
         model, _ = FastLanguageModel.from_pretrained(
-            folder, max_seq_length=2048, dtype=torch.bfloat16, load_in_4bit=False, use_gradient_checkpointing=False
+            folder, max_seq_length=max(2048, workload.longest), dtype=torch.bfloat16, load_in_4bit=False, **own
         )
         return FastLanguageModel.get_peft_model(
-            model, r=16, lora_alpha=32, lora_dropout=0, target_modules=targets, use_gradient_checkpointing=False
+            model, r=16, lora_alpha=32, lora_dropout=0, target_modules=targets, **own
         )

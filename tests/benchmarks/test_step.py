@@ -10,7 +10,7 @@ import pytest
 import systems
 import torch
 from agreement import distance, objection, take_probe
-from chart import draw_chart
+from chart import draw_budgets, draw_chart
 from harness import BenchmarkError
 from table import make_table
 from workloads import find_workload, make_batches
@@ -126,6 +126,23 @@ def test_a_chart_can_be_of_some_workloads_only():
     assert "second" in svg and "first" not in svg
     with pytest.raises(BenchmarkError, match="no time for third"):
         draw_chart([report], only=["third"])
+
+
+def test_the_chart_by_memory_puts_budgets_and_reserved_memory_on_one_scale():
+    points = [
+        ("tiny+20GiB", "distfuse", 100, 3),
+        ("tiny+10GiB", "distfuse", 150, 3),
+        ("tiny+checkpoint", "unsloth", 200, 15),
+    ]
+    rows = [dict(zip(("workload", "system", "step_ms", "reserved_gib"), point)) for point in points]
+    report = {"hardware": {"device": "H100"}, "rows": rows}
+    svg = draw_budgets([report])
+    xs, ys = ([float(x.get(axis)) for x in ElementTree.fromstring(svg).findall("{*}circle")] for axis in ("cx", "cy"))
+    assert xs[1] < xs[2] == pytest.approx((xs[0] + xs[1]) / 2, abs=0.1)
+    assert ys[2] < ys[1] == pytest.approx((ys[0] + ys[2]) / 2, abs=0.1)
+    assert "unsloth, checkpointing" in svg
+    with pytest.raises(BenchmarkError, match="some with a budget"):
+        draw_budgets([report], only=["tiny+checkpoint"])
 
 
 def test_the_table_has_the_fastest_right_set_up_of_each_workloads_last_run():
