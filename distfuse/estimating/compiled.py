@@ -75,7 +75,7 @@ class _Block:
             kept = self.cost(sizes, KEEP)
             return Cost(hidden // cp, 0, kept.held + kept.passing)
         program = self.program(policy.saving)
-        whole = cost_of(program, self._sizes, hidden)
+        whole = cost_of(program, self._sizes)
         saved = program.forward.schedule.graph.outputs
         steps = program.backward.schedule.steps if program.backward else ()
         made = (x for step in steps for x in ([step] if isinstance(step, Value) else step[0].written))

@@ -98,6 +98,8 @@ class _Inventory:
         allocated = torch.cuda.memory_allocated(hidden.device) if hidden.is_cuda else 0
         gradients = _bytes(x.grad for x in trained if x.is_leaf and x.grad is not None)  # tp stands views in.
         lasting = self._lasting | {"other tensors": max(allocated - self._held - gradients, hidden.nbytes)}
+        if hidden.is_leaf and hidden.requires_grad:  # After `enable_input_require_grads`, autograd holds it to the end.
+            lasting["other tensors"] += hidden.nbytes
         lasting["gaps between tensors"] = gaps_at_the_limit(hidden.device)
         heads: list[Any] = [x.weight for x in self._heads]
         cp = getattr(self.blocks[0], "cp_stack", None) if self.blocks else None  # It joins the tokens before the head.

@@ -117,7 +117,7 @@ class Planner:
             sizes = variants[Saving.ALL].sizes(args)
 
             def ask(policy: Policy) -> Cost:
-                return cost_of(variants[policy.saving].program, sizes, hidden.nbytes).under(policy)
+                return cost_of(variants[policy.saving].program, sizes).under(policy)
 
             policy, cost = self._choose(number, hidden, ask)
             if policy is not KEEP and not policy.offloads and self._earlier_only_offload(number):
@@ -138,7 +138,7 @@ class Planner:
     def keeps_all(self, hidden: Tensor, calls: Sequence[tuple[CompiledGraph, Sequence[int]]]) -> bool:
         """Plans these as the blocks' graphs, if they fit twice: CUDA graphs hold longer batches, or two calls."""
         self._look(hidden)
-        costs = [cost_of(x.program, sizes, hidden.nbytes) for x, sizes in calls]
+        costs = [cost_of(x.program, sizes) for x, sizes in calls]
         if fits := 2 * self._need(costs) <= self._room():
             self._chosen = {n: [(KEEP, cost)] for n, cost in enumerate(costs)}
         else:  # More may be allocated until the first block starts.
@@ -228,8 +228,11 @@ class Planner:
         return error
 
 
-def cost_of(program: Program, sizes: Sequence[int], hidden: int) -> Cost:
-    """A block's result is the next one's input, so it stands for its own input here."""
+def cost_of(program: Program, sizes: Sequence[int]) -> Cost:
+    """A block's result is the next one's input, so it stands for its own input here.
+
+    The first block's input is among the lasting bytes. In backward, the gradient that comes in takes its place.
+    """
     held, forward = footprint(program.forward.schedule)(sizes)
     backward = footprint(program.backward.schedule)(sizes)[1] if program.backward else 0
-    return Cost(held, 0, max(forward - held, backward) + 2 * hidden)
+    return Cost(held, 0, max(forward - held, backward))
