@@ -39,10 +39,12 @@ class Polynomial:
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Extent) -> Extent:
-        return _collect([*self.terms, *terms_of(other)])
+        return _collect([*self.terms, *terms_of(other)]) if other else self
 
     def __mul__(self, other: Extent) -> Extent:
-        return _collect((_sorted(a + b), c * d) for a, c in self.terms for b, d in terms_of(other))
+        if not isinstance(other, Polynomial):  # The terms keep their order.
+            return Polynomial(tuple([(monomial, c * other) for monomial, c in self.terms])) if other else 0
+        return _collect((_sorted(a + b), c * d) for a, c in self.terms for b, d in other.terms)
 
     def __sub__(self, other: Extent) -> Extent:
         return self + other * -1
@@ -307,7 +309,9 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Extent:
     for monomial, coefficient in terms:
         sums[monomial] = sums.get(monomial, 0) + coefficient
     kept = [term for term in sums.items() if term[1]]
-    if not any(monomial for monomial, _ in kept):
-        return kept[0][1] if kept else 0
+    if not kept:
+        return 0
+    if len(kept) == 1:
+        return Polynomial((kept[0],)) if kept[0][0] else kept[0][1]
     # By degree and then by name: a monomial order, which long division needs in order to end.
     return Polynomial(tuple(sorted(kept, key=lambda term: (-len(term[0]), [atom.text for atom in term[0]]))))

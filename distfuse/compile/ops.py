@@ -70,16 +70,17 @@ def check(graph: Graph) -> Graph:
     """Apply every value's shape rule again, and see that nothing is used before it is defined."""
     defined = set(graph.inputs)
     for value in graph.values[len(graph.inputs) :]:
-        _require(value.op != "input" and defined.issuperset(value.args), f"{value} uses a value from outside its graph")
+        if value.op == "input" or not defined.issuperset(value.args):
+            raise InvalidGraph(f"{value} uses a value from outside its graph")
         expected = OPS[value.op].build(*value.args, **value.attrs).types
-        agree = all(a == b or (a and b and _same_type(a, b)) for a, b in zip(expected, value.types, strict=True))
-        _require(bool(agree), f"{value} should have the type {expected}")
+        if not all(a == b or (a and b and _same_type(a, b)) for a, b in zip(expected, value.types, strict=True)):
+            raise InvalidGraph(f"{value} should have the type {expected}")
         defined.add(value)
     return graph
 
 
 def same_shape(a: Sequence[Extent], b: Sequence[Extent]) -> bool:
-    return len(a) == len(b) and all(map(may_equal, a, b))
+    return a == b or (len(a) == len(b) and all(map(may_equal, a, b)))
 
 
 def _same_type(a: TensorType, b: TensorType) -> bool:
@@ -131,9 +132,13 @@ def pointwise(name: str, *args: Value, exact: bool = False) -> Value:
     """With `exact`, the result is rounded to its dtype even where it stays in a register."""
     row, operands = POINTWISE[name], args[1:] if name == "where" else args
     _require(len(args) == row.arity, f"{name} takes {row.arity} operands, not {len(args)}")
-    _require(all(same_shape(arg.shape, args[0].shape) for arg in args), f"{name} got different shapes: {args}")
-    _require(all(arg.dtype == operands[0].dtype for arg in operands), f"{name} got different dtypes: {args}")
-    _require(name != "where" or args[0].dtype == torch.bool, f"a condition must be bool, not {args[0]}")
+    # Most values are made here, and printing the operands for `_require` would take longer than the checks.
+    if not all(same_shape(arg.shape, args[0].shape) for arg in args[1:]):
+        raise InvalidGraph(f"{name} got different shapes: {args}")
+    if any(arg.dtype != operands[0].dtype for arg in operands[1:]):
+        raise InvalidGraph(f"{name} got different dtypes: {args}")
+    if name == "where" and args[0].dtype != torch.bool:
+        raise InvalidGraph(f"a condition must be bool, not {args[0]}")
     return _value(name, args, args[0].shape, row.result or operands[0].dtype, **({"exact": True} if exact else {}))
 
 
