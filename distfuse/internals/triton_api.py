@@ -145,9 +145,33 @@ def stock_patches() -> list[Patch]:
             scope.restore()
     return [
         *patches,
+        *_remembered_constructors(),
         (interpreter, "_get_np_dtype", numpy_dtype),
         (BUILDER, "options", interpreter.InterpreterOptions(sanitize_overflow=False)),
     ]
+
+
+def _remembered_constructors() -> list[Patch]:
+    """Every op makes several block types and tensors. Checking and wrapping their shapes takes a third of a launch."""
+    make_type, make_tensor = tl.block_type.__init__, tl.tensor.__init__
+    fields: dict[Any, dict[str, Any]] = {}
+
+    def construct(thing: Any, key: Any, make: Callable[..., None], *args: Any) -> None:
+        if known := fields.get(key):
+            vars(thing).update(known)
+        else:
+            make(thing, *args)
+            fields[key] = dict(vars(thing))
+
+    def block_type(self: Any, element_ty: Any, shape: Any) -> None:
+        sizes = [getattr(size, "value", size) for size in shape]
+        construct(self, (element_ty.name, *sizes, *map(type, sizes)), make_type, element_ty, shape)
+
+    def tensor(self: Any, handle: Any, type: Any) -> None:
+        construct(self, type.name, make_tensor, None, type)
+        self.handle = handle
+
+    return [(tl.block_type, "__init__", block_type), (tl.tensor, "__init__", tensor)]
 
 
 def stock_reduce(values: Any, axis: int | None, combine: JITFunction, keep_dims: bool) -> Any:
