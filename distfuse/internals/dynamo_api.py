@@ -6,6 +6,7 @@ import contextlib
 import gc
 import inspect
 import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 import torch._dynamo
 from torch import fx
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_frame
-from torch._dynamo import convert_frame, exc, guards, trace_rules
+from torch._dynamo import convert_frame, exc, guards, side_effects, symbolic_convert, trace_rules
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.source import AttrSource, TensorPropertySource, TypeSource
@@ -131,11 +132,15 @@ class _Converter:
 
 @contextlib.contextmanager
 def _without_asides() -> Iterator[None]:
-    """Python's search for garbage, and Dynamo's timing of its guards for a log, take a tenth of a capture."""
+    """Python's search for garbage, and what Dynamo finds out only for its logs, take over a tenth of a capture."""
     thresholds = gc.get_threshold()
     gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000), 2**30)  # Nothing gets old meanwhile.
     try:
-        with mock.patch.object(guards, "profile_guard_manager", lambda *_: 0.0, create=True):
+        with (
+            mock.patch.object(guards, "profile_guard_manager", lambda *_: 0.0, create=True),
+            mock.patch.object(symbolic_convert, "get_funcname", lambda *_: None, create=True),  # It tokenizes the file.
+            mock.patch.object(side_effects, "get_stack_above_dynamo", traceback.StackSummary, create=True),
+        ):
             yield
     finally:
         gc.set_threshold(*thresholds)
