@@ -18,6 +18,7 @@ from distfuse.compile.partition import Split, partition
 from distfuse.compile.passes.chunking import chunk_widest_stretch
 from distfuse.compile.passes.contractions import merge_contractions
 from distfuse.compile.passes.fp8 import multiply_in_fp8
+from distfuse.compile.passes.halves import pipeline_halves
 from distfuse.compile.passes.linears import merge_linears
 from distfuse.compile.passes.rounding import pin_rounding
 from distfuse.compile.passes.routing import fold_adapters, fuse_routing
@@ -139,6 +140,8 @@ def plan(graph: Graph, target: Target, notes: list[str]) -> Plan:
     if target.chunks:
         with stage("chunked"):
             graph = chunk_widest_stretch(graph, partial(plan, target=replace(target, chunks=False), notes=notes))
+    with stage("pipelined"):
+        graph = pipeline_halves(graph)
     with stage("scheduled"):
         scheduled = schedule(ops.check(graph), target, notes)
     return generate(scheduled, target)

@@ -10,6 +10,9 @@ import torch.nn.functional as F
 
 from distfuse.internals.distributed_api import all_gather, all_reduce, all_to_all
 
+# Summing so much over NVLink takes about as long as a slow host takes to start one more collective.
+HALVED_BYTES = 64 << 20
+
 
 @dataclass(frozen=True)
 class AxisGroup:
@@ -45,14 +48,36 @@ class SumGradient(torch.autograd.Function):
         return all_reduce(gradient, ctx.group), None
 
 
+def _all_reduce_in_halves(term: torch.Tensor, group: str) -> torch.Tensor:
+    rows = term.flatten(0, -2)
+    return torch.cat([all_reduce(half, group) for half in rows.tensor_split([len(rows) // 2])]).view(term.shape)
+
+
+_OPS = torch.library.Library("distfuse_collective", "DEF")
+_OPS.define("all_reduce_in_halves(Tensor term, str group) -> Tensor")
+_OPS.impl("all_reduce_in_halves", _all_reduce_in_halves, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "distfuse_collective::all_reduce_in_halves", lambda term, _: term.new_empty(term.shape), lib=_OPS
+)
+
+
 class Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, term: torch.Tensor, tp: AxisGroup) -> torch.Tensor:
-        return all_reduce(term, tp.group)
+    """If it `overlaps`, a large term goes in two halves, and a plan computes one while the other is under way.
+
+    The real size decides, under a guard. So ranks agree, whichever graph each has, and if one has none.
+    """
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
-        return gradient, None
+    def forward(ctx: Any, term: torch.Tensor, tp: AxisGroup, overlaps: bool) -> torch.Tensor:
+        if not overlaps or term.dim() < 2 or term.numel() * term.element_size() < HALVED_BYTES:
+            return all_reduce(term, tp.group)
+        if torch.compiler.is_compiling():
+            return torch.ops.distfuse_collective.all_reduce_in_halves(term.contiguous(), tp.group)
+        return _all_reduce_in_halves(term, tp.group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
+        return gradient, None, None
 
 
 class Gather(torch.autograd.Function):

@@ -78,7 +78,7 @@ def row(module: Any, forward: Behaviour, x: Tensor, *args: Any, **kwargs: Any) -
             f"A rowwise layer got {x.shape[-1]} features, not this rank's part of {share.extent}. "
             "Make the layer before it colwise, or this one rowwise_split_input."
         )
-    return Sum.apply(forward(module, x, *args, **kwargs), share.tp)
+    return Sum.apply(forward(module, x, *args, **kwargs), share.tp, True)
 
 
 def split_then_row(module: Any, forward: Behaviour, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -106,7 +106,7 @@ def lookup(module: Any, forward: Behaviour, ids: Tensor, *args: Any, **kwargs: A
     # An id outside the vocabulary stays on every rank, for the lookup to refuse.
     elsewhere = ((ids < start) | (ids >= start + length)) & (ids >= 0) & (ids < share.extent)
     rows = forward(module, (ids - start).masked_fill(elsewhere, 0), *args, **kwargs)
-    return Sum.apply(rows.masked_fill(elsewhere.unsqueeze(-1), 0), share.tp)
+    return Sum.apply(rows.masked_fill(elsewhere.unsqueeze(-1), 0), share.tp, False)
 
 
 def defer_logits(module: Any, forward: Behaviour, x: Tensor) -> Tensor:

@@ -1,9 +1,13 @@
 """Under tp, the blocks run as one step, whose CUDA graphs are cut at its collectives."""
 
+import re
+
 import pytest
 import torch
 
 import distfuse
+from distfuse.capture.log import LOG
+from distfuse.compile.ir import Value
 from distfuse.compile.runtime import cuda_graph
 from distfuse.mesh.placement import whole
 from tests.mesh.test_sharding import assert_close, batch, collectives, gradients, lora_model, mesh_of
@@ -61,3 +65,42 @@ def test_a_bound_step_notices_what_changes_in_a_block():
     adapters = [[x for x in each.parameters() if x.requires_grad] for each in (alone, model)]
     want, got = (torch.autograd.grad(each(**batch(9)).loss, own) for each, own in zip((alone, model), adapters))
     assert_close(list(map(whole, got)), list(want))
+
+
+def forward_calls(model):
+    """Of its last block graph, in the order in which they run: S starts a collective, W waits, P is a product."""
+    plans = [graph.program.forward for each in vars(model)[LOG].compilations for graph in each.graphs]
+    steps = [plan.schedule.steps for plan in plans if "= attention(" in plan.schedule.graph.text()][-1]
+    calls = [x for x in steps if isinstance(x, Value)]
+    return "".join(
+        "S" if "label" in x.attrs else "W" if "wait" in x.attrs.get("target", "") else "P" * (x.op == "matmul")
+        for x in calls
+    )
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.long(but=["0.0"])
+def test_a_large_sum_goes_in_halves_of_which_one_is_computed_while_the_other_travels(dropout, monkeypatch):
+    mesh, lora = mesh_of(dict(tp=-1)), dict(target_modules=["o_proj", "up_proj"], lora_dropout=dropout)
+    inputs, found = {name: x[:3, :7].contiguous() for name, x in batch(0).items()}, []
+    for least in (None, 1) if dropout else (1,):  # Compiled dropout draws other masks than eager's.
+        monkeypatch.setattr("distfuse.mesh.collectives.HALVED_BYTES", least or 2**30)
+        model = distfuse.jit(distfuse.shard(lora_model(lora=lora), mesh), strict=True)
+        torch.manual_seed(1)
+        with collectives() as calls:
+            model(**inputs).loss.backward()
+        found.append(gradients(model))
+    alone = lora_model(lora=lora)
+    alone(**inputs).loss.backward()
+    assert_close(found[-1], found[0] if dropout else gradients(alone))
+    assert [call.numel for call in calls if call.numel in (10 * 32, 11 * 32)] == [10 * 32, 11 * 32] * 4
+    assert re.fullmatch("P+SP+SWP+SP*WP+SWW", forward_calls(model))
+
+
+@pytest.mark.long
+def test_a_rank_that_runs_eagerly_sums_the_same_halves_as_a_compiled_one(world, monkeypatch):
+    monkeypatch.setattr("distfuse.mesh.collectives.HALVED_BYTES", 1)
+    alone, model = lora_model(lora=FEW), distfuse.shard(lora_model(lora=FEW), mesh_of(dict(tp=-1)))
+    model.get_input_embeddings().register_forward_hook(lambda *_: None)  # So it runs block by block.
+    with torch.no_grad():
+        assert_close((distfuse.jit(model) if world.rank else model)(**batch(0)).loss, alone(**batch(0)).loss)

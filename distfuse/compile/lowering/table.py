@@ -38,7 +38,7 @@ def lowering_for(name: str) -> Lowering | None:
 
 
 def is_collective(name: str) -> bool:
-    return name.startswith(("_c10d_functional::", "_c10d_functional_autograd::", "_dtensor::"))
+    return name.startswith(("_c10d_functional::", "_c10d_functional_autograd::", "_dtensor::", "distfuse_collective::"))
 
 
 def is_library_call(name: str) -> bool:
