@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from distfuse.capture.floats import fixed
-from distfuse.capture.patterns.matching import bound, example, is_plain, is_pure_between, name_of, replace
+from distfuse.capture.patterns.matching import bound, example, is_plain, is_pure_but_for_autocast, name_of, replace
 from distfuse.compile.library.table import widened
 
 
@@ -160,4 +160,4 @@ def _repetition(x: fx.Node, user: fx.Node) -> list[fx.Node]:
     if len(before) != 5 or len(wide) != 5 or before != (*wide[:2], 1, *wide[3:]):
         return []
     repeats = after == (wide[0], wide[1] * wide[2], *wide[3:])
-    return [x, expanded, source] if repeats and is_pure_between(expanded, user) else []
+    return [x, expanded, source] if repeats and is_pure_but_for_autocast(expanded, user) else []

@@ -129,6 +129,12 @@ def is_pure_between(first: fx.Node, last: fx.Node, ignored: Sequence[fx.Node] = 
     return True
 
 
+def is_pure_but_for_autocast(first: fx.Node, last: fx.Node, ignored: Sequence[fx.Node] = ()) -> bool:
+    """For a rewrite that takes its dtypes from the examples, in which all that autocast decides shows."""
+    switches = [x for x in last.graph.nodes if name_of(x).endswith(("_enter_autocast", "_exit_autocast"))]
+    return is_pure_between(first, last, [*ignored, *switches])
+
+
 def replace(
     node: fx.Node,
     function: Callable[..., Any],

@@ -69,6 +69,38 @@ def read_scores(softmax: fx.Node) -> tuple[Scores, Product, list[fx.Node]] | str
     return scores, first, [*last, *path]
 
 
+class Gate(NamedTuple):
+    """`nodes`, last first, scale attention's result by `sigmoid(logsumexp(scores) - sinks)`, as a sink does."""
+
+    sinks: fx.Node
+    keeps_dim: bool
+    nodes: list[fx.Node]
+
+
+def read_gate(softmax: fx.Node, result: fx.Node) -> Gate | None:
+    if len(result.users) != 1 or name_of(scaled := next(iter(result.users))) != "mul" or len(scaled.args) != 2:
+        return None
+    nodes: list[Any] = [scaled, scaled.args[scaled.args[0] is result]]
+    while is_float_cast(nodes[-1]) or name_of(nodes[-1]) == "sigmoid" or _appends_a_dimension(nodes[-1]):
+        nodes.append(nodes[-1].all_input_nodes[0])
+    if name_of(gap := nodes[-1]) != "sub" or gap.kwargs or sum(name_of(x) == "sigmoid" for x in nodes) != 1:
+        return None
+    total, sinks = gap.args
+    if name_of(total) != "logsumexp" or not _is_float_tensor(sinks):
+        return None
+    given, (*rows, _) = bound(total, "input", "dim", keepdim=False), example(result).shape
+    fits = given["input"] is softmax.all_input_nodes[0] and _is_last(given["dim"], softmax) and len(rows) == 3
+    fits = fits and str(example(gap).shape) == str(example(total).shape) and example(nodes[1]).dim() == 4
+    fits = fits and example(scaled).dtype == example(result).dtype and example(scaled).is_contiguous()
+    return Gate(sinks, given["keepdim"], [*nodes, total]) if fits else None
+
+
+def _appends_a_dimension(node: Any) -> bool:
+    if name_of(node) == "getitem":
+        return node.args[1] == (..., None)
+    return name_of(node) == "unsqueeze" and _is_last(bound(node, "input", "dim")["dim"], node)
+
+
 def _stays_apart(term: Term, scores: Scores, path: list[fx.Node]) -> bool:
     """A mask takes no gradient, and kernels read it as whole matrices. One for each head is as large as scores."""
     x, has_heads = example(term[0]), any(example(node).dim() == 4 for node in path)

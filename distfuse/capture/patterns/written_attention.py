@@ -18,16 +18,19 @@ from distfuse.capture.patterns.attention import Modifiers, attend_with_exact_mas
 from distfuse.capture.patterns.matching import (
     bound,
     example,
+    is_ever_written,
     is_float_cast,
-    is_pure_between,
+    is_pure_but_for_autocast,
     is_used_elsewhere,
     name_of,
     replace,
     swaps_last_two,
 )
 from distfuse.capture.patterns.products import Order, Product, is_product, read_product, softmax_between_products
-from distfuse.capture.patterns.scores import Scores, Term, drops_last_key, read_scores, regroups
+from distfuse.capture.patterns.scores import Scores, Term, drops_last_key, read_gate, read_scores, regroups
 from distfuse.compile.library.table import widened
+
+_MOVES = ("transpose", "permute", "reshape", "flatten", "contiguous")
 
 
 def attend_as_written(
@@ -96,6 +99,9 @@ def _fuse(node: fx.Node) -> str | None:
     rates = [fixed(x["p"]) for x in dropouts if x.get("train", x["training"]) is not False]
     if len(rates) > 1 or sum(map(drops_last_key, after)) != len(scores.sinks):
         return "its weights are dropped twice, or are not those of its keys"
+    if gate := None if scores.sinks else read_gate(softmax, node):
+        node, chain = gate.nodes[0], [*gate.nodes[1:], node, *chain]
+        scores = scores._replace(sinks=((gate.sinks, 1, False),), fill=-math.inf)
     heads = {example(x).shape[1] if isinstance(example(x).shape[1], int) else 0 for x in chain if _is_full(x)} or {1}
     if len(heads) > 1 or (0 in heads and any(map(regroups, chain))):
         return "its scores are reshaped, and not to one fixed number of heads"
@@ -105,12 +111,18 @@ def _fuse(node: fx.Node) -> str | None:
     k, v, (*batch, size, length) = first.right, second.right, first.right_order
     orders = [first.left_order, (*batch, length, size), second.right_order, second.result_order]
     natural = tuple(range(len(batch) + 2))
-    if first.right_order == natural and swaps_last_two(k) and is_pure_between(k, node, chain):
+    if first.right_order == natural and swaps_last_two(k) and is_pure_but_for_autocast(k, node, chain):
         chain.append(k)
         k, orders[1] = k.all_input_nodes[0], natural
+    if is_float_cast(k) and _holds_only(k, example(node).dtype) and is_pure_but_for_autocast(k, node, chain):
+        chain.append(k)
+        k = k.all_input_nodes[0]
     if orders[1] == orders[2] == natural:
         k, v, repeats = ungrouped(k, v, node)
         chain += repeats
+    if gate and not gate.keeps_dim:
+        with node.graph.inserting_before(node):
+            scores = scores._replace(sinks=((node.graph.call_method("unsqueeze", (gate.sinks, -1)), 1, False),))
     arguments = [first.left, k, v, tuple(scores), dropout, orders, count, example(node).dtype]
     replace(node, attend_as_written, arguments, chain)
     return None
@@ -118,6 +130,18 @@ def _fuse(node: fx.Node) -> str | None:
 
 def _keeps_weights(node: fx.Node) -> bool:
     return is_float_cast(node) or name_of(node) in ("contiguous", "clone") or regroups(node)
+
+
+def _holds_only(node: fx.Node, dtype: torch.dtype) -> bool:
+    """Whether its numbers were widened from this dtype. The kernels multiply such numbers in float32 too."""
+    source = node
+    while example(source).dtype != dtype and (
+        is_float_cast(source) or name_of(source) in _MOVES or swaps_last_two(source)
+    ):
+        source = source.all_input_nodes[0]
+        if example(source).dtype not in (dtype, torch.float32):
+            return False
+    return example(source).dtype == dtype and not is_ever_written([node])
 
 
 def _is_full(node: fx.Node) -> bool:
@@ -144,9 +168,12 @@ def _obstacle(
     if is_used_elsewhere(chain, node) or any(x in chain for x in (second.right, *(term[0] for term in terms))):
         return "its weights or scores are used elsewhere too"
     precision, dtypes = example(node).dtype, {example(x).dtype for x in chain if isinstance(example(x), Tensor)}
-    if example(chain[-1]).dtype != precision or dtypes - {precision, *[torch.float32] * (precision != torch.float64)}:
+    is_exact = example(chain[-1]).dtype == precision or all(
+        _holds_only(x, precision) for x in (first.left, first.right)
+    )
+    if not is_exact or dtypes - {precision, *[torch.float32] * (precision != torch.float64)}:
         return "it changes its precision on the way"
-    if not is_pure_between(chain[-1], node, chain):
+    if not is_pure_but_for_autocast(chain[-1], node, chain):
         return "something is written in place, or a mode switched, in the middle of it"
     ranks = example(chain[-1]).dim(), example(chain[-1]).dim(), example(node).dim()
     if q.shape[-1] != k.shape[-2] or (q.dim(), k.dim(), v.dim()) != ranks or example(second.left).dim() != ranks[2]:

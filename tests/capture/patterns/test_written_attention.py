@@ -92,7 +92,19 @@ def with_sinks(q, k, v, mask):
     return (scores - scores.max(dim=-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
 
 
+def gated(gate):
+    def attention(q, k, v, mask):
+        scores = q @ k.mT * 0.3 + mask
+        return (scores.softmax(-1) @ v) * gate(scores, v[0, :, :1, 0])
+
+    return attention
+
+
 MODIFIED = {
+    "sinks as a gate": gated(lambda scores, sinks: (scores.logsumexp(-1) - sinks).float().sigmoid().unsqueeze(-1)),
+    "sinks as a gate that keeps its dimension": gated(
+        lambda scores, sinks: torch.sigmoid(torch.logsumexp(scores, 3, keepdim=True) - sinks[..., None])
+    ),
     "soft cap": lambda q, k, v, mask: ((q @ k.mT * 0.3 / 2).tanh() * 2 + mask).softmax(-1) @ v,
     "sinks": with_sinks,
     "sinks and a fill": lambda q, k, v, mask: (
@@ -155,6 +167,9 @@ DECLINED = {
     "not those of its keys": lambda q, k, v, mask: (q @ k.mT).softmax(-1)[..., :-1] @ v[:, :, 1:],
     "far from their product": lambda q, k, v, mask: torch.cat([v[..., :1], q @ k.mT], -1).softmax(-1)[..., :-1] @ v,
     "pass through sub": lambda q, k, v, mask: ((x := q @ k.mT) - x.amax(-2, keepdim=True)).softmax(-1) @ v,
+    "scores are used elsewhere": gated(lambda scores, sinks: (sinks - scores.logsumexp(-1)).sigmoid()[..., None]),
+    "weights or scores are used": gated(lambda scores, sinks: (scores.logsumexp(-2) - sinks).sigmoid()[..., None]),
+    "changes its precision": lambda q, k, v, mask: ((q @ k.mT).softmax(-1).bfloat16() @ v.bfloat16()).float(),
     "used elsewhere": with_weights_returned,
     "written in place": with_mask_overwritten,
 }
@@ -245,6 +260,19 @@ def test_a_row_hidden_by_infinities_gives_zeros_as_in_torchs_own_attention(compi
         return (q @ k.mT / math.sqrt(8) + mask).softmax(-1) @ v
 
     compiled_like_eager(written, operands(fill=-math.inf), eager=F.scaled_dot_product_attention)
+
+
+def test_scores_in_float32_of_half_precision_operands_are_fused(compiled_like_eager):
+    def written(q, k, v, mask):
+        k, v = repeated(k), repeated(v)
+        with torch.autocast(q.device.type, enabled=False):
+            scores = q.float() @ k.float().transpose(2, 3) * 0.3
+        return (scores + mask).softmax(-1).to(v.dtype) @ v
+
+    *halves, mask = operands(groups=2)
+    graph, declined = compiled_like_eager(written, [*(x.bfloat16() for x in halves), mask], tolerance=3e-2)
+    (line,) = (line for line in graph.splitlines() if "= attention_backward(" in line)
+    assert not declined and line.count("bfloat16[2, 2, 6, 8]") == 2
 
 
 def test_a_float32_mask_stays_finite_under_autocast(compiled_like_eager):
