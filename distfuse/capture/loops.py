@@ -12,6 +12,7 @@ import inspect
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -31,11 +32,7 @@ def loops_over_a_size(function: Any) -> bool:
     """Whether it has a `for` statement over a `range` of something that it computes from a tensor's shape."""
     if "range" not in function.__code__.co_names:
         return False
-    try:
-        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
-    except (OSError, SyntaxError):
-        return False
-    sizes = {"shape", "size"}
+    nodes, sizes = _syntax_of(function), {"shape", "size"}
 
     def names(node: ast.AST) -> set[Any]:
         return {getattr(x, "id", None) or getattr(x, "attr", None) for x in ast.walk(node)} - {None}
@@ -44,6 +41,13 @@ def loops_over_a_size(function: Any) -> bool:
         if names(assignment.value) & sizes:
             sizes.update(*map(names, assignment.targets))
     return any("range" in names(x.iter) and names(x.iter) & sizes for x in nodes if isinstance(x, ast.For))
+
+
+def _syntax_of(function: Any) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+    except (OSError, SyntaxError):
+        return []
 
 
 @dataclass(frozen=True)
@@ -77,11 +81,38 @@ def as_one_call(function: Callable[..., Any], plain: Callable[..., Any]) -> Call
     _FUNCTIONS.append((function, plain))
 
     def traced(*args: Any, **kwargs: Any) -> Any:
-        parts = [part for x in (*args, *kwargs.values()) for part in (x if isinstance(x, tuple | list) else (x,))]
-        result = _call_whole(number, args, kwargs) if all([isinstance(x, _PLAIN) for x in parts]) else None
+        result = _call_whole(number, args, kwargs) if _are_plain(*args, *kwargs.values()) else None
         return function(*args, **kwargs) if result is None else result
 
     return traced
+
+
+def method_as_one_call(method: Any) -> Callable[..., Any] | None:
+    """The attributes that it reads become arguments. None if it does anything else with its object."""
+    nodes, own = _syntax_of(method), method.__code__.co_varnames[0]
+    uses = [x for x in nodes if isinstance(x, ast.Name) and x.id in (own, "super")]
+    reads = [x.attr for x in nodes if isinstance(x, ast.Attribute) and x.value in uses and type(x.ctx) is ast.Load]
+    if len(reads) != len(uses):
+        return None
+    names = tuple(dict.fromkeys(reads))
+
+    @functools.wraps(method)
+    def function(attributes: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
+        return method(SimpleNamespace(**dict(zip(names, attributes))), *args, **kwargs)
+
+    number = len(_FUNCTIONS)
+    _FUNCTIONS.append((function, function))
+
+    def traced(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = tuple([getattr(owner, name, ...) for name in names]), *args
+        result = _call_whole(number, given, kwargs) if _are_plain(*given, *kwargs.values()) else None
+        return method(owner, *args, **kwargs) if result is None else result
+
+    return traced
+
+
+def _are_plain(*arguments: Any) -> bool:
+    return all([isinstance(part, _PLAIN) for x in arguments for part in (x if isinstance(x, tuple | list) else (x,))])
 
 
 @torch.compiler.allow_in_graph

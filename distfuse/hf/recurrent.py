@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distfuse.capture.log import FallbackWarning
-from distfuse.capture.loops import as_one_call, loops_over_a_size
+from distfuse.capture.loops import as_one_call, loops_over_a_size, method_as_one_call
 from distfuse.capture.recurrences import causal_convolution, delta_rule
 from distfuse.compile.library.table import private_autograd, widened
 from distfuse.compile.verifying.comparing import TOLERANCE
@@ -112,6 +112,17 @@ def make_loops_traceable(model: nn.Module) -> None:
                 _make_kernel_traceable(name, type(thing))
             elif inspect.isfunction(thing) and thing.__module__ == home and (found := _stand_in(name, thing)):
                 while_traced(sys.modules[home], name, found)
+    for kind in {base for module in model.modules() for base in type(module).__mro__}:
+        if kind.__module__.partition(".")[0] not in ("torch", "builtins"):
+            _make_methods_traceable(kind)
+
+
+@functools.cache
+def _make_methods_traceable(kind: type) -> None:
+    for name, method in list(vars(kind).items()):
+        plain = inspect.isfunction(method) and not hasattr(method, "__wrapped__") and not name.startswith("__")
+        if plain and loops_over_a_size(method) and (found := method_as_one_call(method)):
+            while_traced(kind, name, found)
 
 
 def _make_kernel_traceable(name: str, kind: Any) -> None:

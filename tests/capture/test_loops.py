@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import distfuse
-from distfuse.capture.loops import as_one_call, loops_over_a_size
+from distfuse.capture.loops import as_one_call, loops_over_a_size, method_as_one_call
 from tests.support import assert_as_eager, leaf
 
 
@@ -54,6 +54,35 @@ def test_a_loop_over_the_length_takes_one_graph_for_all_lengths():
     explained = assert_as_eager(layer, *makers, fallbacks=None)
     assert explained.compilations == 2
     assert {x.name.split(".")[1] for x in explained.fallbacks} == {"scan", "scan_backward"}
+
+
+class Scanner(torch.nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.decay, self.scale = torch.nn.Parameter(leaf(3, scale=0.3)), scale
+
+    def scan(self, x):
+        state = x[:, 0]
+        for n in range(1, x.shape[1]):
+            state = self.decay * state + self.scale * x[:, n]
+        return state
+
+    def remember(self, x):
+        self.last = x
+
+
+def test_a_method_is_one_call_on_the_attributes_that_it_reads():
+    whole, first, second = method_as_one_call(Scanner.scan), Scanner(2), Scanner(3)
+
+    def layers(x):
+        method = whole if torch.compiler.is_compiling() else Scanner.scan
+        return method(first, x) + method(second, x)
+
+    compiled = distfuse.jit(layers, strict=True)
+    for x in (leaf(2, n, 3) for n in (4, 5, 9)):
+        results = ((y, torch.autograd.grad(y.sum(), [x, first.decay, second.decay])) for y in (compiled(x), layers(x)))
+        torch.testing.assert_close(*results)
+    assert distfuse.explain(compiled).compilations == 2 and method_as_one_call(Scanner.remember) is None
 
 
 @pytest.mark.parametrize("function", [writes, pads])
