@@ -6,6 +6,7 @@ It runs through torch. Backward runs it again, under autograd.
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import hashlib
 import inspect
@@ -25,6 +26,7 @@ from distfuse.internals.torch_api import autocast_dtype, tree_leaves, tree_map, 
 _PLAIN = (Tensor, type(None), bool, int, float, str, torch.dtype)
 _TRIAL_SIZES = 37, 271  # Far enough apart for a loop over chunks to show.
 _MOST_UNROLLED_OPS = 64  # For a loop whose count does not vary.
+_FOR = dis.opmap["FOR_ITER"]
 _LIBRARY = torch.library.Library("distfuse_loop", "DEF")
 
 
@@ -32,15 +34,28 @@ def loops_over_a_size(function: Any) -> bool:
     """Whether it has a `for` statement over a `range` of something that it computes from a tensor's shape."""
     if "range" not in function.__code__.co_names:
         return False
-    nodes, sizes = _syntax_of(function), {"shape", "size"}
+    return any("range" in names for names in _loops_over({"shape", "size"}, function))
+
+
+def loops_over_an_argument(method: Any) -> bool:
+    """Whether it has a `for` statement over something that it computes from its arguments, such as each image."""
+    code = getattr(method, "__code__", None)
+    if code is None or _FOR not in code.co_code[::2]:
+        return False
+    return bool(_loops_over(set(code.co_varnames[1 : code.co_argcount]), method))
+
+
+def _loops_over(sources: set[str], function: Any) -> list[set[Any]]:
+    """The names in the head of each `for` statement that depends on one of these."""
+    nodes = _syntax_of(function)
 
     def names(node: ast.AST) -> set[Any]:
         return {getattr(x, "id", None) or getattr(x, "attr", None) for x in ast.walk(node)} - {None}
 
     for assignment in sorted((x for x in nodes if isinstance(x, ast.Assign)), key=lambda x: x.lineno):
-        if names(assignment.value) & sizes:
-            sizes.update(*map(names, assignment.targets))
-    return any("range" in names(x.iter) and names(x.iter) & sizes for x in nodes if isinstance(x, ast.For))
+        if names(assignment.value) & sources:
+            sources = sources.union(*map(names, assignment.targets)) - {"self"}
+    return [names(x.iter) for x in nodes if isinstance(x, ast.For) and names(x.iter) & sources]
 
 
 def _syntax_of(function: Any) -> list[ast.AST]:

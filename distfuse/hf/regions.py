@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from distfuse.capture.backend import Backend
 from distfuse.capture.budget.sizes import BudgetError
 from distfuse.capture.heads import HeadCompiler, LazyHead, OpaqueHead
 from distfuse.capture.log import LOG, CompileLog
+from distfuse.capture.loops import loops_over_an_argument
 from distfuse.capture.region import Region
 from distfuse.compile.target import target_for
 from distfuse.hf.blocks import Collecting, InsideCheckpoint, checkpoints_itself, without_unasked_weights
@@ -228,7 +230,8 @@ def _parts(
         elif child in heads:
             yield inside, child, "head"
         elif isinstance(child, nn.ModuleList | nn.ModuleDict) or any(
-            blocks_of(part) or part in heads for part in child.modules()
+            blocks_of(part) or part in heads or loops_over_an_argument(inspect.unwrap(type(part).forward))
+            for part in child.modules()
         ):
             yield from _parts(child, inside, heads, roots, log)
         elif any(isinstance(part, nn.Embedding) for part in child.modules()):

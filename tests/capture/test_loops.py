@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import distfuse
-from distfuse.capture.loops import as_one_call, loops_over_a_size, method_as_one_call
+from distfuse.capture.loops import as_one_call, loops_over_a_size, loops_over_an_argument, method_as_one_call
 from tests.support import assert_as_eager, leaf
 
 
@@ -41,6 +41,10 @@ def repeats(x, times):
 
 def test_only_a_loop_over_a_size_counts():
     assert [*map(loops_over_a_size, (scan, writes, draws, repeats))] == [True, True, True, False]
+
+
+def test_a_loop_over_a_modules_own_layers_is_not_one_over_an_argument():
+    assert loops_over_an_argument(Scanner.scan) and not loops_over_an_argument(torch.nn.Sequential.forward)
 
 
 def test_a_loop_over_the_length_takes_one_graph_for_all_lengths():

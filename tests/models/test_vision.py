@@ -19,6 +19,7 @@ SIGLIP |= {"image_size": 8, "patch_size": 2}
 FAMILIES = {
     "qwen3_vl": {"text_config": ROTATING, "vision_config": TOWER | {"deepstack_visual_indexes": [0]}},
     "qwen2_5_vl": {"text_config": ROTATING, "vision_config": TOWER | {"window_size": 8, "fullatt_block_indexes": [1]}},
+    "mistral3": {"text_config": TEXT, "vision_config": SIGLIP | {"image_size": 16, "head_dim": 16}},
     "gemma3": {"text_config": TEXT, "vision_config": SIGLIP, "mm_tokens_per_image": 4},
 }
 
@@ -42,6 +43,9 @@ def batch(zoo, family, length, *images):
         row, count = 2 * number // len(images), 4 if family == "gemma3" else height * width // 4
         inputs["input_ids"][row, ends[row] : ends[row] + count] = IMAGE
         ends[row] += count + 1
+    if family == "mistral3":
+        sizes = 2 * torch.tensor(images, device=zoo.device)
+        return inputs | {"image_sizes": sizes, "pixel_values": torch.randn(len(images), 3, 12, 12, device=zoo.device)}
     inputs["token_type_ids" if family == "gemma3" else "mm_token_type_ids"] = (inputs["input_ids"] == IMAGE).int()
     if images and family == "gemma3":
         inputs["pixel_values"] = torch.randn(len(images), 3, 8, 8, device=zoo.device)
@@ -72,4 +76,15 @@ def test_new_images_compile_nothing_and_text_alone_shares_the_blocks_graphs(zoo,
     assert distfuse.explain(compiled).compilations == before
     zoo.agree(compiled, eager, batch(zoo, family, 27))
     assert len(zoo.graphs(compiled, "DecoderLayer")) == blocks
+    zoo.assert_whole(compiled)
+
+
+@pytest.mark.long
+def test_a_layer_that_loops_over_the_images_is_compiled_in_its_parts(zoo):
+    compiled, eager = zoo.pair(build(zoo, "mistral3"))
+    counts = []
+    for length, *images in (20, (2, 4), (4, 4)), (24, (6, 4), (2, 2), (4, 2)), (33, (4, 6), (2, 6), (4, 4), (6, 6)):
+        zoo.agree(compiled, eager, batch(zoo, "mistral3", length, *images))
+        counts.append(distfuse.explain(compiled).compilations)
+    assert counts[1] == counts[2] and zoo.graphs(compiled, "Linear")
     zoo.assert_whole(compiled)
