@@ -70,6 +70,7 @@ PATCHES = {
     f"{PRETRAINED}.save_pretrained": "On the instance, and on PEFT's. It writes whole tensors.",
     f"{ATTENTIONS}.get_interface": "Under cp, the function that it gives exchanges heads for tokens.",
     "torch.amp:GradScaler.unscale_": "In DTensor's rule for its op. All ranks of tp must skip a step, or none.",
+    "torch.optim:Adam.step": "In DTensor's rule for the fused op, which is slow to find that it needs no collective.",
     # Under `distfuse run`, which also compiles the models that `prepare` and `prepare_model` get.
     f"{ACCELERATOR}.__init__": "The script's settings must agree with the config's.",
     f"{TRAINER}.call_model_init": "A model that Trainer makes itself is sharded and compiled too.",

@@ -243,25 +243,11 @@ def is_fsdp_hook(hook: Any) -> bool:
     return getattr(hook, "__qualname__", "") == "FSDPState._pre_backward"
 
 
-@functools.cache
-def check_each_placement_for_inf() -> None:
-    """DTensor shares `GradScaler`'s finding only among the ranks that split the first gradient of a list."""
+def dtensor_handlers() -> dict[Any, Any]:
+    """For each op that DTensor does not dispatch by its rules, the function that gets the op and its arguments."""
     from torch.distributed.tensor import DTensor
 
-    op = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
-    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
-    check = handlers[op]
-
-    def check_alike_together(op: Any, args: Any, kwargs: Any) -> None:
-        alike: dict[Any, list[torch.Tensor]] = {}
-        for x in args[0]:
-            alike.setdefault((x.device_mesh, x.placements) if isinstance(x, DTensor) else None, []).append(x)
-        if plain := alike.pop(None, None):
-            op(plain, *args[1:], **kwargs)
-        for gradients in alike.values():
-            check(op, (gradients, *args[1:]), kwargs)
-
-    handlers[op] = check_alike_together
+    return DTensor._op_dispatcher._custom_op_handlers
 
 
 def placed_like(local: torch.Tensor, like: Any) -> torch.Tensor:

@@ -44,7 +44,6 @@ class Layout:
 
 
 def distributed(local: Tensor, like: nn.Parameter, layout: Layout, mesh: DeviceMesh) -> nn.Parameter:
-    api.check_each_placement_for_inf()
     placements = [layout.placement(axis) for axis in mesh.mesh_dim_names or ()]
     strides = torch.empty(like.shape, device="meta").stride()
     tensor = DTensor.from_local(local, mesh, placements, shape=like.shape, stride=strides)

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import distfuse
 from distfuse.capture.heads import LazyHead
@@ -184,6 +184,21 @@ def test_an_inf_in_one_ranks_part_of_a_gradient_skips_the_step_on_all(sizes, fus
     scaler.update()
     assert all(map(torch.equal, [whole(p) for p in adapters], before))
     assert scaler.get_scale() == 2
+
+
+@pytest.mark.parametrize("placement", [Replicate(), Partial()], ids=str)
+def test_fused_adam_sums_a_partial_gradient_and_no_other(placement, world):
+    mesh = mesh_of(dict(tp=-1))
+    distfuse.shard(lora_model(), mesh)
+    weight = nn.Parameter(distribute_tensor(torch.zeros(2, device=world.device), mesh, [Replicate()]))
+    weight.grad = DTensor.from_local(torch.ones(2, device=world.device), mesh, [placement])
+    optimizer = torch.optim.Adam([weight], betas=(0.5, 0.5), fused=True)
+    optimizer.state[weight] = {"step": torch.zeros((), device=world.device)}
+    optimizer.state[weight] |= {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+    optimizer.step()
+    assert (
+        whole(optimizer.state[weight]["exp_avg"]).tolist() == [0.5 * (world.size if placement.is_partial() else 1)] * 2
+    )
 
 
 def test_a_backward_that_raises_leaves_the_parameters_in_place():

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from distfuse.hf.regions import make_adapters_traceable
-from distfuse.hf.sharding import checks, cp_plan, ep_plan, four_bits, tp_plan
+from distfuse.hf.sharding import checks, cp_plan, ep_plan, four_bits, optimizers, tp_plan
 from distfuse.hf.sharding.checkpoint import Reader
 from distfuse.hf.sharding.gradients import average_gradients
 from distfuse.hf.sharding.parameters import Placer, Ranks, shard_root, slots_of, structure_of
@@ -61,6 +61,8 @@ def lay_out(
         axes.agree(summary, group, ranks.device)
 
     # From here on the model changes.
+    if ranks.among("fsdp", "ep", "tp"):
+        optimizers.handle_lists()
     if plan.formats:
         read = four_bits.install(model, plan.formats, plan.column_parts, read, ranks.groups.values(), ranks.device)
     blocks, stacks, others = structure_of(model)

@@ -1,0 +1,53 @@
+"""What DTensor does with the lists of tensors that an optimizer's step hands it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from distfuse.internals.distributed_api import dtensor_handlers, local_tensor
+
+aten = torch.ops.aten
+_place = operator.attrgetter("device_mesh", "placements")
+
+
+@functools.cache
+def handle_lists() -> None:
+    handlers, check = dtensor_handlers(), aten._amp_foreach_non_finite_check_and_unscale_.default
+    handlers[check] = functools.partial(_check_alike_together, handlers[check])
+    for adam in (aten._fused_adam_, aten._fused_adamw_):
+        handlers |= dict.fromkeys((adam.default, adam.tensor_lr), _update_local_parts)
+
+
+def _check_alike_together(check: Any, op: Any, args: Any, kwargs: Any) -> None:
+    """DTensor shares `GradScaler`'s finding only among the ranks that split the first gradient of a list."""
+    alike: dict[Any, list[torch.Tensor]] = {}
+    for x in args[0]:
+        alike.setdefault(_place(x) if isinstance(x, DTensor) else None, []).append(x)
+    if plain := alike.pop(None, None):
+        op(plain, *args[1:], **kwargs)
+    for gradients in alike.values():
+        check(op, (gradients, *args[1:]), kwargs)
+
+
+def _update_local_parts(op: Any, args: Any, kwargs: Any) -> None:
+    """Adam works element by element. DTensor takes 40 microseconds a parameter to find that out, at every step."""
+    lists = args[:-1]  # The last has the counts of steps.
+    if all(type(x) is DTensor for each in lists for x in each) and not any(
+        isinstance(x, DTensor) for x in kwargs.values()
+    ):
+        places = [list(map(_place, each)) for each in lists if each]
+        if all(each == places[0] for each in places[1:]) and not any(
+            x.is_partial() for _, own in places[0] for x in own
+        ):
+            op(*(list(map(local_tensor, each)) for each in args), **kwargs)
+            return
+    own = dtensor_handlers().pop(op)
+    try:
+        op(*args, **kwargs)
+    finally:
+        dtensor_handlers()[op] = own
