@@ -33,6 +33,10 @@ from distfuse.internals import dynamo_api
 from distfuse.internals.torch_api import stand_in
 
 
+class Unpacked(BaseException):
+    """Under cp, a step that is traced for whole rows can only run packed, and this batch will not be."""
+
+
 class _Local(threading.local):
     call: tuple[Bindings, Request] | None = None
     tracing: StepRegion | None = None
@@ -176,7 +180,9 @@ class Bindings:
         if (outputs := self._packers[torch.is_grad_enabled()].run(step, args, request)) is not None:
             shelf.clear()
             return outputs
-        return step.graph.finish.forward(*args, *run_as_it_is(shelf, step, args))
+        if request.packs and request.peers.cp:
+            raise Unpacked
+        return step.graph.finish.forward(*args, *step.graph.with_shared_loss(args, run_as_it_is(shelf, step, args)))
 
     def drop(self) -> None:
         """For a call that runs in another way, and needs their memory."""

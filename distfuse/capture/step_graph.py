@@ -3,6 +3,7 @@
     embedding, mask, rotation | invoke(block) | invoke(block) | ... | norm | head and loss
 
 What the caller may never read stays out of those parts: the logits, which are lazy, and the key-value cache.
+So do the head and its loss if ranks share them.
 """
 
 from __future__ import annotations
@@ -44,12 +45,16 @@ def invoke(token: Tensor, args: Any, kwargs: Any, recompute: bool, cached: bool)
 
 
 @torch.compiler.allow_in_graph
-def head(token: Tensor, hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    """Stands for the output layer that `token` names. Without a weight, `hidden` are its logits already."""
-    return hidden.clone() if weight is None else F.linear(hidden, weight, bias)
+def head(token: Tensor, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, shared_classes: int) -> Tensor:
+    """Stands for the output layer that `token` names. Without a weight, `hidden` are its logits already.
+
+    With `shared_classes`, it has so many, and ranks share the work of its loss. Only lazy logits know how to.
+    """
+    logits = hidden.clone() if weight is None else F.linear(hidden, weight, bias)
+    return logits[..., :1].expand(*logits.shape[:-1], shared_classes).contiguous() if shared_classes else logits
 
 
-def _lazy_head(token: Any, hidden: Tensor, _weight: Tensor | None, _bias: Tensor | None, scored: bool) -> Tensor:
+def _lazy_head(token: Any, hidden: Tensor, *_details: Any, scored: bool) -> Tensor:
     return token.owner().lazy_logits(hidden, scored)
 
 
@@ -76,16 +81,21 @@ class Invoke:
 class StepGraph:
     """`body(run, *arguments)` calls `run(number, ...)` for each of `pieces` in turn, and `finish` makes the outputs.
 
-    `finish` takes the arguments and then the body's results. `first_use` has the piece that first reads each argument.
-    `source` is the graph that was cut, and `results` are its nodes for those of the body.
+    `shared_loss` takes the arguments and then the body's results, and gives further results, if ranks share a head.
+    `finish` takes the arguments and all results. `first_use` has the piece that first reads each argument.
+    `source` is the graph that was cut, and `results` are its nodes for all results.
     """
 
     body: fx.GraphModule
+    shared_loss: fx.GraphModule
     finish: fx.GraphModule
     pieces: Sequence[Part | Invoke]
     first_use: dict[int, int]
     source: fx.GraphModule
     results: Sequence[fx.Node]
+
+    def with_shared_loss(self, args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        return [*results, *self.shared_loss.forward(*args, *results)]
 
     def cut_before_last_piece(self) -> tuple[fx.GraphModule, fx.GraphModule]:
         """The body in two. The second half takes the body's own arguments, and then the results of the first."""
@@ -110,15 +120,44 @@ def split(captured: fx.GraphModule) -> StepGraph:
     inner = ancestors(source for node in opaque for source in node.all_input_nodes) & set(returned)
     if torch.is_grad_enabled() and any(x.op != "placeholder" and _is_float(x) for x in inner):
         raise Declined("it returns hidden states, whose gradients a CUDA graph would hide")
-    finish, results = extract(module, [x for x in graph.nodes if x in late], returned, arguments)
-    for node in finish.graph.find_nodes(op="call_function", target=head):
-        node.target, node.args = _lazy_head, (*node.args, any(name_of(x) in _LOSSES for x in graph.nodes))
-    finish.recompile()
-
-    results = results[len(arguments) :]
-    needed = ancestors(results)
+    last = [x for x in graph.nodes if x in late]
+    read = extract(module, last, returned, arguments)[1][len(arguments) :]
+    needed = ancestors(read)
     _refuse_what_cannot_wait(late, needed)
     code = [x for x in graph.nodes if x.op.startswith("call_") and (x in needed or x not in lazy | late)]
+    code, tail = _cut_at_shared_head(code)
+    losses, others = [x for x in read if x in tail], [x for x in read if x not in tail]
+    shared_loss, given = _on_lazy_logits(module, tail, losses, [*arguments, *others], scored=False)
+    results, scored = given[len(arguments) :], any(name_of(x) in _LOSSES for x in graph.nodes)
+    finish = _on_lazy_logits(module, last, returned, [*given, *losses], scored)[0]
+    body, pieces, first_use = _body(module, code, results)
+    return StepGraph(body, shared_loss, finish, pieces, first_use, module, [*results, *losses])
+
+
+def _cut_at_shared_head(code: list[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
+    cut = next((n for n, node in enumerate(code) if node.target is head and node.args[4]), len(code))
+    if any(node.target is invoke for node in code[cut:]):
+        raise Declined("it calls a block after a head that ranks share")
+    if any(map(writes, code[cut:])):
+        raise Declined(WRITES)
+    return code[:cut], code[cut:]
+
+
+def _on_lazy_logits(
+    module: fx.GraphModule, nodes: list[fx.Node], outputs: Sequence[Any], first: list[fx.Node], scored: bool
+) -> tuple[fx.GraphModule, list[fx.Node]]:
+    """As `extract`, for code that runs as it is."""
+    function, inputs = extract(module, nodes, outputs, first)
+    for node in function.graph.find_nodes(op="call_function", target=head):
+        node.target, node.kwargs = _lazy_head, {"scored": scored}
+    function.recompile()
+    return function, inputs
+
+
+def _body(
+    module: fx.GraphModule, code: list[fx.Node], results: list[fx.Node]
+) -> tuple[fx.GraphModule, list[Part | Invoke], dict[int, int]]:
+    arguments = list(module.graph.find_nodes(op="placeholder"))
     body, pieces, first_use = fx.Graph(), list[Part | Invoke](), dict[int, int]()
     run = body.placeholder("run")
     known = {node: body.placeholder(node.name) for node in arguments}
@@ -149,7 +188,7 @@ def split(captured: fx.GraphModule) -> StepGraph:
     body.output([known[node] for node in results])
     for node, copy in known.items():
         copy.meta["example_value"] = example(node)
-    return StepGraph(fx.GraphModule(torch.nn.Module(), body), finish, pieces, first_use, module, results)
+    return fx.GraphModule(torch.nn.Module(), body), pieces, first_use
 
 
 def _with_checkpoints_inlined(captured: fx.GraphModule) -> fx.GraphModule:
@@ -287,7 +326,7 @@ def _part(
         if source.op != "placeholder" and isinstance(like := example(source), Tensor):
             node.meta["example_value"] = like.new_empty(like.shape).requires_grad_(like.requires_grad)
     for node in part.graph.find_nodes(op="call_function", target=head):
-        _, hidden, weight, bias = node.args
+        _, hidden, weight, bias, _ = node.args
         node.target, node.args = (torch.clone, (hidden,)) if weight is None else (F.linear, (hidden, weight, bias))
     unread = [n for n, x in enumerate(part.graph.find_nodes(op="placeholder")) if n >= len(sizes) and not x.users]
     for node in [part.graph.find_nodes(op="placeholder")[n] for n in unread]:

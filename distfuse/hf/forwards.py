@@ -112,13 +112,22 @@ class CompiledForward:
 class HeadForward(CompiledForward):
     def in_step(self, args: Any, kwargs: Any) -> Any:
         module: Any = self.module
+        hidden = (*args, *kwargs.values())[0]
+        if hasattr(module, "tp_share"):
+            if not isinstance(module, nn.Linear):
+                refuse("tp splits a head that has adapters")
+            return head(self.token, hidden, module.weight, module.bias, module.tp_share.extent)
         if isinstance(self.compiled, LazyHead):
-            return head(self.token, (*args, *kwargs.values())[0], module.weight, module.bias)
+            return head(
+                self.token, hidden, module.weight, module.bias, len(module.weight) * hasattr(module, "cp_group")
+            )
         logits = self.run_eagerly(args, kwargs)
-        return head(self.token, logits, None, None) if isinstance(logits, Tensor) else logits
+        return head(self.token, logits, None, None, 0) if isinstance(logits, Tensor) else logits
 
     def lazy_logits(self, hidden: Tensor, scored: bool) -> Tensor:
         module: Any = self.module
+        if hasattr(module, "tp_share"):
+            return self.eager(module, hidden)
         return (
             self.compiled(module, hidden, scored=scored)
             if isinstance(self.compiled, LazyHead)

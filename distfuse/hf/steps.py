@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,18 +12,21 @@ import torch
 from torch import Tensor, nn
 
 from distfuse.capture.log import CompileLog
-from distfuse.capture.step import Bindings, StepRegion, is_tracing_step
+from distfuse.capture.packing.packer import Request
+from distfuse.capture.packing.peers import ALONE, Peers
+from distfuse.capture.step import Bindings, StepRegion, Unpacked, is_tracing_step
 from distfuse.capture.step_graph import Declined
 from distfuse.hf import masks
 from distfuse.hf.blocks import collecting_nothing, is_checkpointing, is_collector
 from distfuse.hf.forwards import BlockForward, CompiledForward
 from distfuse.hf.kv_cache import fill_when_read
 from distfuse.hf.padding import request_for
+from distfuse.hf.patches import temporarily
 from distfuse.internals.comptime_api import trace_instead
 from distfuse.internals.distributed_api import child_slots, labelled
 from distfuse.internals.torch_api import CALL_HOOKS, saved_tensors_are_hooked
 
-Around = Callable[[], contextlib.AbstractContextManager[Any]]
+Around = Callable[[Any], contextlib.AbstractContextManager[Any]]  # It gets the step's arguments.
 _PLAIN = (Tensor, nn.Parameter, type(None), bool, int, float, str)
 
 
@@ -59,7 +63,7 @@ class StepForward(CompiledForward):
         self._below.refresh()
         if hooked := self._below.hooked():
             return self._block_by_block(hooked, args, kwargs)
-        if self._below.is_split and self._below.checkpoints():
+        if self._below.peers and self._below.checkpoints():
             return self._block_by_block("a step would save the results of collectives in a checkpoint", args, kwargs)
         kind = module.training, torch.is_grad_enabled(), *kwargs, *[x if type(x) is bool else x is None for x in things]
         left, last = self._declined.get(kind, (0, 0))
@@ -68,10 +72,10 @@ class StepForward(CompiledForward):
             return self.eager(module, *args, **kwargs)
         masks.look_at(module, self.by_name(args, kwargs))
         request = request_for(module, self.compiled.log)
-        request.packs = not self._below.is_split
+        request.peers = self._below.peers
         try:
-            with collecting_nothing(), self._below.surroundings():
-                outputs = self.compiled.run(self._bindings, request, module, *args, **kwargs)
+            with collecting_nothing(), self._below.surroundings((args, kwargs)):
+                outputs = self._run_step(request, args, kwargs)
             if request.fill_cache:
                 fill_when_read(outputs, request.fill_cache)
             return outputs
@@ -83,6 +87,17 @@ class StepForward(CompiledForward):
         # second try, for a model that sets itself up in its first call.
         self._declined[kind] = (math.inf if lasting and last else last), 2 * last + 1
         return result
+
+    def _run_step(self, request: Request, args: Any, kwargs: Any) -> Any:
+        """cp splits either a packed row or each of the batch's rows, and each way has its own trace."""
+        run = functools.partial(self.compiled.run, self._bindings, request, self.module)
+        if self._below.cp_stacks and request.padded and self.compiled.log.padding != "compute":
+            with contextlib.suppress(Unpacked), contextlib.ExitStack() as flags:
+                for stack in self._below.cp_stacks:
+                    flags.enter_context(temporarily(stack, packs=True))
+                return run(*args, **kwargs)
+        request.packs = not self._below.cp_stacks
+        return run(*args, **kwargs)
 
     def _block_by_block(self, reason: str, args: Any, kwargs: Any) -> Any:
         if torch.is_grad_enabled():
@@ -102,7 +117,7 @@ class _Below:
         self._seen: list[list[Any]] | None = None
         self._modules: list[tuple[str, nn.Module]] = []
         self._hooks: list[tuple[str, dict[int, Any]]] = []
-        self.is_split = False
+        self.peers, self.cp_stacks = ALONE, list[Any]()
 
     def _walk(self, module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         if not isinstance(vars(module).get("forward"), BlockForward):
@@ -116,7 +131,10 @@ class _Below:
             self._children = []
             modules = self._modules = list(self._walk(self._root, ""))
             self._hooks = [(path, vars(x)[name]) for path, x in modules for name in CALL_HOOKS]
-            self.is_split = any(hasattr(x, "tp_share") or hasattr(x, "cp_stack") for x in self._root.modules())
+            inside = [vars(x) for x in self._root.modules()]
+            self.cp_stacks = list(dict.fromkeys(x["cp_stack"] for x in inside if "cp_stack" in x))
+            tp = next((x["tp_share"].tp for x in inside if "tp_share" in x), None)
+            self.peers = Peers(tp, self.cp_stacks[0].cp if self.cp_stacks else None)
             self._seen = [list(children.values()) for children in self._children]
         for _, module in self._modules:
             if isinstance(forward := vars(module).get("forward"), CompiledForward):
@@ -126,15 +144,15 @@ class _Below:
         return any(is_checkpointing(module) for _, module in self._modules)
 
     @contextlib.contextmanager
-    def surroundings(self) -> Iterator[None]:
+    def surroundings(self, inputs: Any) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if self.is_split:  # A rank that runs block by block would send its gradients in another order.
+            if self.peers:  # A rank that runs block by block would send its gradients in another order.
                 stack.enter_context(
                     labelled("a whole step, which all ranks of cp and tp must run or none, so give all the same hooks")
                 )
             for hook in [hook for _, hooks in self._hooks if hooks for hook in hooks.values()]:
                 if around := getattr(hook, "__module__", None) == __name__ and hook.around:
-                    stack.enter_context(around())
+                    stack.enter_context(around(inputs))
             yield
 
     def hooked(self) -> str | None:
@@ -150,7 +168,7 @@ class _Below:
 
 
 def outside_steps(function: Callable[..., object], around: Around | None = None) -> Callable[..., None]:
-    """A hook that a step does without. In its place, the step runs inside `around()`."""
+    """A hook that a step does without. In its place, the step runs inside `around`."""
     untraced = torch.compiler.disable(function)
 
     def hook(*args: Any) -> None:
@@ -161,9 +179,19 @@ def outside_steps(function: Callable[..., object], around: Around | None = None)
     return hook
 
 
-def as_pre_hook(check: Callable[[], object]) -> Callable[..., None]:
-    """A hook that only checks the model. A step calls it before it starts."""
-    return outside_steps(lambda *_: check(), lambda: contextlib.nullcontext(check()))
+def as_pre_hook(prepare: Callable[[Any], object]) -> Callable[..., None]:
+    """A hook that leaves the call's arguments alone. A step calls it before it starts, with its own."""
+    return outside_steps(lambda _, *inputs: prepare(inputs), lambda inputs: contextlib.nullcontext(prepare(inputs)))
+
+
+def inside_steps(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A hook that a step traces."""
+
+    def hook(*args: Any) -> Any:
+        return function(*args)
+
+    hook.around = None  # type: ignore[attr-defined]
+    return hook
 
 
 def _admit(hook: Any) -> bool:

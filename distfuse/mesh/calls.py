@@ -51,6 +51,12 @@ def postpone(hidden: Tensor, fill: Callable[[], None]) -> None:
     vars(hidden)[_FILL] = fill
 
 
+def postponed_like(view: Tensor, hidden: Tensor) -> Tensor:
+    if fill := vars(hidden).get(_FILL):
+        postpone(view, fill)
+    return view
+
+
 def filled(hidden: Tensor) -> Tensor:
     if fill := vars(hidden).get(_FILL):
         fill()

@@ -116,11 +116,11 @@ class Heads:
         return received.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, : self.queries].contiguous()
 
 
-def dropout_of_tokens(module: Any, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+def dropout_of_tokens(module: Any, forward: Callable[..., Tensor], x: Tensor, cp: AxisGroup) -> Tensor:
     """Ranks draw the same random numbers, so each draws the masks of all and keeps its own."""
     if not module.training or module.p in (0, 1):
         return forward(module, x)
-    kept = forward(module, x.new_ones(module.cp_group.size, *x.shape))[module.cp_group.rank] != 0
+    kept = forward(module, x.new_ones(cp.size, *x.shape))[cp.rank] != 0
     return x * kept * (1 / (1 - module.p))
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from distfuse.internals.distributed_api import managed_by_fsdp
 from distfuse.internals.torch_api import autocast_dtype
+from distfuse.mesh.calls import postponed_like
 from distfuse.mesh.chunks import Product
 from distfuse.mesh.collectives import AxisGroup, Gather, Split, Sum, SumGradient
 from distfuse.mesh.logits import deferred
@@ -65,6 +66,11 @@ def parent_of_columns(module: Any, forward: Behaviour, *args: Any, **kwargs: Any
 
 def column(module: Any, forward: Behaviour, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return forward(module, module.sibling_inputs.enter(x, module.tp_share.tp), *args, **kwargs)
+
+
+def column_of_logits(module: Any, forward: Behaviour, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    entered = SumGradient.apply(x, module.tp_share.tp) if x.requires_grad else x
+    return forward(module, postponed_like(entered, x), *args, **kwargs)
 
 
 def column_then_gather(module: Any, forward: Behaviour, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

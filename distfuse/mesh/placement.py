@@ -137,7 +137,7 @@ class LocalParameters:
                 node.register_prehook(before_backward)
 
     @contextlib.contextmanager
-    def ready(self) -> Iterator[tuple[Tensor, ...]]:
+    def ready(self, *_details: Any) -> Iterator[tuple[Tensor, ...]]:
         """The tensors for a step, which is bound to its tensors, and whose backward pass reads no module."""
         self._swap_out()
         parameters, mode = self._parameters_now(), (torch.is_grad_enabled(), torch.is_inference_mode_enabled())
@@ -150,7 +150,7 @@ class LocalParameters:
         yield tensors
 
     @contextlib.contextmanager
-    def lasting(self) -> Iterator[None]:
+    def lasting(self, *_details: Any) -> Iterator[None]:
         with self.ready() as tensors:
             self._swap_in(tensors)
         try:

@@ -94,8 +94,7 @@ def test_compiled_blocks_exchange_inside_their_graph_and_new_lengths_compile_not
 
 def steps_of(model):
     explained = distfuse.explain(model)
-    assert not [note for note in explained.outside if "LlamaModel" in note or "Gemma2Model" in note]
-    assert [note for note in explained.outside if note.endswith("distfuse.shard hooks each call of model")]
+    assert not [note for note in explained.outside if "one by one" in note]
     return [graph for graph in explained.graphs if "step" in graph.stages]
 
 

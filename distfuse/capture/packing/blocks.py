@@ -16,11 +16,11 @@ from distfuse.capture.calling import picker
 from distfuse.capture.invoking import Block, passing_guard
 from distfuse.capture.packing.chain import Stack
 from distfuse.capture.packing.ladder import Ladder
+from distfuse.capture.packing.peers import Peers
 from distfuse.capture.packing.probing import Probed, probe
 from distfuse.compile.extents import evaluate
 from distfuse.compile.ir import HALVES
 from distfuse.compile.library.attention import skips_hidden_tiles
-from distfuse.compile.passes.packing import UNIT
 from distfuse.compile.passes.tokenwise import ATTENTIONS, RECURRENCES
 from distfuse.kernels.mask_tiles import SPAN_ROWS
 
@@ -48,7 +48,8 @@ class _Feed:
 class PackedBlocks:
     """Its `function` takes the row's length in units, its places, its spans, the feeds and the weights."""
 
-    def __init__(self, stack: Stack, blocks: Sequence[Block], inputs: Sequence[Any], units: int) -> None:
+    def __init__(self, stack: Stack, blocks: Sequence[Block], inputs: Sequence[Any], units: int, peers: Peers) -> None:
+        self.peers = peers
         self.stack, self.calls, gradient = stack, list[Probed](), inputs[0].requires_grad and torch.is_grad_enabled()
         for block, link in zip(blocks, stack.links):
             self.calls.append(probe(block, link, stack, inputs, gradient))
@@ -68,7 +69,7 @@ class PackedBlocks:
         self._modules, self._variants, self.graphs, self._pickers = [x.module for x in blocks], [], [], []
         for call, own in zip(self.calls, feeds):
             sizes = {str(call.inputs[n].shape[dim]): inputs[own[n].slot].shape[dim] for n, dim in call.other_sizes()}
-            self._variants.append(call.packed(sizes, units))
+            self._variants.append(call.packed(sizes, units, peers))
             with recomputing(call.link.piece.recompute):
                 self.graphs.append(self._variants[-1].current())
             fed = {n: self._hidden + (self._feeds.index(feed) if feed.slot else 0) for n, feed in own.items()}
@@ -104,11 +105,12 @@ class PackedBlocks:
 
     def arguments(self, inputs: Sequence[Any], table: Tensor, units: int) -> list[Any]:
         """`table` starts as a `Layout` makes it."""
-        size, masks = units * UNIT, len(self.stack.masks)
+        size, masks = self.peers.tokens(units), len(self.stack.masks)
         lengths = [size, size, *[SPAN_ROWS * size] * masks]
         places, columns, *spans, _ = table.split([*lengths, len(table) - sum(lengths)])
-        feeds = (feed.gathered(inputs[feed.slot], places, columns) for feed in self._feeds)
-        return [units, places, *(x.view(1, 1, SPAN_ROWS, size) for x in spans), *feeds, *self.weights]
+        feeds = ((feed.gathered(inputs[feed.slot], places, columns), feed.dims) for feed in self._feeds)
+        own = (self.peers.own(x, dims[-1]) if dims else x for x, dims in feeds)
+        return [units, self.peers.own(places, 0), *(x.view(1, 1, SPAN_ROWS, size) for x in spans), *own, *self.weights]
 
     def are_alike(self, inputs: Sequence[Any], owners: Tensor) -> bool:
         """Whether each token has the very inputs of the one that stands for it. It waits for the GPU."""
@@ -148,7 +150,7 @@ class PackedBinding(Binding):
         self._passed = [self._passing_guard(n, inputs, None) for n in self.leaders]
         self.is_sound &= all(guard is not None for guard in self._passed)
         self.replayer = Ladder(
-            packed.function, lambda args: [(x, args[:1]) for x in graphs], packed.device, packed.groups
+            packed.function, lambda args: [(x, args[:1]) for x in graphs], packed.device, packed.groups, packed.peers
         )
 
     def holds(self, inputs: Sequence[Any], tensors_are_checked: bool = False) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from distfuse.capture.packing.peers import Peers
 from distfuse.capture.replay import Calls, Capture, Function, Replayer
 from distfuse.compile.runtime import cuda_graph
 from distfuse.compile.schedule.footprint import footprint
@@ -21,9 +22,11 @@ FIRST_PAUSE = 32  # After a row has outgrown the rungs, so many runs are launche
 class Ladder(Replayer):
     """For a function whose first argument is the row's length in units. One call at a time is in flight."""
 
-    def __init__(self, function: Function, calls: Calls, device: torch.device, weights: Sequence[list[int]]) -> None:
+    def __init__(
+        self, function: Function, calls: Calls, device: torch.device, weights: Sequence[list[int]], peers: Peers
+    ) -> None:
         super().__init__(function, calls, device, (), weights, warm=True)
-        self._rungs: list[int] = []
+        self._peers, self._rungs = peers, list[int]()
         self._longest, self._pause = 0, FIRST_PAUSE
         self._runs += 1  # It captures before a call, not in one.
 
@@ -36,12 +39,20 @@ class Ladder(Replayer):
                 self._runs, self._pause = -self._pause, 2 * self._pause
             if not self._captures and self._is_ready(units):
                 top = max(min(wanted := self._top(), most or wanted), self._longest)
-                step = -(-top // MOST_RUNGS)
-                self._rungs = [min(n * step, top) for n in range(-(-top // step), 0, -1)]
+                self._rungs = self._rungs_up_to(top)
                 self._add(example(units), lambda pool: [self._rung(example(n), pool) for n in self._rungs])
-            return min(n for n in self._rungs if n >= units) if self._captures else units
+            return min(n for n in self._rungs if n >= units) if self._captures and not self._peers else units
+
+    def _rungs_up_to(self, top: int) -> list[int]:
+        if self._peers:  # They run at the same lengths, whether they replay or not.
+            lengths = {self._peers.units(self._peers.tokens(n)) for n in range(1, top + 1)}
+            return sorted(lengths, reverse=True)[:MOST_RUNGS]
+        step = -(-top // MOST_RUNGS)
+        return [min(n * step, top) for n in range(-(-top // step), 0, -1)]
 
     def _top(self) -> int:
+        if self._peers:
+            return math.ceil(self._longest * HEADROOM[0])
         held = sum(footprint(graph.program.forward.schedule)(sizes)[0] for graph, sizes in self._calls([self._longest]))
         return math.ceil(self._longest * min(max(1 + FEW_BYTES / held, HEADROOM[0]), HEADROOM[1]))
 

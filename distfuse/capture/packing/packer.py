@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from distfuse.capture.invoking import random_state
 from distfuse.capture.packing.blocks import PackedBinding, PackedBlocks
 from distfuse.capture.packing.chain import Chain, Stack
 from distfuse.capture.packing.layout import Layout
+from distfuse.capture.packing.peers import ALONE, Peers
 from distfuse.capture.packing.postponing import postponed
 from distfuse.capture.packing.survey import Batch, survey_batch
 from distfuse.capture.step_graph import Declined
@@ -25,6 +27,7 @@ from distfuse.compile.library.loss import known_labels
 from distfuse.compile.passes.packing import UNIT
 from distfuse.compile.passes.tokenwise import NotTokenwise
 from distfuse.compile.runtime import cuda_graph
+from distfuse.internals.distributed_api import labelled
 from distfuse.kernels.mask_tiles import SPAN_ROWS
 
 if TYPE_CHECKING:
@@ -50,7 +53,8 @@ class Request:
 
     padded: bool = False
     kept: Tensor | None = None
-    packs: bool = True  # Ranks that share layers might pack to different lengths.
+    peers: Peers = ALONE
+    packs: bool = True
     looked: bool = False
     skipped: int = 0
     fill_cache: Callable[[], None] | None = None
@@ -82,7 +86,7 @@ class Packer:
 
     def __init__(self) -> None:
         self.shelf = Shelf[PackedBinding]()
-        self._histories: weakref.WeakKeyDictionary[Step, _History] = weakref.WeakKeyDictionary()
+        self._histories: weakref.WeakKeyDictionary[Step | Packer, _History] = weakref.WeakKeyDictionary()
         self._sizes, self._changes, self._repeats, self._has_packed = (0, 0), -1, 0, False
         self._read = set[str]()  # Which postponed outputs somebody has come back for.
 
@@ -90,7 +94,8 @@ class Packer:
         """The step's outputs, or None if it is to run as it is."""
         if not request.packs:
             return None
-        request.looked, history = True, self._histories.setdefault(step, _History())
+        # One of the peers may have traced its step anew.
+        request.looked, history = True, self._histories.setdefault(self if request.peers else step, _History())
         history.barred -= 1
         if step.log.padding == "compute" or history.barred >= 0:
             return None
@@ -138,6 +143,8 @@ class Packer:
     def _try(
         self, step: Step, chain: Chain, args: Sequence[Any], request: Request, history: _History, anyway: bool
     ) -> Sequence[Any] | None:
+        if request.peers.holds_for_any("logits" in self._read, chain.device) and "logits" not in self._read:
+            _note_need(self._read, step, "another rank of cp has read its logits")
         values = [*args, *chain.front.forward(step.call_part, *args)]
         inputs = [values[n] for n in chain.inputs]
         postpones = self._may_postpone("logits") and chain.scores and not chain.scores.returns_more
@@ -148,10 +155,11 @@ class Packer:
         if isinstance(batch, str):
             step.log.declined[COMPUTED + batch] = None
             return None
-        if (ran := self._run_stack(step, chain.stack, args, inputs, batch, history, anyway)) is None:
+        if (ran := self._run_stack(step, chain.stack, args, inputs, batch, history, anyway, request.peers)) is None:
             return None
         with known_labels(batch.labels[0] if len(batch.labels) == 1 else None):
             results = chain.back.forward(step.call_part, *values, ran.hidden)
+        results = step.graph.with_shared_loss(args, results)
         step.has_run()
         self._has_packed, request.skipped = True, batch.live.size - ran.tokens
         hiddens = scores.hiddens if scores and not (batch.gives_zeros or batch.live.all()) else ()
@@ -170,6 +178,7 @@ class Packer:
         batch: Batch,
         history: _History,
         anyway: bool,
+        peers: Peers,
     ) -> _Ran | None:
         layout, (rows, length) = Layout.of(batch.live, batch.keys), batch.live.shape
         most = rows * length - (0 if anyway else max(LEAST_SAVING, LEAST_SHARE * rows * length))
@@ -178,7 +187,8 @@ class Packer:
         key = [token.owner for token in step.tokens(args)]
         trusted = found if (found := self.shelf.trusted(key)) and found.packed.fits(stack, inputs) else None
         binding = trusted or self.shelf.find(key, lambda each: each.packed.fits(stack, inputs) and each.holds(inputs))
-        packed = binding.packed if binding else PackedBlocks(stack, [x() for x in key], inputs, _units(layout.tokens))
+        units = peers.units(layout.tokens)
+        packed = binding.packed if binding else PackedBlocks(stack, [x() for x in key], inputs, units, peers)
         if layout.owner is not None and (reason := _why_apart(packed, inputs, layout)):
             history.shares, layout = False, Layout.of(batch.live)
             step.log.declined[f"equal prefixes are computed apart, as {reason}"] = None
@@ -188,14 +198,15 @@ class Packer:
             return None
         if layout.tokens > most:
             return None
-        ran = self._launch(packed, binding, inputs, batch, layout)
+        with labelled(f"a packed row of {layout.tokens} tokens") if peers else contextlib.nullcontext():
+            ran = self._launch(packed, binding, inputs, batch, layout)
         with self.shelf.lock:
             failed = trusted and not trusted.holds(inputs, tensors_are_checked=True)
         if trusted and failed:
             trusted.streak = 0
             ran.rewind()
             del ran
-            return self._run_stack(step, stack, args, inputs, batch, history, anyway)
+            return self._run_stack(step, stack, args, inputs, batch, history, anyway, peers)
         if not binding and self.shelf.is_time_to_bind():
             self.shelf.add(key, step, lambda: PackedBinding(packed, [x() for x in key], inputs))
         return ran
@@ -203,35 +214,31 @@ class Packer:
     def _launch(
         self, packed: PackedBlocks, binding: PackedBinding | None, inputs: list[Any], batch: Batch, layout: Layout
     ) -> _Ran:
-        given, places, units = inputs[0], layout.live.size, _units(layout.tokens)
+        given, places, peers = inputs[0], layout.live.size, packed.peers
+        units = peers.units(layout.tokens)
 
         def example(units: int) -> list[Any]:
-            size = (2 + SPAN_ROWS * len(batch.sights)) * units * UNIT
+            size = (2 + SPAN_ROWS * len(batch.sights)) * peers.tokens(units)
             return packed.arguments(inputs, given.new_zeros(size, dtype=torch.int32), units)
 
         run: Callable[..., Sequence[Tensor]] = binding.replayer if binding else packed.function
         if binding:
             binding.count_run()
+            binding.streak *= not peers  # One of them alone cannot run again, so each asks its guard first.
         if (planner := current_planner()) and not planner.keeps_all(given, [(x, [units]) for x in packed.graphs]):
             run = functools.partial(packed.within_budget, planner)
             if binding:
                 binding.replayer.drop()
         elif binding:
-            units = binding.replayer.rung_for(units, None if self._changes else _units(places), example)
-        table = torch.from_numpy(layout.table(batch.sights, units * UNIT)).to(given.device, non_blocking=True)
+            units = binding.replayer.rung_for(units, None if self._changes else peers.units(places), example)
+        table = torch.from_numpy(layout.table(batch.sights, peers.tokens(units))).to(given.device, non_blocking=True)
         dead = (
             torch.from_numpy(~layout.live[..., None]).to(given.device, non_blocking=True) if batch.gives_zeros else None
         )
         rewind = random_state([given])
         (row,) = run(*packed.arguments(inputs, table, units))
-        hidden = row.squeeze(0).index_select(0, table[-places:]).view(given.shape)
+        hidden = peers.joined(row).squeeze(0).index_select(0, table[-places:]).view(given.shape)
         return _Ran(packed, hidden if dead is None else hidden.masked_fill(dead, 0), units * UNIT, rewind)
-
-
-def _units(tokens: int) -> int:
-    """Long rows grow in larger steps, as cuBLAS looks for a kernel at each new size."""
-    step = max(UNIT, 1 << max(tokens.bit_length() - 6, 0))
-    return -(-tokens // step) * step // UNIT
 
 
 def _why_apart(packed: PackedBlocks, inputs: Sequence[Any], layout: Layout) -> str:

@@ -14,12 +14,14 @@ from distfuse.capture.backend import Captured, Variants, recomputing
 from distfuse.capture.convention import Computed, Lowered, Viewed
 from distfuse.capture.invoking import Block, Observer, call_block
 from distfuse.capture.packing.chain import Link, Slot, Stack
+from distfuse.capture.packing.peers import Peers
 from distfuse.capture.step_graph import Declined
 from distfuse.compile.extents import Polynomial, atoms_of
 from distfuse.compile.ir import Graph, TensorType, Value
 from distfuse.compile.partition import without_tangents
+from distfuse.compile.passes.context import split_row
 from distfuse.compile.passes.packing import pack_tokens
-from distfuse.compile.passes.tokenwise import ATTENTIONS, RECURRENCES, Batch, NotTokenwise
+from distfuse.compile.passes.tokenwise import ATTENTIONS, RECURRENCES, Batch, NotTokenwise, prove_tokenwise
 from distfuse.internals.torch_api import tree_leaves
 
 # For each traced graph, the packed ones, by what else they depend on.
@@ -77,11 +79,12 @@ class Probed:
         found = ((n, dim, size) for n, shape in shapes for dim, size in enumerate(shape))
         return [(n, dim) for n, dim, size in found if isinstance(size, Polynomial) and not self.batch.varies(size)]
 
-    def packed(self, sizes: Mapping[str, int], units: int) -> Variants:
+    def packed(self, sizes: Mapping[str, int], units: int, peers: Peers) -> Variants:
         """It takes the row's length in units, its spans, its places, and then the `inputs` but for the mask."""
-        known, key = _packed.setdefault(self.captured, {}), (self.taken[0], self.mask, *self.sources, *sizes.items())
+        known = _packed.setdefault(self.captured, {})
+        key = self.taken[0], self.mask, *self.sources, *sizes.items(), peers
         if key not in known:
-            known[key] = self.variants.rewritten(self._lowered(sizes, units), "")
+            known[key] = self.variants.rewritten(self._lowered(sizes, units, peers), "")
         return known[key]
 
     def padded(self, tensors: Mapping[int, Tensor]) -> list[Tensor]:
@@ -100,7 +103,7 @@ class Probed:
     def _graph(self) -> Graph:
         return self.variants.lowered.graph
 
-    def _lowered(self, sizes: Mapping[str, int], units: int) -> Lowered:
+    def _lowered(self, sizes: Mapping[str, int], units: int, peers: Peers) -> Lowered:
         lowered, old = self.variants.lowered, self.variants.convention
         result, count = old.results[self.taken[0]], lowered.forward_outputs
         stored = {x.position for x in old.results if isinstance(x, Computed) and not x.of_argument}
@@ -123,7 +126,9 @@ class Probed:
             getting_gradients=tuple(moved[n] for n, has in zip(old.getting_gradients, present[count:]) if has),
         )
         dense = {self.inputs[n] for n in self.sources}
+        prove_tokenwise(joint, self.batch, mask, [peers.tp.group] if peers.tp else [])
         packed = pack_tokens(joint, self.batch, mask, dense, sizes, units)
+        packed = split_row(packed, peers.cp.group, peers.cp.size) if peers.cp else packed
         return Lowered(packed, 1, convention, lowered.unknown_ops)
 
 

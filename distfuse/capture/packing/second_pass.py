@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from distfuse.capture.calling import refuse_second_derivative
@@ -85,7 +85,7 @@ class SecondPass:
 
     def keep_weights(self) -> None:
         """The trained ones are about to change."""
-        trained = [n for n in self._needing if self._inputs[n].is_leaf]
+        trained = [n for n in self._needing if self._inputs[n].is_leaf or isinstance(self._inputs[n], nn.Parameter)]
         size, device = sum(self._inputs[n].nbytes for n in trained), self._hidden.device
         if self._state != self._state_now():
             return

@@ -13,7 +13,7 @@ from distfuse.compile import ops, tensors
 from distfuse.compile.extents import Extent, Polynomial, divide_exactly, substitute, symbol
 from distfuse.compile.ir import Graph, TensorType, Value, located
 from distfuse.compile.library import LIBRARY
-from distfuse.compile.passes.tokenwise import ATTENTIONS, RECURRENCES, Batch, counter_of, prove_tokenwise
+from distfuse.compile.passes.tokenwise import ATTENTIONS, RECURRENCES, Batch, counter_of
 from distfuse.kernels.mask_tiles import COLUMN, LOW, SPAN_ROWS
 
 UNIT = 32  # A packed row's length is a multiple of this, which kernels can then rely on.
@@ -22,12 +22,11 @@ UNIT = 32  # A packed row's length is a multiple of this, which kernels can then
 def pack_tokens(
     joint: Graph, batch: Batch, mask: Value | None, dense: Collection[Value], sizes: Mapping[str, int], units: int
 ) -> Graph:
-    """Raises `NotTokenwise`. The graph's one symbol is its length in `UNIT`s, which is about `units`.
+    """For a graph that `prove_tokenwise` has passed. Its one symbol is its length in `UNIT`s, which is about `units`.
 
     It takes the row's spans, each token's place in the flattened batch, and then the old inputs but for the mask.
     Those in `dense` become contiguous. `sizes` fix the symbols that are not the batch's.
     """
-    prove_tokenwise(joint, batch, mask)
     tokens = symbol("s0", units) * UNIT
     known: dict[str, Extent] = {**sizes, str(batch.rows): 1, str(batch.length): tokens}
     spans, places = (

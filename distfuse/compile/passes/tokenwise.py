@@ -17,6 +17,7 @@ import torch
 from distfuse.compile import tensors
 from distfuse.compile.extents import Extent, Polynomial, Shape, atoms_of, divide_exactly
 from distfuse.compile.ir import Graph, Value, ancestors, rebuild
+from distfuse.compile.passes.halves import IN_HALVES
 from distfuse.compile.pointwise import POINTWISE
 
 
@@ -82,6 +83,7 @@ RULES: dict[str, Rule] = {}
 ATTENTIONS = ("attention", "attention_backward", "modified_attention", "modified_attention_backward")
 # These read all earlier tokens of a row, as causal attention does, but need them to stand right before their own.
 RECURRENCES = ("causal_convolution", "delta_rule", "delta_rule_backward")
+_BY_ELEMENT = ("_c10d_functional.all_reduce.default", "_c10d_functional.all_gather_into_tensor.default", IN_HALVES)
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -92,8 +94,12 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def prove_tokenwise(joint: Graph, batch: Batch, mask: Value | None) -> None:
-    """The first output is the block's result, and the others are gradients. Without a `mask`, attention is causal."""
+def prove_tokenwise(joint: Graph, batch: Batch, mask: Value | None, groups: Collection[str]) -> None:
+    """The first output is the block's result, and the others are gradients. Without a `mask`, attention is causal.
+
+    The ranks of each of `groups` hold the same tokens.
+    """
+    joint = _within_the_rank(joint, groups) if groups else joint
     forms: dict[Value, Form | Mixed] = {}
     for value in joint.values:
         if value.op in ATTENTIONS:
@@ -114,19 +120,24 @@ def prove_tokenwise(joint: Graph, batch: Batch, mask: Value | None) -> None:
 
 
 def prove_apart(forward: Graph, batch: Batch, groups: Collection[str]) -> None:
-    """That no token reads another, even by attention. The ranks of each of `groups` hold the same tokens."""
+    """That no token reads another, even by attention."""
+    if mixing := next((value for value in forward.values if value.op in (*ATTENTIONS, *RECURRENCES)), None):
+        raise NotTokenwise(f"{_describe(mixing)} mixes tokens")
+    prove_tokenwise(forward, batch, None, groups)
 
-    def within_the_rank(value: Value, new: Mapping[Value, Value]) -> Value | None:
-        if value.op in (*ATTENTIONS, *RECURRENCES):
-            raise NotTokenwise(f"{_describe(value)} mixes tokens")
+
+def _within_the_rank(graph: Graph, groups: Collection[str]) -> Graph:
+    """These collectives only join each element with the same one of other ranks, so their operand stands for them."""
+
+    def replace(value: Value, new: Mapping[Value, Value]) -> Value | None:
         call = value.args[0] if value.op == "item" else value
-        target = str(call.attrs.get("target")).removeprefix("_c10d_functional.").partition(".")[0]
-        is_shared = target in ("all_reduce", "all_gather_into_tensor") and call.attrs["arguments"][-1] in groups
-        if value.op == "item" and (is_shared or target == "wait_tensor"):
+        target = call.attrs.get("target")
+        is_shared = target in _BY_ELEMENT and call.attrs["arguments"][-1] in groups
+        if value.op == "item" and (is_shared or target == "_c10d_functional.wait_tensor.default"):
             return tensors.expand(new[call.args[0]], value.shape)
         return None
 
-    prove_tokenwise(rebuild(forward, within_the_rank), batch, None)
+    return rebuild(graph, replace)
 
 
 def _describe(value: Value) -> str:

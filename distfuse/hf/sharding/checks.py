@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any
 
@@ -37,7 +38,7 @@ def guard_parameters(model: nn.Module, stacks: list[nn.Module], must_stay_frozen
     ]
     written, doubtful = watch(children), set[int]()
 
-    def check() -> None:
+    def check(_inputs: Any) -> None:
         if any(parameter.requires_grad for parameter in must_stay_frozen):
             raise RuntimeError("The output layer was unfrozen after distfuse.shard. Unfreeze it before.")
         doubtful.update(written())
@@ -62,7 +63,7 @@ def refuse_unwrapping(stacks: list[nn.Module], model: nn.Module) -> None:
         if (hasattr(child, "tp_share") or hasattr(child, "ep_share")) and api.child_slots(child)
     ]
 
-    def check(module: nn.Module, args: Any) -> None:
+    def check(_inputs: Any) -> None:
         for path, slots, name, wrapper in wrappers:
             if slots.get(name) is not wrapper():
                 raise RuntimeError(
@@ -71,13 +72,13 @@ def refuse_unwrapping(stacks: list[nn.Module], model: nn.Module) -> None:
                 )
 
     for stack in stacks if wrappers else ():
-        stack.register_forward_pre_hook(torch.compiler.disable(check), prepend=True)
+        stack.register_forward_pre_hook(as_pre_hook(check), prepend=True)
 
 
 def refuse_split_dropout(stacks: list[nn.Module], rates: list[tuple[str, Any, str]]) -> None:
     """The ranks of tp draw the same random numbers, so each would drop the same places of its own part."""
 
-    def check(module: nn.Module, args: Any) -> None:
+    def check(_inputs: Any) -> None:
         for name, holder, attribute in rates:
             if holder.training and (rate := getattr(holder, attribute)) > 0:
                 raise ValueError(
@@ -86,7 +87,7 @@ def refuse_split_dropout(stacks: list[nn.Module], rates: list[tuple[str, Any, st
                 )
 
     for stack in stacks if rates else ():
-        stack.register_forward_pre_hook(torch.compiler.disable(check))
+        stack.register_forward_pre_hook(as_pre_hook(check))
 
 
 def keep_in_step(stacks: list[nn.Module], drops: bool, group: Any, device: torch.device) -> None:
@@ -94,13 +95,13 @@ def keep_in_step(stacks: list[nn.Module], drops: bool, group: Any, device: torch
     replicas.share_random_state(group, device)
     checked = False
 
-    def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+    def before(module: nn.Module, inputs: Any) -> None:
         nonlocal checked
         if not checked:
-            replicas.require_same_inputs((args, kwargs), group, device)
+            replicas.require_same_inputs(inputs, group, device)
             checked = True
         if module.training and drops:
             replicas.share_random_state(group, device)
 
     for stack in stacks:
-        stack.register_forward_pre_hook(torch.compiler.disable(before), with_kwargs=True)
+        stack.register_forward_pre_hook(as_pre_hook(functools.partial(before, stack)), with_kwargs=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from distfuse.capture.proving import Prover
 from distfuse.compile.passes.tokenwise import NotTokenwise
 from distfuse.hf.patches import ATTENTIONS, patch, temporarily
 from distfuse.hf.sharding.ep_plan import in_place_of_routing
-from distfuse.hf.steps import StepState, outside_steps
+from distfuse.hf.steps import StepState, inside_steps, outside_steps
 from distfuse.hf.structure import blocks_of, heads_of
 from distfuse.mesh import context, layers
 from distfuse.mesh.collectives import AxisGroup
@@ -57,19 +57,24 @@ def install(model: nn.Module, stacks: Stacks, cp: AxisGroup, sharing: Collection
     """Call it last: the proof must see a block's parameters as its forward does. `sharing` names the group of tp."""
     _patch_attention()
     for caller, blocks in stacks.items():
-        stack = SplitStack(cp, blocks, Prover(sharing) if proves else None)
-        caller.register_forward_pre_hook(stack.enter, with_kwargs=True)
-        caller.register_forward_hook(stack.leave, always_call=True)
+        stack = SplitStack(cp, caller, blocks, Prover(sharing) if proves else None)
+        caller.register_forward_pre_hook(inside_steps(stack.enter), with_kwargs=True)
+        caller.register_forward_hook(outside_steps(stack.leave, stack.leaving), always_call=True)
         for block in blocks.values():
             block.__class__ = _on_own_tokens(type(block))  # type: ignore[arg-type]
             block.register_forward_pre_hook(outside_steps(stack.prove), with_kwargs=True)
             for module in (block, *_attentions(block)):
                 vars(module)["cp_stack"] = stack
             for module in (module for module in block.modules() if isinstance(module, nn.Dropout)):
-                vars(module)["cp_group"] = cp
-                layers.behave(module, context.dropout_of_tokens)
+                vars(module)["cp_stack"] = stack
+                layers.behave(module, _dropout)
     for layer in (layer for head in heads_of(model) for layer in head.modules()):
         vars(layer)["cp_group"] = cp
+
+
+def _dropout(module: Any, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+    stack = module.cp_stack
+    return context.dropout_of_tokens(module, forward, x, stack.cp) if stack.splits() else forward(module, x)
 
 
 @functools.cache
@@ -95,26 +100,33 @@ class SplitStack:
     """The first block's call takes this rank's tokens, and the last one's joins all ranks' results.
 
     A whole step traces `call_block`, so both become ops of the plans around its blocks.
+    While a step `packs`, the blocks are traced on whole rows, and it is the packed row that is split.
     """
 
-    def __init__(self, cp: AxisGroup, blocks: Mapping[str, nn.Module], prover: Prover | None) -> None:
-        self.cp, self._prover = cp, prover
+    def __init__(
+        self, cp: AxisGroup, caller: nn.Module, blocks: Mapping[str, nn.Module], prover: Prover | None
+    ) -> None:
+        self.cp, self._caller, self._prover = cp, caller, prover
+        self._parameters = tuple(inspect.signature(type(caller).forward).parameters)[1:]
         self._names, self._order = {block: name for name, block in blocks.items()}, list(blocks.values())
         self._proved = set[tuple[nn.Module, bool]]()
-        self.is_whole = self.is_proving = False
+        self.is_whole = self.is_proving = self.packs = False
         self._progress = _Progress()
+
+    def splits(self) -> bool:
+        return not (self.is_whole or self.packs)
 
     def enter(self, caller: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """A key-value cache needs all tokens, so with one every rank runs all of them."""
         for name in _FROM_INSIDE:
             if getattr(caller.config, name, False) if kwargs.get(name) is None else kwargs[name]:
                 raise ValueError(f"{name} would hold only this rank's tokens under cp. Set it to False. {_OTHER_AXES}")
-        parameters = list(inspect.signature(type(caller).forward).parameters)[1:]
-        given, trains = dict(zip(parameters, args)) | kwargs, torch.is_grad_enabled()
+        given, trains = dict(zip(self._parameters, args)) | kwargs, torch.is_grad_enabled()
         if trains and given.get("past_key_values") is not None:
             raise ValueError(f"cp cannot train on a key-value cache, as prefix tuning does. {_OTHER_AXES}")
-        self.is_whole = not trains and (given.get("past_key_values") is not None or bool(given.get("use_cache")))
-        return args, kwargs if self.is_whole or "use_cache" not in parameters else kwargs | {"use_cache": False}
+        if not trains and (given.get("past_key_values") is not None or given.get("use_cache")):
+            self.is_whole = True
+        return args, kwargs if self.is_whole or "use_cache" not in self._parameters else kwargs | {"use_cache": False}
 
     def leave(self, caller: Any, _args: Any, output: Any) -> None:
         progress, self.is_whole = self._progress, False
@@ -125,8 +137,18 @@ class SplitStack:
         if sizes and output is not None and (log := vars(caller).get(LOG)):
             log.tokens_computed -= sizes[0] * (sizes[1] - context.own_length(sizes[1], self.cp))
 
+    @contextlib.contextmanager
+    def leaving(self, _inputs: Any) -> Iterator[None]:
+        """Around a step."""
+        has_run = None
+        try:
+            yield
+            has_run = True
+        finally:
+            self.leave(self._caller, (), has_run)
+
     def call_block(self, block: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self.is_whole:
+        if not self.splits():
             return call(*args, **kwargs)
         progress = self._progress
         if block is self._order[0] and args and progress.hidden is None:
@@ -165,7 +187,7 @@ class SplitStack:
         return x
 
     def prove(self, block: Any, args: Any, kwargs: Any) -> None:
-        if self._prover is None or self.is_whole or (block, block.training) in self._proved:
+        if self._prover is None or not self.splits() or (block, block.training) in self._proved:
             return
         try:
             with contextlib.ExitStack() as stand_ins:
@@ -191,7 +213,7 @@ def _patch_attention() -> None:
 
 def _attend(function: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
     stack = getattr(module, "cp_stack", None)
-    if stack is None or stack.is_whole:
+    if stack is None or not stack.splits():
         return function(module, *args, **kwargs)
     if stack.is_proving:
         return _in_place_of_attention(*args, **kwargs)

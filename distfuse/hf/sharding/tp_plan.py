@@ -53,7 +53,7 @@ STYLES = {
     "rowwise": Style(layers.row, _BY_INPUT),
     "rowwise_split_input": Style(layers.split_then_row, _BY_INPUT),
     "embedding_rowwise": Style(layers.lookup, _BY_TOKEN),
-    "vocabulary": Style(layers.column, _BY_OUTPUT),
+    "vocabulary": Style(layers.column_of_logits, _BY_OUTPUT),
     "replicated_with_grad_allreduce": Style(None, PARTIAL),
     "mla_kv_a_proj": Style(layers.shared_tail, WHOLE),
     "replicated": Style(None, WHOLE),
