@@ -1,6 +1,7 @@
 """Tensors as plans need them: aligned, in a given layout, side by side, or on the host."""
 
 import contextlib
+import functools
 import math
 import threading
 import warnings
@@ -155,12 +156,24 @@ def pack(*weights: Tensor) -> Tensor:
         return _move_together(weights) if (whole := _packed(weights)) is None else whole
 
 
+def _room_apart(weights: Sequence[Tensor]) -> Tensor:
+    """Among activations, a pack would pin a larger segment. The allocator keeps those of each stream apart."""
+    release_cached_blocks()  # Where the last pack's weights were.
+    with torch.cuda.stream(_stream_for_packs(weights[0].device)):
+        return weights[0].new_empty(sum(map(len, weights)), *weights[0].shape[1:])
+
+
+@functools.cache
+def _stream_for_packs(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 def _move_together(weights: tuple[Tensor, ...]) -> Tensor:
     movable = all(map(can_be_moved, weights)) and len({weight.data_ptr() for weight in weights}) == len(weights)
-    if movable and sum(weight.nbytes for weight in weights) >= 2**23:
-        release_cached_blocks()  # Or the pack would pin a larger block that activations have left.
     with torch.inference_mode(False), torch.no_grad():
-        whole = torch.cat(weights)
+        is_large = movable and weights[0].is_cuda and sum(weight.nbytes for weight in weights) >= 2**23
+        apart = is_large and not torch.cuda.is_current_stream_capturing()
+        whole = torch.cat(weights, out=_room_apart(weights) if apart else None)
         if not movable:
             for weight in weights:  # `share_memory` takes a storage out of its pack, which it must not keep alive.
                 if weight.is_cpu and weight.is_shared():
