@@ -94,6 +94,8 @@ def serve(listener):
         for name in PRELOADED:
             with contextlib.suppress(ModuleNotFoundError):
                 importlib.import_module(name)
+        if conversions := sys.modules.get("transformers.conversion_mapping"):
+            conversions.get_checkpoint_conversion_mapping("llama")  # The first call compiles a thousand patterns.
         logging.disable(logging.NOTSET)
         gc.freeze()
         gc.enable()
