@@ -34,6 +34,8 @@ def without_earlier_graphs():
     """A profile prepares every graph that lives, and Dynamo keeps alive many of those that other files compiled."""
     if executables := sys.modules.get("distfuse.compile.runtime.executable"):
         executables.LIVING.clear()
+    if logs := sys.modules.get("distfuse.capture.log"):
+        logs.LOGS.clear()
 
 
 @pytest.fixture(params=["triton"] if torch.cuda.is_available() else ["interpreter", "reference"])
