@@ -174,7 +174,33 @@ def become(arguments, environment, folder, numbers, files):
         runpy.run_path(first, run_name="__main__")
 
 
+@contextlib.contextmanager
+def skipping_teardown():
+    """Ends the process after its exit handlers. Freeing the modules would copy the server's memory, for a second.
+
+    The ranks of a job end as usual, as their process groups might crash on the way.
+    """
+    import atexit
+
+    status = None
+
+    @atexit.register  # Before all others, so that it runs last.
+    def end():
+        if isinstance(status, int) and os.environ.get("WORLD_SIZE", "1") == "1":
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(status)
+
+    try:
+        yield
+        status = 0
+    except SystemExit as leaving:
+        status = leaving.code or 0
+        raise
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "call":
         call(*sys.argv[2:])
-    become(*serve(socket.socket(fileno=int(sys.argv[2]))))
+    with skipping_teardown():
+        become(*serve(socket.socket(fileno=int(sys.argv[2]))))
