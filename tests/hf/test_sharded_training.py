@@ -98,10 +98,10 @@ def test_trainers_own_ddp_runs_on_ranks_that_share_a_gpu(lora_model, folder):
 
 
 CHANGES = [*zip(MESHES, MESHES[1:] + MESHES[:1])]
-CHANGES += [pytest.param(dict(ep=-1), dict(cp=-1), marks=pytest.mark.long)]
-CHANGES += [pytest.param(dict(cp=-1), dict(fsdp=-1, ep=2), marks=pytest.mark.long)]
+CHANGES += [(dict(ep=-1), dict(cp=-1)), (dict(cp=-1), dict(fsdp=-1, ep=2))]
 
 
+@pytest.mark.long(but=["dp-fsdp", "tp-fsdp+tp"])
 @pytest.mark.parametrize(("first", "then"), CHANGES, ids="+".join)
 def test_trainer_matches_one_process_and_resumes_on_another_mesh(lora_model, folder, first, then):
     lora_model = functools.partial(lora_model, experts="ep" in first | then)

@@ -119,7 +119,7 @@ def test_srun_starts_the_same_program(start):
         ("absent", [r"rank 1 never arrived at distfuse.init\(\)"]),
     ],
 )
-@pytest.mark.long(but=["exception-*", "kill-*", "different-*", "graph-*"])
+@pytest.mark.long(but=["exception-*", "graph-*"])
 def test_a_failure_ends_the_job_and_is_named(start, case, messages):
     status, output = finish(start([*mpirun(2), *FORKED, case], DISTFUSE_TIMEOUT="5" if case == "late" else "90"))
     assert status != 0, output
