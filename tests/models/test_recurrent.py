@@ -17,6 +17,7 @@ HYBRID |= {
 DENSE = {"mlp_only_layers": [0, 1, 2], "num_experts": 0}
 LINEAR = HYBRID | {"num_hidden_layers": 2, "layer_types": ["linear_attention"] * 2}
 MAMBA = {"num_hidden_layers": 2, "state_size": 4, "use_cache": False}
+GRIFFIN = {"num_hidden_layers": 2, "use_cache": False}
 
 
 def hybrid(zoo, settings=HYBRID, **lora):
@@ -117,12 +118,20 @@ def test_torchs_own_compiler_still_sees_the_functions_themselves(zoo):
 
 
 @pytest.mark.long
-def test_mambas_loop_is_one_call_at_any_length(zoo):
-    compiled, eager = zoo.pair(zoo.build("mamba", "eager", settings=MAMBA, target_modules=["in_proj", "x_proj"]))
+@pytest.mark.parametrize(
+    ("family", "settings", "adapted", "blocks", "loop"),
+    [
+        ("mamba", MAMBA, ["in_proj", "x_proj"], "Block", "mamba_selective_scan"),
+        ("recurrent_gemma", GRIFFIN, ["linear_x"], "Layer", "_rnn_scan"),
+    ],
+    ids=["a function", "a method"],
+)
+def test_a_scan_is_one_call_at_any_length(zoo, family, settings, adapted, blocks, loop):
+    compiled, eager = zoo.pair(zoo.build(family, "eager", settings=settings, target_modules=adapted))
     counts = []
     for length in (9, 12, 17, 70):
         zoo.agree(compiled, eager, zoo.batch(length=length, padding=None))
-        counts.append(len(zoo.graphs(compiled, "Block")))
+        counts.append(len(zoo.graphs(compiled, blocks)))
     assert counts == [1, 2, 2, 2]
     names = {fallback.name.split(".")[1] for fallback in distfuse.explain(compiled).fallbacks}
-    assert names == {"mamba_selective_scan", "mamba_selective_scan_backward"}
+    assert names == {loop, f"{loop}_backward"}
