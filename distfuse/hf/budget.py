@@ -29,6 +29,7 @@ from distfuse.internals.torch_api import without_subclass_functions
 HOST_SHARE = 0.8  # Of the host's memory, for all ranks on it together.
 # After the blocks: the norm's result, the scored rows of that, and the gradients of each on their way back.
 _HIDDEN_STATES_AT_THE_HEAD = 6
+WORKSPACES = {"cuda": 64 * 2**20}  # Of cuBLAS, for forward's thread and for backward's. The first step allocates them.
 GATHERED_BLOCKS = 3  # Under FSDP: the running one, the next, and the gradients of the last.
 
 
@@ -100,6 +101,7 @@ class _Inventory:
         lasting = self._lasting | {"other tensors": max(allocated - self._held - gradients, hidden.nbytes)}
         if hidden.is_leaf and hidden.requires_grad:  # After `enable_input_require_grads`, autograd holds it to the end.
             lasting["other tensors"] += hidden.nbytes
+        lasting["workspaces"] = 0 if optimizers else WORKSPACES.get(hidden.device.type, 0)
         lasting["gaps between tensors"] = gaps_at_the_limit(hidden.device)
         heads: list[Any] = [x.weight for x in self._heads]
         cp = getattr(self.blocks[0], "cp_stack", None) if self.blocks else None  # It joins the tokens before the head.

@@ -21,6 +21,7 @@ def without_a_limit(monkeypatch):
     """It would hold for the whole process, and all that other tests have left on a GPU would count."""
     monkeypatch.setattr(budget, "limit_memory", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda *_: 0)
+    monkeypatch.setattr(budget, "WORKSPACES", {})
 
 
 def make():
@@ -115,6 +116,15 @@ def test_the_first_blocks_offload_all_as_far_as_the_link_has_the_time(model, spe
     print(plan)
     assert distance(got, want) < 1e-5 and ("offload all" in plan) == bool(was_near) == (speed == 2e13)
     assert all(was_near) and any(had_left) == bool(was_near)  # They were back before they were needed.
+
+
+def test_workspaces_count_until_a_step_has_allocated_them(model, monkeypatch):
+    stepped, without = [], least_for(model, padded())
+    monkeypatch.setattr(budget, "_stepped", lambda: stepped)
+    monkeypatch.setattr(budget, "WORKSPACES", {torch.device(DEVICE).type: 2**26})
+    assert least_for(model, padded()) > without + 2**26
+    stepped.append(torch.optim.SGD(model.parameters()))
+    assert least_for(model, padded()) <= without
 
 
 def test_offloading_more_than_the_host_has_is_refused(model, monkeypatch):
