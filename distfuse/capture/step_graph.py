@@ -135,12 +135,14 @@ def split(captured: fx.GraphModule) -> StepGraph:
 
 
 def _cut_at_shared_head(code: list[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
-    cut = next((n for n, node in enumerate(code) if node.target is head and node.args[4]), len(code))
-    if any(node.target is invoke for node in code[cut:]):
-        raise Declined("it calls a block after a head that ranks share")
-    if any(map(writes, code[cut:])):
-        raise Declined(WRITES)
-    return code[:cut], code[cut:]
+    """The code that needs no such head, and the rest."""
+    tail = set[fx.Node]()
+    for node in code:
+        if tail and (node.target is invoke or writes(node)):
+            raise Declined("it calls a block, or writes in place, after a head that ranks share")
+        if (node.target is head and node.args[4]) or _reads(node, tail):
+            tail.add(node)
+    return [x for x in code if x not in tail], [x for x in code if x in tail]
 
 
 def _on_lazy_logits(

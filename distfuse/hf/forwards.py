@@ -114,8 +114,6 @@ class HeadForward(CompiledForward):
         module: Any = self.module
         hidden = (*args, *kwargs.values())[0]
         if hasattr(module, "tp_share"):
-            if not isinstance(module, nn.Linear):
-                refuse("tp splits a head that has adapters")
             return head(self.token, hidden, module.weight, module.bias, module.tp_share.extent)
         if isinstance(self.compiled, LazyHead):
             return head(

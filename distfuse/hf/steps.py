@@ -25,6 +25,7 @@ from distfuse.hf.patches import temporarily
 from distfuse.internals.comptime_api import trace_instead
 from distfuse.internals.distributed_api import child_slots, labelled
 from distfuse.internals.torch_api import CALL_HOOKS, saved_tensors_are_hooked
+from distfuse.mesh.layers import COMPILER
 
 Around = Callable[[Any], contextlib.AbstractContextManager[Any]]  # It gets the step's arguments.
 _PLAIN = (Tensor, nn.Parameter, type(None), bool, int, float, str)
@@ -63,6 +64,8 @@ class StepForward(CompiledForward):
         self._below.refresh()
         if hooked := self._below.hooked():
             return self._block_by_block(hooked, args, kwargs)
+        if self._below.wraps_split_head:
+            return self._block_by_block("tp splits a head that has adapters, or a trained copy", args, kwargs)
         if self._below.peers and self._below.checkpoints():
             return self._block_by_block("a step would save the results of collectives in a checkpoint", args, kwargs)
         kind = module.training, torch.is_grad_enabled(), *kwargs, *[x if type(x) is bool else x is None for x in things]
@@ -118,6 +121,7 @@ class _Below:
         self._modules: list[tuple[str, nn.Module]] = []
         self._hooks: list[tuple[str, dict[int, Any]]] = []
         self.peers, self.cp_stacks = ALONE, list[Any]()
+        self.wraps_split_head = False
 
     def _walk(self, module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         if not isinstance(vars(module).get("forward"), BlockForward):
@@ -135,6 +139,8 @@ class _Below:
             self.cp_stacks = list(dict.fromkeys(x["cp_stack"] for x in inside if "cp_stack" in x))
             tp = next((x["tp_share"].tp for x in inside if "tp_share" in x), None)
             self.peers = Peers(tp, self.cp_stacks[0].cp if self.cp_stacks else None)
+            split = [x for _, x in modules if "tp_share" in vars(x)]
+            self.wraps_split_head = any(COMPILER in vars(y) for x in split for y in x.modules() if y is not x)
             self._seen = [list(children.values()) for children in self._children]
         for _, module in self._modules:
             if isinstance(forward := vars(module).get("forward"), CompiledForward):

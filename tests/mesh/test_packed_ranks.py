@@ -84,7 +84,7 @@ def test_a_rank_that_replays_packs_to_the_same_lengths_as_one_that_does_not(size
 @pytest.mark.long
 @sharing
 def test_logits_are_right_at_padding_also_after_an_optimizers_step(sizes):
-    alone, model = pair(lora_model(lora=FEW), sizes)
+    alone, model = pair(lora_model(lora=FEW if "tp" in sizes else {"target_modules": ["k_proj", "lm_head"]}), sizes)
     distfuse.jit(model, strict=True)
     inputs, outputs = ragged(70, 70, 9, 70, 12), []
     for each in (alone, model):

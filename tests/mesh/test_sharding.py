@@ -311,7 +311,7 @@ def test_padded_batches_train_as_one_process_whatever_each_rank_packs(axis, worl
         model(**shares[world.rank % len(shares)]).loss.backward()
         assert_close(gradients(model), gradients(alone))
     explained = distfuse.explain(model)
-    assert explained.tokens_computed < explained.tokens_given if axis == "dp" else "padding" in explained.declined[0]
+    assert explained.tokens_computed < explained.tokens_given if axis != "fsdp" else "padding" in explained.declined[0]
 
 
 @pytest.mark.long

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 
 from distfuse.capture.log import LOG
 from distfuse.capture.proving import Prover
+from distfuse.capture.step import is_tracing_step
 from distfuse.compile.passes.tokenwise import NotTokenwise
 from distfuse.hf.patches import ATTENTIONS, patch, temporarily
 from distfuse.hf.sharding.ep_plan import in_place_of_routing
 from distfuse.hf.steps import StepState, inside_steps, outside_steps
 from distfuse.hf.structure import blocks_of, heads_of
+from distfuse.internals.comptime_api import refuse
 from distfuse.mesh import context, layers
 from distfuse.mesh.collectives import AxisGroup
 
@@ -125,6 +127,8 @@ class SplitStack:
         if trains and given.get("past_key_values") is not None:
             raise ValueError(f"cp cannot train on a key-value cache, as prefix tuning does. {_OTHER_AXES}")
         if not trains and (given.get("past_key_values") is not None or given.get("use_cache")):
+            if torch.compiler.is_compiling() and is_tracing_step():
+                refuse("it fills a key-value cache, for which every rank of cp computes all tokens")
             self.is_whole = True
         return args, kwargs if self.is_whole or "use_cache" not in self._parameters else kwargs | {"use_cache": False}
 
