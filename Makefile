@@ -45,8 +45,8 @@ GPU_SECONDS ?= 300
 ON_GPU = OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" \
 	timeout --verbose --signal INT --kill-after 20 $(GPU_SECONDS) "$(GPU_PYTHON)"
 GPU_PYTEST = -m pytest --gpu -q --tb short --durations 10 -p no:cacheprovider $(GPU_FLAGS)
-BENCH ?= llama-1b llama-8b llama-8b+24GiB llama-8b+nf4+checkpoint ragged-1b qwen-chat qwen-short gemma-1b \
-	hybrid-2b+checkpoint qwen-moe-6l
+BENCH ?= llama-1b llama-8b llama-8b+nf4+checkpoint ragged-1b qwen-chat qwen-short gemma-1b \
+	hybrid-2b+checkpoint qwen-moe-6l vision-2b
 BENCH_FLAGS ?=
 BENCH_OUT ?= out/bench
 

@@ -109,12 +109,12 @@ def draw_budgets(reports: list[dict[str, Any]], only: list[str] | None = None) -
         _add(svg, "text", f"{gib:g} GiB", x=at(gib, 0)[0], y=PLOT_BOTTOM + 20, text_anchor="middle", fill=FAINT)
     line = [at(gib, ms) for gib, ms, _ in sorted(budgets)]
     _add(svg, "polyline", points=" ".join(f"{x},{y}" for x, y in line), fill="none", stroke=OURS, stroke_width=2)
-    _add(svg, "text", "distfuse with this budget", x=line[-1][0] + 9, y=line[-1][1] + 4, fill=OURS)
+    _add(svg, "text", "distfuse with this budget", x=line[0][0] - 12, y=line[0][1] + 48, fill=OURS)
     for gib, ms, label in budgets + others:
         x, y = at(gib, ms)
         _add(svg, "circle", cx=x, cy=y, r=4, fill=FAINT if label else OURS)
         if label:
-            _add(svg, "text", f"{label}: {ms:.0f}", x=x + 9, y=y + 4, fill=INK)
+            _add(svg, "text", f"{label}: {ms:.0f}", x=x - 4, y=y - 10, fill=INK)
         else:
             _add(svg, "text", f"{ms:.0f}", x=x, y=y + 19, text_anchor="middle", fill=OURS)
     return _finished(svg, PLOT_BOTTOM + 36)
