@@ -32,6 +32,7 @@ __all__ = ["set_eval_frame"]
 
 MOST_CAPTURED_OPS = 50_000
 _OPS_BETWEEN_FORECASTS = 500
+_NEVER = 2**30
 DYNAMO_SETTINGS = {
     # We count each region's graphs ourselves.
     "recompile_limit": 2**30,
@@ -86,7 +87,11 @@ class _Callback:
 
     def __call__(self, *frame: Any) -> Any:
         # Sizes that are equal by chance must not become one symbol.
-        with torch._dynamo.config.patch(DYNAMO_SETTINGS), shapes_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        with (
+            torch._dynamo.config.patch(DYNAMO_SETTINGS),
+            shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+            _collecting_rarely(),
+        ):
             try:
                 return _on_a_large_stack(self._torchdynamo_orig_backend, *frame)
             finally:
@@ -131,19 +136,28 @@ class _Converter:
 
 
 @contextlib.contextmanager
-def _without_asides() -> Iterator[None]:
-    """Python's search for garbage, and what Dynamo finds out only for its logs, take over a tenth of a capture."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000), 2**30)  # Nothing gets old meanwhile.
+def _collecting_rarely() -> Iterator[None]:
+    """Python's usual search for garbage takes a tenth of a capture. Nothing gets old meanwhile."""
+    young, middle, _ = gc.get_threshold()
+    if middle == _NEVER:  # Another thread's capture will restore them.
+        yield
+        return
+    gc.set_threshold(young and max(young, 500_000), _NEVER)
     try:
-        with (
-            mock.patch.object(guards, "profile_guard_manager", lambda *_: 0.0, create=True),
-            mock.patch.object(symbolic_convert, "get_funcname", lambda *_: None, create=True),  # It tokenizes the file.
-            mock.patch.object(side_effects, "get_stack_above_dynamo", traceback.StackSummary, create=True),
-        ):
-            yield
+        yield
     finally:
-        gc.set_threshold(*thresholds)
+        gc.set_threshold(young, middle)
+
+
+@contextlib.contextmanager
+def _without_asides() -> Iterator[None]:
+    """Dynamo finds these out only for its logs."""
+    with (
+        mock.patch.object(guards, "profile_guard_manager", lambda *_: 0.0, create=True),
+        mock.patch.object(symbolic_convert, "get_funcname", lambda *_: None, create=True),  # It tokenizes the file.
+        mock.patch.object(side_effects, "get_stack_above_dynamo", traceback.StackSummary, create=True),
+    ):
+        yield
 
 
 def _unseen_by_other_threads() -> Any:
