@@ -71,6 +71,9 @@ def load_adapted(options: Options, device: torch.device) -> Any:
         extra = {"quantization_config": nf4(dtype), "device_map": {"": device}}
     model = load(transformers.AutoModelForCausalLM, options.model, dtype=dtype, **extra)
     model.config.use_cache = False
+    for layer in model.modules():  # On such a CPU, evaluating would repack 4-bit weights in place, for inference only.
+        if getattr(layer, "support_avx512bf16_for_cpu", False):
+            layer.support_avx512bf16_for_cpu = False
     if options.gradient_checkpointing:
         model.gradient_checkpointing_enable()
     return adapt(model, options)
