@@ -85,6 +85,7 @@ MIXES = {
 
 
 @pytest.mark.parametrize("name", MIXES)
+@pytest.mark.long(but=["interpreter-*", "triton-*", "reference-none"])
 def test_what_mixes_tokens_is_never_cut(name, executor, monkeypatch):
     saving_as(monkeypatch, Saving.CHUNKED_INPUTS)
     model, x, dy, found = Mixing(MIXES[name]).to(DEVICE), leaf(2, 40, 16), data(2, 40, 16), []

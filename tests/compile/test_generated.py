@@ -120,6 +120,7 @@ def test_sizes_zero_and_one(name, rows, kernels):
 
 
 @pytest.mark.parametrize("narrowed", [lambda x: x[:, ::8], lambda x: x[:2].diagonal(-1)])
+@pytest.mark.long(but=["interpreter-*", "triton-*"])
 def test_a_size_that_varies_broadcasts_while_it_is_one(narrowed, executor):
     def function(x, y):
         return narrowed(x) * y, torch.where(y > 0, narrowed(x), y)
