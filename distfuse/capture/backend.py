@@ -74,6 +74,8 @@ class Variants(dict[Saving, CompiledGraph]):
 
     def __init__(self, lowered: Lowered, why: str, plan: Callable[[Lowered, Saving, str], CompiledGraph]) -> None:
         self.lowered, self.convention, self._why, self._plan = lowered, lowered.convention, why, plan
+        talks = any("label" in value.attrs for value in lowered.graph.values)
+        self._checkpointed = Saving.ONLY_INPUTS if talks else Saving.INPUTS
 
     def __missing__(self, saving: Saving) -> CompiledGraph:
         why = "its memory is short" if INTERCEPTION.runner else "activation checkpointing was switched on or off"
@@ -83,7 +85,7 @@ class Variants(dict[Saving, CompiledGraph]):
         return Variants(lowered, why, self._plan)
 
     def current(self) -> CompiledGraph:
-        return self[Saving.INPUTS if INTERCEPTION.recomputes and self.convention.differentiable else Saving.ALL]
+        return self[self._checkpointed if INTERCEPTION.recomputes and self.convention.differentiable else Saving.ALL]
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         if INTERCEPTION.runner and self.convention.differentiable:

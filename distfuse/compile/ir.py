@@ -39,7 +39,7 @@ class TensorType:
 class Origin:
     """Where in the user's program a value came from. `checkpoint` numbers the checkpointed call around it, from 1.
 
-    What is `kept` is not recomputed even so.
+    What is `kept` is not recomputed even so. Nor is a collective, unless every rank `repeats` it.
     """
 
     file: str = ""
@@ -48,6 +48,7 @@ class Origin:
     module: str = ""
     checkpoint: int = 0
     kept: bool = False
+    repeats: bool = False
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.code}" if self.file else ""
@@ -144,6 +145,7 @@ class Graph:
                 lines.append(f"    # {(shown := value.origin)}")
             note = f", checkpoint {value.origin.checkpoint}" if value.origin and value.origin.checkpoint else ""
             note += ", kept" * bool(value.origin and value.origin.kept)
+            note += ", repeats" * bool(value.origin and value.origin.repeats)
             lines.append(f"    {assignment(value, names)}{note}")
         return "\n".join([*lines, f"    return {', '.join(names[output] for output in self.outputs)}"])
 

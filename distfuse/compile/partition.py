@@ -31,7 +31,8 @@ class Saving(enum.Enum):
 
     ALL = "what is dear to recompute"
     ATTENTION = "its inputs, and attention's results, whose cost grows with the square of the length"
-    INPUTS = "its inputs"
+    INPUTS = "its inputs, and its collectives' results, as other ranks may save in other ways"
+    ONLY_INPUTS = "its inputs, as all ranks do, so that its collectives can run again"
     CHUNKED_ATTENTION = "as ATTENTION, and its widest stretch runs in chunks of tokens"
     CHUNKED_INPUTS = "as INPUTS, and its widest stretch runs in chunks of tokens"
 
@@ -46,7 +47,8 @@ def checkpointed(joint: Graph, saving: Saving) -> Graph:
 
     def marked(value: Value, new: Mapping[Value, Value]) -> Value:
         kept = keeps_attention and value.op in ("attention", "modified_attention")
-        origin = dataclasses.replace(value.origin or Origin(), checkpoint=1, kept=kept)
+        repeats = saving is Saving.ONLY_INPUTS and "label" in value.attrs
+        origin = dataclasses.replace(value.origin or Origin(), checkpoint=1, kept=kept, repeats=repeats)
         return Value(value.op, tuple(new[arg] for arg in value.args), value.attrs, value.types, origin)
 
     return joint if saving is Saving.ALL else rebuild(joint, marked)
@@ -164,7 +166,7 @@ def _recomputing_cost(value: Value, read_from_memory: bool, is_second_copy: bool
         return {"capacity": 0}
     if kind_of(value) is Kind.INLINE:
         return {"capacity": value.nbytes * (80 if read_from_memory and not _repeats_rows(value) else 1)}
-    once = value.attrs.get("ordered")
+    once = value.attrs.get("ordered") and not (value.origin and value.origin.repeats)
     asked = value.origin is not None and value.origin.checkpoint and not (value.origin.kept or once)
     return {"capacity": 64 * value.nbytes} if asked and value.op != "input" else {}
 

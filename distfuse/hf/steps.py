@@ -66,8 +66,9 @@ class StepForward(CompiledForward):
             return self._block_by_block(hooked, args, kwargs)
         if self._below.wraps_split_head:
             return self._block_by_block("tp splits a head that has adapters, or a trained copy", args, kwargs)
-        if self._below.peers and self._below.checkpoints():
-            return self._block_by_block("a step would save the results of collectives in a checkpoint", args, kwargs)
+        if self._below.peers and self.compiled.log.memory is not None and self._below.checkpoints():
+            reason = "under both a budget and checkpointing, ranks might differ in the collectives that they repeat"
+            return self._block_by_block(reason, args, kwargs)
         kind = module.training, torch.is_grad_enabled(), *kwargs, *[x if type(x) is bool else x is None for x in things]
         left, last = self._declined.get(kind, (0, 0))
         if left:

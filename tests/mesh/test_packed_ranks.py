@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import distfuse
+from distfuse.capture.log import LOG
 from distfuse.compile.runtime import cuda_graph
 from distfuse.internals import distributed_api
 from tests.mesh.test_cp import FAMILIES, assert_same_steps, pair
@@ -145,3 +146,18 @@ def test_a_block_that_sums_over_other_ranks_is_not_packed(world):
         model(**ragged(70, 20, 9, 25))
     assert not any("packed" in call.detail for call in calls)
     assert any("all_reduce" in reason for reason in distfuse.explain(model).declined)
+
+
+@pytest.mark.long
+@sharing
+def test_a_checkpointed_step_saves_only_its_blocks_inputs_and_repeats_their_collectives(sizes, monkeypatch):
+    monkeypatch.setattr("distfuse.mesh.collectives.HALVED_BYTES", 1)
+    alone, model = pair(lora_model(lora={"target_modules": ["k_proj", "up_proj"]}), sizes)
+    model.gradient_checkpointing_enable()
+    padded = ragged(70, 20, 9, 25)
+    assert_same_steps(alone, distfuse.jit(model, strict=True), [padded])
+    assert distfuse.explain(model).tokens_computed <= 128
+    assert_same_steps(alone, model, [{"input_ids": padded["input_ids"], "labels": padded["input_ids"]}])
+    assert not [note for note in distfuse.explain(model).outside if "one by one" in note]
+    programs = [graph.program for each in vars(model)[LOG].compilations for graph in each.graphs]
+    assert [x.saved for x in programs if "= attention(" in x.stages["forward"]] == [0, 0]

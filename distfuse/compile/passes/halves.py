@@ -33,8 +33,8 @@ def _tokens_of(call: Value) -> Extent:
 
 
 def _stretch(graph: Graph, sums: Sequence[Value], tokens: Extent) -> dict[Value, Way]:
-    """The sums, the products that make their terms, and all after those that can be cut as they are."""
-    weights, cuts = from_weights(graph), dict[Value, Way]()
+    """The sums, the products that make their terms, and what lies between them and can be cut as they are."""
+    weights, upstream, cuts = from_weights(graph), ancestors(sums), dict[Value, Way]()
     before = ancestors((x.args[0] for x in sums), filter(in_memory, graph.values))
     products = {x.args[0] if x.op == "item" else x for x in before}
     for value in graph.values:
@@ -46,7 +46,7 @@ def _stretch(graph: Graph, sums: Sequence[Value], tokens: Extent) -> dict[Value,
         elif value.op in ("matmul", "fp8_matmul") and value in products and value not in weights:
             if (way := way_after(value, tokens, cuts)) and way[0] == (0,):
                 cuts[value] = way
-        elif value.op != "store" and not cuts.keys().isdisjoint(value.args):
+        elif value in upstream and value.op != "store" and not cuts.keys().isdisjoint(value.args):
             way = way_after(value, tokens, cuts)
             cuts.update({value: way} if way and way[0] != SUMMED else {})
     return cuts
