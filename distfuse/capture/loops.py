@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from distfuse.compile.library.table import private_autograd
 from distfuse.internals import tracing_api
@@ -32,9 +33,12 @@ _LIBRARY = torch.library.Library("distfuse_loop", "DEF")
 
 def loops_over_a_size(function: Any) -> bool:
     """Whether it has a `for` statement over a `range` of something that it computes from a tensor's shape."""
-    if "range" not in function.__code__.co_names:
-        return False
-    return any("range" in names for names in _loops_over({"shape", "size"}, function))
+    return "range" in function.__code__.co_names and bool(loops_in(_syntax_of(function)))
+
+
+def loops_in(nodes: Sequence[ast.AST]) -> list[ast.For]:
+    """Those statements."""
+    return [x for x in _loops_over({"shape", "size"}, nodes) if "range" in _words(x.iter)]
 
 
 def loops_over_an_argument(method: Any) -> bool:
@@ -42,20 +46,19 @@ def loops_over_an_argument(method: Any) -> bool:
     code = getattr(method, "__code__", None)
     if code is None or _FOR not in code.co_code[::2]:
         return False
-    return bool(_loops_over(set(code.co_varnames[1 : code.co_argcount]), method))
+    return bool(_loops_over(set(code.co_varnames[1 : code.co_argcount]), _syntax_of(method)))
 
 
-def _loops_over(sources: set[str], function: Any) -> list[set[Any]]:
-    """The names in the head of each `for` statement that depends on one of these."""
-    nodes = _syntax_of(function)
-
-    def names(node: ast.AST) -> set[Any]:
-        return {getattr(x, "id", None) or getattr(x, "attr", None) for x in ast.walk(node)} - {None}
-
+def _loops_over(sources: set[str], nodes: Sequence[ast.AST]) -> list[ast.For]:
+    """The `for` statements whose heads depend on one of these."""
     for assignment in sorted((x for x in nodes if isinstance(x, ast.Assign)), key=lambda x: x.lineno):
-        if names(assignment.value) & sources:
-            sources = sources.union(*map(names, assignment.targets)) - {"self"}
-    return [names(x.iter) for x in nodes if isinstance(x, ast.For) and names(x.iter) & sources]
+        if _words(assignment.value) & sources:
+            sources = sources.union(*map(_words, assignment.targets)) - {"self"}
+    return [x for x in nodes if isinstance(x, ast.For) and _words(x.iter) & sources]
+
+
+def _words(node: ast.AST) -> set[Any]:
+    return {getattr(x, "id", None) or getattr(x, "attr", None) for x in ast.walk(node)} - {None}
 
 
 def _syntax_of(function: Any) -> list[ast.AST]:
@@ -67,7 +70,13 @@ def _syntax_of(function: Any) -> list[ast.AST]:
 
 @dataclass(frozen=True)
 class _Slot:
+    """A size that varies travels as the length of an empty tensor."""
+
     number: int
+    is_size: bool
+
+    def among(self, tensors: Sequence[Tensor]) -> Any:
+        return tensors[self.number].shape[0] if self.is_size else tensors[self.number]
 
 
 @dataclass(frozen=True)
@@ -79,7 +88,7 @@ class _Call:
     autocast: torch.dtype | None
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
-        args, kwargs = tree_map(lambda x: tensors[x.number] if type(x) is _Slot else x, self.template)
+        args, kwargs = tree_map(lambda x: x.among(tensors) if type(x) is _Slot else x, self.template)
         with torch.autocast(tensors[0].device.type, self.autocast, enabled=self.autocast is not None):
             return self.function(*args, **kwargs)
 
@@ -102,9 +111,9 @@ def as_one_call(function: Callable[..., Any], plain: Callable[..., Any]) -> Call
     return traced
 
 
-def method_as_one_call(method: Any) -> Callable[..., Any] | None:
+def method_as_one_call(method: Any, nodes: Sequence[ast.AST] = ()) -> Callable[..., Any] | None:
     """The attributes that it reads become arguments. None if it does anything else with its object."""
-    nodes, own = _syntax_of(method), method.__code__.co_varnames[0]
+    nodes, own = nodes or _syntax_of(method), method.__code__.co_varnames[0]
     uses = [x for x in nodes if isinstance(x, ast.Name) and x.id in (own, "super")]
     reads = [x.attr for x in nodes if isinstance(x, ast.Attribute) and x.value in uses and type(x.ctx) is ast.Load]
     if len(reads) != len(uses):
@@ -127,7 +136,8 @@ def method_as_one_call(method: Any) -> Callable[..., Any] | None:
 
 
 def _are_plain(*arguments: Any) -> bool:
-    return all([isinstance(part, _PLAIN) for x in arguments for part in (x if isinstance(x, tuple | list) else (x,))])
+    """A list is not: what the function did to it would be lost."""
+    return all([isinstance(part, _PLAIN) for x in arguments for part in (x if isinstance(x, tuple) else (x,))])
 
 
 @torch.compiler.allow_in_graph
@@ -136,14 +146,15 @@ def _call_whole(number: int, args: Any, kwargs: Any) -> Any:
     (function, plain), tensors = _FUNCTIONS[number], list[Tensor]()
 
     def slot(x: Any) -> Any:
-        if isinstance(x, Tensor):
-            tensors.append(x)
-            return _Slot(len(tensors) - 1)
+        if isinstance(x, Tensor) or (isinstance(x, torch.SymInt) and statically_known_true(x >= 0)):
+            tensors.append(x if isinstance(x, Tensor) else others[0].new_empty(x, 0))
+            return _Slot(len(tensors) - 1, not isinstance(x, Tensor))
         return int(x) if isinstance(x, torch.SymInt) else float(x) if isinstance(x, torch.SymFloat) else x
 
-    template = tree_map(slot, (tuple(args), dict(kwargs)))
-    if not tensors:
+    given = tuple(args), dict(kwargs)
+    if not (others := [x for x in tree_leaves(given) if isinstance(x, Tensor)]):
         return None
+    template = tree_map(slot, given)
     autocast = autocast_dtype(tensors[0])
     facts = plain.__module__, plain.__qualname__, template, autocast, [x.dtype for x in tensors]
     key = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

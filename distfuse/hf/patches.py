@@ -37,6 +37,7 @@ PATCHES = {
     "transformers.models.qwen3_5.modeling_qwen3_5:torch_chunk_gated_delta_rule": "So is this.",
     "transformers.models.mamba.modeling_mamba:mamba_selective_scan": "Like any loop over a size, it stays one call.",
     "transformers.models.recurrent_gemma.modeling_recurrent_gemma:RecurrentGemmaRglru._rnn_scan": "So does a method.",
+    "transformers.models.minimax.modeling_minimax:MiniMaxLightningAttention.forward": "Or the loop's lines in one.",
     "transformers.models.qwen3_vl.modeling_qwen3_vl:Qwen3VLVisionAttention.forward": "And its like: no loop on images.",
     f"{PRETRAINED}.enable_input_require_grads": "Dynamo cannot trace its hook, and counts copies: one is kept.",
     "transformers.configuration_utils:PreTrainedConfig": "On the instance, during a call: sdpa stands in for flash.",

@@ -23,7 +23,9 @@ from distfuse.capture.loops import as_one_call, loops_over_a_size, method_as_one
 from distfuse.capture.recurrences import causal_convolution, delta_rule
 from distfuse.compile.library.table import private_autograd, widened
 from distfuse.compile.verifying.comparing import TOLERANCE
+from distfuse.hf.outlining import calls_its_object, with_its_loop_apart
 from distfuse.hf.patches import while_traced
+from distfuse.internals.comptime_api import trace_instead
 from distfuse.internals.torch_api import tree_leaves, without_autocast
 
 _SAMPLE = 2, 75  # Rows and length: a few chunks, the last one short.
@@ -120,9 +122,13 @@ def make_loops_traceable(model: nn.Module) -> None:
 @functools.cache
 def _make_methods_traceable(kind: type) -> None:
     for name, method in list(vars(kind).items()):
-        plain = inspect.isfunction(method) and not hasattr(method, "__wrapped__") and not name.startswith("__")
-        if plain and loops_over_a_size(method) and (found := method_as_one_call(method)):
+        inner = inspect.unwrap(method) if inspect.isfunction(method) and not name.startswith("__") else None
+        if not inspect.isfunction(inner) or not loops_over_a_size(inner):
+            continue
+        if inner is method and not calls_its_object(method) and (found := method_as_one_call(method)):
             while_traced(kind, name, found)
+        elif found := with_its_loop_apart(inner):
+            trace_instead(inner, found)
 
 
 def _make_kernel_traceable(name: str, kind: Any) -> None:

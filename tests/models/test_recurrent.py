@@ -17,6 +17,7 @@ HYBRID |= {
 DENSE = {"mlp_only_layers": [0, 1, 2], "num_experts": 0}
 LINEAR = HYBRID | {"num_hidden_layers": 2, "layer_types": ["linear_attention"] * 2}
 MAMBA = {"num_hidden_layers": 2, "state_size": 4, "use_cache": False}
+LIGHTNING = {"num_hidden_layers": 1, "layer_types": ["linear_attention"], "block_size": 4, "use_cache": False}
 GRIFFIN = {"num_hidden_layers": 2, "use_cache": False}
 
 
@@ -123,8 +124,9 @@ def test_torchs_own_compiler_still_sees_the_functions_themselves(zoo):
     [
         ("mamba", MAMBA, ["in_proj", "x_proj"], "Block", "mamba_selective_scan"),
         ("recurrent_gemma", GRIFFIN, ["linear_x"], "Layer", "_rnn_scan"),
+        ("minimax", LIGHTNING, ["qkv_proj"], "Layer", "loop_in_forward"),
     ],
-    ids=["a function", "a method"],
+    ids=["a function", "a method", "lines of a method"],
 )
 def test_a_scan_is_one_call_at_any_length(zoo, family, settings, adapted, blocks, loop):
     compiled, eager = zoo.pair(zoo.build(family, "eager", settings=settings, target_modules=adapted))
