@@ -48,10 +48,10 @@ def invoke(token: Tensor, args: Any, kwargs: Any, recompute: bool, cached: bool)
 def head(token: Tensor, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, shared_classes: int) -> Tensor:
     """Stands for the output layer that `token` names. Without a weight, `hidden` are its logits already.
 
-    With `shared_classes`, it has so many, and ranks share the work of its loss. Only lazy logits know how to.
+    If ranks share the work of its loss, which only lazy logits know how to do, it has `shared_classes` for a weight.
     """
-    logits = hidden.clone() if weight is None else F.linear(hidden, weight, bias)
-    return logits[..., :1].expand(*logits.shape[:-1], shared_classes).contiguous() if shared_classes else logits
+    weight = hidden.new_empty(shared_classes, hidden.shape[-1]) if shared_classes else weight
+    return hidden.clone() if weight is None else F.linear(hidden, weight, bias)
 
 
 def _lazy_head(token: Any, hidden: Tensor, *_details: Any, scored: bool) -> Tensor:

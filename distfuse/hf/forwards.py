@@ -114,11 +114,11 @@ class HeadForward(CompiledForward):
         module: Any = self.module
         hidden = (*args, *kwargs.values())[0]
         if hasattr(module, "tp_share"):
-            return head(self.token, hidden, module.weight, module.bias, module.tp_share.extent)
+            return head(self.token, hidden, None, None, module.tp_share.extent)
+        if isinstance(self.compiled, LazyHead) and hasattr(module, "cp_group"):
+            return head(self.token, hidden, None, None, len(module.weight))
         if isinstance(self.compiled, LazyHead):
-            return head(
-                self.token, hidden, module.weight, module.bias, len(module.weight) * hasattr(module, "cp_group")
-            )
+            return head(self.token, hidden, module.weight, module.bias, 0)
         logits = self.run_eagerly(args, kwargs)
         return head(self.token, logits, None, None, 0) if isinstance(logits, Tensor) else logits
 

@@ -161,3 +161,15 @@ def test_a_checkpointed_step_saves_only_its_blocks_inputs_and_repeats_their_coll
     assert not [note for note in distfuse.explain(model).outside if "one by one" in note]
     programs = [graph.program for each in vars(model)[LOG].compilations for graph in each.graphs]
     assert [x.saved for x in programs if "= attention(" in x.stages["forward"]] == [0, 0]
+
+
+@pytest.mark.long
+@sharing
+def test_a_model_that_trains_all_its_weights_and_ties_its_head_is_packed(sizes, world):
+    alone, model = pair(base_model("qwen3", head_dim=8, tie_word_embeddings=True).to(world.device), sizes)
+    distfuse.jit(model, strict=True)
+    for _ in range(3):
+        assert computed_in(model, lambda: assert_same_steps(alone, model, [ragged(70, 20, 9, 25)])) <= 128
+        for each in (alone, model):
+            torch.optim.SGD(each.parameters(), 0.1).step()
+            each.zero_grad()
