@@ -46,7 +46,7 @@ def _stretch(graph: Graph, sums: Sequence[Value], tokens: Extent) -> dict[Value,
         elif value.op in ("matmul", "fp8_matmul") and value in products and value not in weights:
             if (way := way_after(value, tokens, cuts)) and way[0] == (0,):
                 cuts[value] = way
-        elif value in upstream and value.op != "store" and not cuts.keys().isdisjoint(value.args):
+        elif value in upstream and not cuts.keys().isdisjoint(value.args):
             way = way_after(value, tokens, cuts)
             cuts.update({value: way} if way and way[0] != SUMMED else {})
     return cuts
