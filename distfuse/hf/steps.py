@@ -23,7 +23,7 @@ from distfuse.hf.kv_cache import fill_when_read
 from distfuse.hf.padding import request_for
 from distfuse.hf.patches import temporarily
 from distfuse.internals.comptime_api import trace_instead
-from distfuse.internals.distributed_api import child_slots, labelled
+from distfuse.internals.distributed_api import child_slots, labelled, parameter_slots
 from distfuse.internals.torch_api import CALL_HOOKS, saved_tensors_are_hooked
 from distfuse.mesh.layers import COMPILER
 
@@ -77,6 +77,7 @@ class StepForward(CompiledForward):
         masks.look_at(module, self.by_name(args, kwargs))
         request = request_for(module, self.compiled.log)
         request.peers = self._below.peers
+        request.wholes = [x for slots in self._below.split_slots for x in slots.values() if x is not None]
         try:
             with collecting_nothing(), self._below.surroundings((args, kwargs)):
                 outputs = self._run_step(request, args, kwargs)
@@ -121,7 +122,7 @@ class _Below:
         self._seen: list[list[Any]] | None = None
         self._modules: list[tuple[str, nn.Module]] = []
         self._hooks: list[tuple[str, dict[int, Any]]] = []
-        self.peers, self.cp_stacks = ALONE, list[Any]()
+        self.peers, self.cp_stacks, self.split_slots = ALONE, list[Any](), list[dict[str, Any]]()
         self.wraps_split_head = False
 
     def _walk(self, module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
@@ -139,6 +140,7 @@ class _Below:
             inside = [vars(x) for x in self._root.modules()]
             self.cp_stacks = list(dict.fromkeys(x["cp_stack"] for x in inside if "cp_stack" in x))
             tp = next((x["tp_share"].tp for x in inside if "tp_share" in x), None)
+            self.split_slots = [*filter(None, map(parameter_slots, self._root.modules()))] if tp else []
             self.peers = Peers(tp, self.cp_stacks[0].cp if self.cp_stacks else None)
             split = [x for _, x in modules if "tp_share" in vars(x)]
             self.wraps_split_head = any(COMPILER in vars(y) for x in split for y in x.modules() if y is not x)

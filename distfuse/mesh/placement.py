@@ -77,7 +77,8 @@ class _ToLocal(torch.autograd.Function):
 class LocalParameters:
     """Puts local tensors in the place of these parameters while a module runs."""
 
-    def __init__(self, layouts: Mapping[Slot, Layout], groups: Groups) -> None:
+    def __init__(self, unit: nn.Module, layouts: Mapping[Slot, Layout], groups: Groups) -> None:
+        self._unit = weakref.ref(unit)
         self._slots = [(api.parameter_slots(module), name) for module, name in layouts]
         self._layouts, self._groups = list(layouts.values()), groups
         self._swapped: list[tuple[Tensor, Tensor]] = []  # Each slot's parameter, and its local tensor.
@@ -117,7 +118,9 @@ class LocalParameters:
         if all(ours is tensor for (_, ours), tensor in zip(self._swapped, tensors)):
             self._swap_out()
 
-    def before_forward(self, *_details: Any) -> None:
+    def before_forward(self, module: nn.Module, _args: Any) -> None:
+        if module is not self._unit():
+            raise RuntimeError("This is a copy of a model that tp or ep has split. Copy first, and shard each.")
         self._swap_out()
         self._swap_in(self._local_tensors(self._parameters_now()))
 

@@ -98,6 +98,16 @@ def test_logits_are_right_at_padding_also_after_an_optimizers_step(sizes):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("name", ["down_proj", "lora_B", "model.norm"])
+def test_skipped_logits_are_never_computed_from_a_split_weight_that_has_changed(name):
+    model = distfuse.jit(distfuse.shard(lora_model(lora=FEW), mesh_of(dict(tp=-1))), strict=True)
+    outputs = model(**ragged(70, 20, 9, 25))
+    model.load_state_dict({key: 1.001 * x for key, x in model.state_dict().items() if name in key}, strict=False)
+    with pytest.raises(RuntimeError, match="have changed since"):
+        outputs.logits.clone()
+
+
+@pytest.mark.long
 @sharing
 def test_a_loss_that_also_reads_the_padding_has_its_gradient(sizes):
     alone, model = pair(lora_model(lora=FEW), sizes)

@@ -667,6 +667,14 @@ def test_an_adapter_added_after_sharding_is_refused():
         model(**batch(0))
 
 
+def test_a_split_model_takes_no_adapter_and_its_copy_does_not_run():
+    model = distfuse.shard(lora_model(), mesh_of(dict(tp=-1)))
+    with pytest.raises(RuntimeError, match="pass it a sharded ref_model"):
+        model.add_adapter("ref", model.peft_config["default"])
+    with pytest.raises(RuntimeError, match="Copy first"):
+        copy.deepcopy(model)(**batch(0))
+
+
 def test_accelerate_and_trainer_see_the_ranks(world, tmp_path):
     import accelerate
 

@@ -54,6 +54,7 @@ class Request:
     padded: bool = False
     kept: Tensor | None = None
     peers: Peers = ALONE
+    wholes: Sequence[Tensor] = ()  # The parameters that tp has split.
     packs: bool = True
     looked: bool = False
     skipped: int = 0
@@ -165,7 +166,18 @@ class Packer:
         hiddens = scores.hiddens if scores and not (batch.gives_zeros or batch.live.all()) else ()
         on_need = functools.partial(_note_need, self._read, step)
         outputs, request.fill_cache = postponed(
-            step, chain, ran.packed, args, values, results, hiddens, ran.hidden, batch.live, ran.rewind, on_need
+            step,
+            chain,
+            ran.packed,
+            args,
+            values,
+            results,
+            hiddens,
+            ran.hidden,
+            batch.live,
+            ran.rewind,
+            on_need,
+            request.wholes,
         )
         return outputs
 

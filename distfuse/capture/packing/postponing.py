@@ -34,6 +34,7 @@ def postponed(
     live: Flags,
     rewind: Callable[[], object],
     on_need: Callable[[str], None],
+    wholes: Sequence[Tensor],
 ) -> tuple[Sequence[Any], Callable[[], None] | None]:
     """The step's outputs, and what fills the cache among them. The results at `hiddens` are wrong at dead tokens."""
     finish = step.graph.finish
@@ -48,7 +49,7 @@ def postponed(
         return [last, *(chain.to_heads.forward(step.call_part, *own, last) if hiddens else ()), *cache]
 
     kept = [values[n].clone() if values[n].is_inference() else values[n] for n in lasting]  # Those have no version.
-    second = SecondPass(padded, [*kept, *packed.weights], rewind, hidden, live, packed.has_halves, on_need)
+    second = SecondPass(padded, [*kept, *packed.weights], rewind, hidden, live, packed.has_halves, on_need, wholes)
     blanks = second.attach([*(results[n] for n in hiddens), *packed.blank_cache(hidden)])
     results = list(results)
     for number, (n, blank) in enumerate(zip([*hiddens, *chain.cached], blanks)):

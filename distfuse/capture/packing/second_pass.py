@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from distfuse.capture.calling import refuse_second_derivative
 from distfuse.capture.invoking import random_state
 from distfuse.capture.packing.layout import Flags
+from distfuse.internals.distributed_api import labelled
 from distfuse.internals.torch_api import alias, apply_function, copies_of, counted_version
 
 LARGEST_SHARE = 1 / 16  # Of a GPU's memory, for copies of the trained weights.
@@ -28,7 +29,8 @@ class SecondPass:
     """It lives as long as the outputs that it can complete. `rewind` takes the generators to where the blocks began.
 
     `hidden` is the first pass's result, which is right where tokens are `live`. If it `has_halves`, it computes in 16
-    bits, whatever the dtype of that. `on_need` hears why it has to run.
+    bits, whatever the dtype of that. `on_need` hears why it has to run. `wholes` are the DTensors of which inputs
+    are parts: a write to one of them changes no version of its part.
     """
 
     def __init__(
@@ -40,14 +42,15 @@ class SecondPass:
         live: Flags,
         has_halves: bool,
         on_need: Callable[[str], None],
+        wholes: Sequence[Tensor],
     ) -> None:
         self._function, self._inputs, self._rewind, self._on_need = function, list(inputs), rewind, on_need
-        self._hidden, self.live = alias(hidden), live
+        self._hidden, self.live, self._wholes = alias(hidden), live, wholes
         self._tolerance = 0.1 if has_halves or torch.get_float32_matmul_precision() != "highest" else 0.01
         self._needing = [n for n, x in enumerate(inputs) if x.requires_grad]
         self._state = self._state_now()
         self._results: Sequence[Tensor] | None = None
-        if self._needing:
+        if self._needing or wholes:
             _watch_optimizers()
             _waiting.add(self)
         _notice_backward([hidden])
@@ -94,10 +97,12 @@ class SecondPass:
             return
         for n, copy in zip(trained, copies_of([self._inputs[n] for n in trained])):
             self._inputs[n] = copy
+        self._wholes = [x for x in self._wholes if not x.requires_grad]
         self._state = self._state_now()
 
     def _state_now(self) -> list[int]:
-        return [x for of in (counted_version, Tensor.get_device, Tensor.element_size) for x in map(of, self._inputs)]
+        own = [x for of in (counted_version, Tensor.get_device, Tensor.element_size) for x in map(of, self._inputs)]
+        return [*own, *map(counted_version, self._wholes)]
 
     def _run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self._state != self._state_now():
@@ -105,7 +110,8 @@ class SecondPass:
         restore = random_state([self._hidden])
         self._rewind()
         try:
-            return self._function(inputs)
+            with labelled("reading the logits or the key-value cache, which every rank of tp must do"):
+                return self._function(inputs)
         finally:
             restore()
 

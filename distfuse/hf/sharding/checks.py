@@ -15,6 +15,11 @@ from distfuse.internals import distributed_api as api
 from distfuse.internals.python_api import watch
 from distfuse.mesh import replicas
 
+ADAPTERS_FIRST = (
+    "Add all adapters first, then shard. trl adds one as the reference for an adapter that is trained already: "
+    "pass it a sharded ref_model, or let distfuse run do the sharding."
+)
+
 
 def label_collectives(block: nn.Module, name: str) -> None:
     """Blocks' collectives have equal shapes: without a name, ranks that run different blocks would not be noticed."""
@@ -46,11 +51,21 @@ def guard_parameters(model: nn.Module, stacks: list[nn.Module], must_stay_frozen
             return
         for name, owner in model.named_modules():
             if any(slot not in known for slot in slots_of(owner, recurse=False)):
-                raise RuntimeError(f"{name} was added after distfuse.shard. Add all adapters first, then shard.")
+                raise RuntimeError(f"{name} was added after distfuse.shard. {ADAPTERS_FIRST}")
         doubtful.clear()
 
     for stack in stacks:
         stack.register_forward_pre_hook(as_pre_hook(check))
+
+
+def refuse_new_adapters(model: nn.Module) -> None:
+    """At once, as code that goes on to fill one from a split adapter would fail inside DTensor."""
+    if hasattr(model, "add_adapter"):
+        vars(model)["add_adapter"] = _refuse_adapter
+
+
+def _refuse_adapter(*_args: Any, **_kwargs: Any) -> None:
+    raise RuntimeError(f"An adapter cannot be added after distfuse.shard has split the model. {ADAPTERS_FIRST}")
 
 
 def refuse_unwrapping(stacks: list[nn.Module], model: nn.Module) -> None:

@@ -94,7 +94,7 @@ class Placer:
         for slot, layout in layouts.items():
             api.parameter_slots(slot[0])[slot[1]] = self._parameter(slot, layout)
         if self._splitting and slots:
-            local = placement.LocalParameters(layouts, self._ranks.along)
+            local = placement.LocalParameters(unit, layouts, self._ranks.along)
             if is_block:
                 LOCAL_PARAMETERS[unit] = local
             before = outside_steps(local.before_forward, local.ready if is_block else local.lasting)
