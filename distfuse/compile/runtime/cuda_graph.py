@@ -27,6 +27,7 @@ from distfuse.internals.torch_api import borrowed, on_device, raw_stream, withou
 
 REPLAYED_EXECUTORS = ("triton",)
 FEWEST_STEPS = 6
+STEPS_IN_A_COLLECTIVE = 8  # The host takes as long for these as to start one and wait for it.
 # Either takes an H100 about as long as a slow host takes for two launches, which leaves the host a lead for its other
 # work. A CUDA graph keeps all that it allocates.
 MOST_BYTES_PER_STEP, MOST_FLOPS_PER_STEP = 40 * 2**20, 32 * 10**9
@@ -53,9 +54,7 @@ def can_capture(plan: Plan) -> bool:
     wanted = setting == "1" and plan.target.executor in REPLAYED_EXECUTORS and not plan.target.verifies
     calls = [x for x in values if x.op == "call"]
     # A collective that another plan awaits would still be under way when its CUDA graph ends.
-    awaited = 2 * sum("label" in x.attrs for x in calls) == sum(
-        str(x.attrs["target"]) in collectives.REPLAYABLE for x in calls
-    )
+    awaited = 2 * _collectives_in(plan) == sum(str(x.attrs["target"]) in collectives.REPLAYABLE for x in calls)
     return wanted and not on_host and awaited and all(_is_capturable(x.attrs["target"]) for x in calls)
 
 
@@ -73,8 +72,13 @@ def is_worth_capturing(runs: Sequence[Run], copied_bytes: int) -> bool:
     allocated, flops = map(sum, zip(*(work_of(plan, tuple(sizes)) for plan, sizes in plans)))
     # A head with its loss is one step, but several launches.
     enough = steps >= FEWEST_STEPS or any(_heads(plan) for plan, _ in plans)
+    steps += STEPS_IN_A_COLLECTIVE * sum(_collectives_in(plan) for plan, _ in plans)
     small = max(allocated, copied_bytes) <= MOST_BYTES_PER_STEP * steps and flops <= MOST_FLOPS_PER_STEP * steps
     return enough and small and not any(waits_for_labels(*each) for each in plans)
+
+
+def _collectives_in(plan: Plan) -> int:
+    return sum("label" in x.attrs for x in plan.schedule.graph.values)
 
 
 def waits_for_labels(plan: Plan, sizes: Sequence[int]) -> bool:
