@@ -156,11 +156,18 @@ def pack(*weights: Tensor) -> Tensor:
         return _move_together(weights) if (whole := _packed(weights)) is None else whole
 
 
-def _room_apart(weights: Sequence[Tensor]) -> Tensor:
-    """Among activations, a pack would pin a larger segment. The allocator keeps those of each stream apart."""
+def _room_for(weights: Sequence[Tensor]) -> Tensor:
+    """A pack must not pin a much larger segment that activations are in. The allocator keeps each stream's apart."""
     release_cached_blocks()  # Where the last pack's weights were.
+    allocate = functools.partial(weights[0].new_empty, sum(map(len, weights)), *weights[0].shape[1:])
+    room = allocate()
+    start, most = room.data_ptr(), 2 * room.nbytes
+    if any(0 <= start - x["address"] < x["total_size"] <= most for x in torch.cuda.memory_snapshot()):
+        return room
+    del room
+    release_cached_blocks()
     with torch.cuda.stream(_stream_for_packs(weights[0].device)):
-        return weights[0].new_empty(sum(map(len, weights)), *weights[0].shape[1:])
+        return allocate()
 
 
 @functools.cache
@@ -172,8 +179,8 @@ def _move_together(weights: tuple[Tensor, ...]) -> Tensor:
     movable = all(map(can_be_moved, weights)) and len({weight.data_ptr() for weight in weights}) == len(weights)
     with torch.inference_mode(False), torch.no_grad():
         is_large = movable and weights[0].is_cuda and sum(weight.nbytes for weight in weights) >= 2**23
-        apart = is_large and not torch.cuda.is_current_stream_capturing()
-        whole = torch.cat(weights, out=_room_apart(weights) if apart else None)
+        room = _room_for(weights) if is_large and not torch.cuda.is_current_stream_capturing() else None
+        whole = torch.cat(weights, out=room)
         if not movable:
             for weight in weights:  # `share_memory` takes a storage out of its pack, which it must not keep alive.
                 if weight.is_cpu and weight.is_shared():
