@@ -117,7 +117,8 @@ class LazyHead(_CompiledHead):
             or not (input.dtype == dtype or torch.is_autocast_enabled(device))
         ):
             return F.linear(filled(input), weight, bias)  # Raises torch's own error, if any.
-        if _must_be_computed() or type(weight) is not nn.Parameter or input.dtype == torch.float64:
+        is_plain = type(weight) in (nn.Parameter, Tensor) and isinstance(weight, nn.Parameter)  # ep stands a tensor in.
+        if _must_be_computed() or not is_plain or input.dtype == torch.float64:
             logits = self.project(
                 [Product(filled(input), weight, bias, input.dtype if input.dtype == torch.float64 else dtype)]
             )

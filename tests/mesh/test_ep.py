@@ -71,6 +71,25 @@ def test_compiled_experts_take_any_load_even_none_without_compiling_again(sizes)
     assert any("grouped_matmul" in graph.stages["forward"] for graph in explained.graphs)
 
 
+@pytest.mark.parametrize("trained", ["adapters", "all"])
+@pytest.mark.long
+def test_the_head_is_fused_with_its_loss_and_late_logits_are_those_of_the_forward(trained, world):
+    mesh, alone = mesh_of(EP), lora_model("qwen3_moe", ON_EXPERTS, **EXPERTS)
+    if trained == "all":
+        alone = base_model("qwen3_moe", **EXPERTS).to(world.device)
+    model = distfuse.jit(distfuse.shard(copy.deepcopy(alone), mesh), strict=True)
+    for step in range(2):
+        want, outputs = alone(**batch(step, mesh)).logits, model(**batch(step, mesh))
+        alone(**batch(step)).loss.backward()
+        outputs.loss.backward()
+        assert_close(gradients(model), gradients(alone))
+        for each in (alone, model):
+            torch.optim.SGD(each.parameters(), 0.5).step()
+            each.zero_grad()
+        assert not [note for note in distfuse.explain(model).declined if "stay apart" in note]
+        assert_close(outputs.logits.detach().clone(), want.detach())
+
+
 def test_ranks_may_have_batches_of_different_sizes(world):
     alone = lora_model("qwen3_moe", **EXPERTS)
     model = distfuse.shard(copy.deepcopy(alone), mesh_of(EP))
