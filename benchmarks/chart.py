@@ -109,7 +109,7 @@ def draw_budgets(reports: list[dict[str, Any]], only: list[str] | None = None) -
         _add(svg, "text", f"{gib:g} GiB", x=at(gib, 0)[0], y=PLOT_BOTTOM + 20, text_anchor="middle", fill=FAINT)
     line = [at(gib, ms) for gib, ms, _ in sorted(budgets)]
     _add(svg, "polyline", points=" ".join(f"{x},{y}" for x, y in line), fill="none", stroke=OURS, stroke_width=2)
-    _add(svg, "text", "distfuse with this budget", x=line[0][0] - 12, y=line[0][1] + 48, fill=OURS)
+    _add(svg, "text", "distfuse with this budget", x=line[-1][0], y=line[-1][1] + 46, text_anchor="middle", fill=OURS)
     for gib, ms, label in budgets + others:
         x, y = at(gib, ms)
         _add(svg, "circle", cx=x, cy=y, r=4, fill=FAINT if label else OURS)
