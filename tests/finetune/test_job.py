@@ -312,3 +312,9 @@ def test_a_batch_that_does_not_divide_is_refused_with_one_that_does():
     require_even_batches(12, accumulate=2, ranks=3)
     with pytest.raises(InputError, match="such as 12"):
         require_even_batches(8, accumulate=2, ranks=3)
+
+
+def test_a_failed_save_is_named_though_another_file_is_as_new(tmp_path):
+    (tmp_path / "newer").touch()
+    with pytest.raises(InputError, match=r"Cannot write .*missing/state\.pt"), writing(tmp_path):
+        torch.save({}, tmp_path / "missing" / "state.pt")

@@ -37,12 +37,15 @@ def writing(folder: Path) -> Iterator[None]:
         yield
     except Exception as error:
         # torch.save raises RuntimeError, in various words, and tokenizers a plain Exception.
-        modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
-        from_writer = "torch.serialization" in modules or "(os error " in str(error)
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        saving = next((x.f_locals for x in frames if x.f_globals.get("__name__") == "torch.serialization"), {})
+        from_writer = saving or "(os error " in str(error)
         if isinstance(error, InputError) or not (from_writer or isinstance(error, OSError | SafetensorError)):
             raise
         files = [path for path in folder.rglob("*") if path.is_file()]
-        file = getattr(error, "filename", None) or max(files, key=lambda path: path.stat().st_mtime_ns, default=folder)
+        # Files that are written within a few milliseconds have the same time.
+        newest = max(files, key=lambda path: path.stat().st_mtime_ns, default=folder)
+        file = getattr(error, "filename", None) or saving.get("f") or newest
         if isinstance(error, SafetensorError) or isinstance(error.__context__, SafetensorError):
             file = folder / "*.safetensors"
         reason = getattr(error, "strerror", None) or getattr(error.__context__, "strerror", None) or error
