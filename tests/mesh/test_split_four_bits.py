@@ -94,7 +94,8 @@ def test_what_cannot_be_split_is_refused_before_the_model_changes(load, world):
 @pytest.mark.parametrize("sizes", [dict(fsdp=-1), dict(cp=-1)], ids="+".join)
 def test_trainer_takes_a_model_from_four_bit_files(load, folder, sizes, world):
     quantized = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4(), device_map="cpu")
-    quantized.save_pretrained(own := folder / f"stored-{world.rank}")
+    quantized.save_pretrained(own := folder / "stored")  # Only rank 0 writes.
+    dist.barrier()
     with torch.device("meta"):
         empty = with_lora(base_model(hidden_size=128, intermediate_size=384, attention_bias=True))
     with pytest.raises(ValueError, match="stored in 4 bits"):
