@@ -191,6 +191,9 @@ def watch(store: dist.Store, address: str, rank: int, size: int, timeout: float,
             line.raised(error)
 
     sys.excepthook = show_and_report
+    if dist.get_backend() == "gloo":
+        # After `destroy_process_group`, DDP might free it with the GIL held, and wait for a thread that needs the GIL.
+        atexit.register(id, dist.group.WORLD)
     atexit.register(line.end)
     os.register_at_fork(after_in_child=line.close_in_child)
     if check_collectives:

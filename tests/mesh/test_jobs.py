@@ -152,3 +152,24 @@ def test_sharded_models_match_one_process_on_four_ranks(start, chosen):
     assert status == 0, output
     assert len(re.findall(r"\d+ passed", output)) == 4
     assert "skipped" not in output
+
+
+DESTROYING = """
+import gc, weakref
+import torch.distributed as dist
+import distfuse
+
+distfuse.init()
+group = weakref.ref(dist.group.WORLD)
+dist.barrier()
+dist.destroy_process_group()
+gc.collect()
+print("the group is", "held" if group() else "freed")
+"""
+
+
+@pytest.mark.long
+def test_a_destroyed_gloo_group_is_freed_only_at_exit(start):
+    """DDP may hold it last. It would wait for gloo's threads with the GIL held, which they may still need."""
+    status, output = finish(start([*mpirun(2), forking.PYTHON, "-c", DESTROYING], ACCELERATE_USE_CPU="true"))
+    assert (status, output.count("held")) == (0, 2), output
