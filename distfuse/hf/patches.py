@@ -69,7 +69,7 @@ PATCHES = {
     f"{TRAINER}.save_model": "Checkpoints hold whole tensors.",
     f"{TRAINER}._save_optimizer_and_scheduler": "So do optimizers' states.",
     f"{PRETRAINED}.save_pretrained": "On the instance, and on PEFT's. It writes whole tensors.",
-    "peft.peft_model:PeftModel.add_adapter": "On the instance. It is refused.",
+    "peft.peft_model:PeftModel.add_adapter": "On the instance. It warns that the model will not run.",
     f"{ATTENTIONS}.get_interface": "Under cp, the function that it gives exchanges heads for tokens.",
     "torch.amp:GradScaler.unscale_": "In DTensor's rule for its op. All ranks of tp must skip a step, or none.",
     "torch.optim:Adam.step": "In DTensor's rule for the fused op, which is slow to find that it needs no collective.",

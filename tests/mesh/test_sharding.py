@@ -667,10 +667,22 @@ def test_an_adapter_added_after_sharding_is_refused():
         model(**batch(0))
 
 
-def test_a_split_model_takes_no_adapter_and_its_copy_does_not_run():
+@pytest.mark.parametrize("axis", ["fsdp", "tp"])
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "jit"])
+def test_a_split_model_takes_an_adapter_and_can_then_be_saved_but_not_run(axis, compiled, folder):
+    alone, model = lora_model(), distfuse.shard(lora_model(), mesh_of({axis: -1}))
+    model = distfuse.jit(model) if compiled else model
+    with pytest.warns(UserWarning, match="pass it a sharded ref_model"):
+        model.add_adapter("late", peft.LoraConfig(target_modules=["q_proj"]))
+    distfuse.save(model, folder)
+    assert_close(load_file(folder / "adapter_model.safetensors"), peft.get_peft_model_state_dict(alone.cpu()))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"late was added after distfuse.shard. Add all adapters first"):
+            model(**batch(0))
+
+
+def test_a_copy_of_a_split_model_does_not_run():
     model = distfuse.shard(lora_model(), mesh_of(dict(tp=-1)))
-    with pytest.raises(RuntimeError, match="pass it a sharded ref_model"):
-        model.add_adapter("ref", model.peft_config["default"])
     with pytest.raises(RuntimeError, match="Copy first"):
         copy.deepcopy(model)(**batch(0))
 

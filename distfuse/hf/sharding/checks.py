@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import types
+import warnings
 import weakref
 from typing import Any
 
@@ -59,13 +61,14 @@ def guard_parameters(model: nn.Module, stacks: list[nn.Module], must_stay_frozen
 
 
 def refuse_new_adapters(model: nn.Module) -> None:
-    """At once, as code that goes on to fill one from a split adapter would fail inside DTensor."""
+    """Announces that `guard_parameters` will: code that fills one from a split adapter fails sooner, inside DTensor."""
     if hasattr(model, "add_adapter"):
-        vars(model)["add_adapter"] = _refuse_adapter
+        vars(model)["add_adapter"] = types.MethodType(_add_adapter, model)
 
 
-def _refuse_adapter(*_args: Any, **_kwargs: Any) -> None:
-    raise RuntimeError(f"An adapter cannot be added after distfuse.shard has split the model. {ADAPTERS_FIRST}")
+def _add_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
+    warnings.warn(f"A model does not run with an adapter added after distfuse.shard. {ADAPTERS_FIRST}", stacklevel=2)
+    return type(model).add_adapter(model, *args, **kwargs)
 
 
 def refuse_unwrapping(stacks: list[nn.Module], model: nn.Module) -> None:
