@@ -98,6 +98,23 @@ def test_a_large_sum_goes_in_halves_of_which_one_is_computed_while_the_other_tra
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("shape", [(1, 1), (2, 1), (1, 3)], ids=str)
+def test_halves_of_one_token_or_none_are_summed_as_without_jit(shape, monkeypatch):
+    monkeypatch.setattr("distfuse.mesh.collectives.HALVED_BYTES", 1)
+    allow_replays(monkeypatch, op_by_op=True)
+    ids, found = batch(0)["input_ids"][: shape[0], : shape[1]].contiguous(), []
+    eager, model = (distfuse.shard(lora_model(lora=FEW), mesh_of(dict(tp=-1))) for _ in range(2))
+    for each in (eager, distfuse.jit(model, strict=True)):
+        for _ in range(6):  # Enough for a replay.
+            with collectives() as calls:
+                logits = each(ids).logits.clone()
+            logits.square().mean().backward()
+        found.append((logits, gradients(each), [call.numel for call in calls if call.op == "all_reduce"]))
+    assert_close(found[1], found[0])
+    assert found[1][2][-2:] == [32 * (ids.numel() // 2), 32 * -(-ids.numel() // 2)]
+
+
+@pytest.mark.long
 def test_a_rank_that_runs_eagerly_sums_the_same_halves_as_a_compiled_one(world, monkeypatch):
     monkeypatch.setattr("distfuse.mesh.collectives.HALVED_BYTES", 1)
     alone, model = lora_model(lora=FEW), distfuse.shard(lora_model(lora=FEW), mesh_of(dict(tp=-1)))

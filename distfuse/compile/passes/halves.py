@@ -21,8 +21,8 @@ IN_HALVES = "distfuse_collective.all_reduce_in_halves.default"
 
 
 def pipeline_halves(graph: Graph) -> Graph:
-    """Replaces each all-reduce in halves by two plain ones."""
-    while sums := [x for x in graph.values if x.attrs.get("target") == IN_HALVES]:
+    """Replaces each all-reduce in halves by two plain ones. One with an empty half has nothing to hide, and stays."""
+    while sums := [x for x in graph.values if x.attrs.get("target") == IN_HALVES and hint(_tokens_of(x)) > 1]:
         tokens = _tokens_of(sums[0])
         graph = _in_halves(graph, tokens, _stretch(graph, [x for x in sums if _tokens_of(x) == tokens], tokens))
     return graph
