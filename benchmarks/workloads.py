@@ -60,13 +60,14 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "nf4": {},
     "fp8": {},
 }
+LENGTH_OR_BUDGET = re.compile(r"[1-9]\d*|(?=.*[1-9])\d+(\.\d+)?GiB")  # Neither is zero.
 
 
 def find_workload(name: str) -> Workload:
     base, *variants = name.split("+")
-    if base not in WORKLOADS or not all(x in VARIANTS or re.fullmatch(r"[1-9]\d*(GiB)?", x) for x in variants):
+    if base not in WORKLOADS or not all(x in VARIANTS or LENGTH_OR_BUDGET.fullmatch(x) for x in variants):
         suffixes = (
-            ", ".join(f"+{suffix}" for suffix in VARIANTS) + ", a length such as +8192 or a budget such as +24GiB"
+            ", ".join(f"+{suffix}" for suffix in VARIANTS) + ", a length such as +8192 or a budget such as +7.5GiB"
         )
         raise BenchmarkError(f"Unknown workload {name}. Choose from {', '.join(WORKLOADS)}, alone or with {suffixes}.")
     workload = WORKLOADS[base]

@@ -25,6 +25,18 @@ def probe(name, system="eager"):
     return take_probe(model, harness.accumulate_gradients(model, make_batches(workload, 512, 1, CPU), dtype))
 
 
+@pytest.mark.parametrize("budget", ["24GiB", "7.3GiB", "0.5GiB"])
+def test_a_budget_may_be_a_fraction(budget):
+    workload = find_workload(f"tiny+nf4+{budget}+64")
+    assert (workload.memory, workload.longest) == (budget, 64)
+
+
+@pytest.mark.parametrize("suffix", ["7.3", "0", "0GiB", "0.0GiB", "7.GiB", "1.2.3GiB", "GiB"])
+def test_a_suffix_that_is_no_length_or_budget_is_refused(suffix):
+    with pytest.raises(harness.BenchmarkError, match="Unknown workload"):
+        find_workload(f"tiny+{suffix}")
+
+
 def test_rows_are_checked_and_timed_bare_and_under_a_stock_trainer(run_script):
     report, printed = run_script("benchmark_step.py", "trainer", "tiny", "--jobs", 2, "--steps", 2)
     eager, ours = report["rows"]
