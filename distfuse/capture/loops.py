@@ -33,12 +33,12 @@ _LIBRARY = torch.library.Library("distfuse_loop", "DEF")
 
 def loops_over_a_size(function: Any) -> bool:
     """Whether it has a `for` statement over a `range` of something that it computes from a tensor's shape."""
-    return "range" in function.__code__.co_names and bool(loops_in(_syntax_of(function)))
+    return "range" in function.__code__.co_names and bool(loops_in(definition_of(function)))
 
 
-def loops_in(nodes: Sequence[ast.AST]) -> list[ast.For]:
+def loops_in(tree: ast.AST) -> list[ast.For]:
     """Those statements."""
-    return [x for x in _loops_over({"shape", "size"}, nodes) if "range" in _words(x.iter)]
+    return [x for x in _loops_over({"shape", "size"}, tree) if "range" in _words(x.iter)]
 
 
 def loops_over_an_argument(method: Any) -> bool:
@@ -46,26 +46,29 @@ def loops_over_an_argument(method: Any) -> bool:
     code = getattr(method, "__code__", None)
     if code is None or _FOR not in code.co_code[::2]:
         return False
-    return bool(_loops_over(set(code.co_varnames[1 : code.co_argcount]), _syntax_of(method)))
+    return bool(_loops_over(set(code.co_varnames[1 : code.co_argcount]), definition_of(method)))
 
 
-def _loops_over(sources: set[str], nodes: Sequence[ast.AST]) -> list[ast.For]:
+def _loops_over(sources: set[str], tree: ast.AST) -> list[ast.For]:
     """The `for` statements whose heads depend on one of these."""
-    for assignment in sorted((x for x in nodes if isinstance(x, ast.Assign)), key=lambda x: x.lineno):
+    for assignment in sorted((x for x in ast.walk(tree) if isinstance(x, ast.Assign)), key=lambda x: x.lineno):
         if _words(assignment.value) & sources:
             sources = sources.union(*map(_words, assignment.targets)) - {"self"}
-    return [x for x in nodes if isinstance(x, ast.For) and _words(x.iter) & sources]
+    return [x for x in ast.walk(tree) if isinstance(x, ast.For) and _words(x.iter) & sources]
 
 
 def _words(node: ast.AST) -> set[Any]:
     return {getattr(x, "id", None) or getattr(x, "attr", None) for x in ast.walk(node)} - {None}
 
 
-def _syntax_of(function: Any) -> list[ast.AST]:
+@functools.cache
+def definition_of(function: Any) -> Any:
+    """With its file's line numbers, or `pass` if it has no source. Copy it before changing it."""
     try:
-        return list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
     except (OSError, SyntaxError):
-        return []
+        return ast.Pass()
+    return ast.increment_lineno(tree, function.__code__.co_firstlineno - 1)
 
 
 @dataclass(frozen=True)
@@ -101,19 +104,12 @@ _CALLS: dict[str, tuple[_Call, _Call, list[torch.dtype]]] = {}
 
 def as_one_call(function: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
     """What Dynamo is to trace in place of `function`. `plain` computes the same, and may be `function` itself."""
-    number = len(_FUNCTIONS)
-    _FUNCTIONS.append((function, plain))
-
-    def traced(*args: Any, **kwargs: Any) -> Any:
-        result = _call_whole(number, args, kwargs) if _are_plain(*args, *kwargs.values()) else None
-        return function(*args, **kwargs) if result is None else result
-
-    return traced
+    return _stand_in(function, function, plain, lambda *args: args)
 
 
-def method_as_one_call(method: Any, nodes: Sequence[ast.AST] = ()) -> Callable[..., Any] | None:
+def method_as_one_call(method: Any, tree: ast.AST | None = None) -> Callable[..., Any] | None:
     """The attributes that it reads become arguments. None if it does anything else with its object."""
-    nodes, own = nodes or _syntax_of(method), method.__code__.co_varnames[0]
+    nodes, own = [*ast.walk(tree or definition_of(method))], method.__code__.co_varnames[0]
     uses = [x for x in nodes if isinstance(x, ast.Name) and x.id in (own, "super")]
     reads = [x.attr for x in nodes if isinstance(x, ast.Attribute) and x.value in uses and type(x.ctx) is ast.Load]
     if len(reads) != len(uses):
@@ -124,13 +120,18 @@ def method_as_one_call(method: Any, nodes: Sequence[ast.AST] = ()) -> Callable[.
     def function(attributes: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
         return method(SimpleNamespace(**dict(zip(names, attributes))), *args, **kwargs)
 
-    number = len(_FUNCTIONS)
-    _FUNCTIONS.append((function, function))
+    return _stand_in(method, function, function, lambda x, *args: (tuple([getattr(x, n, ...) for n in names]), *args))
 
-    def traced(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = tuple([getattr(owner, name, ...) for name in names]), *args
+
+def _stand_in(original: Any, function: Any, plain: Any, arguments: Callable[..., Any]) -> Callable[..., Any]:
+    """It calls `function` as one op, on what `arguments` makes of its positional ones. Failing that, `original`."""
+    number = len(_FUNCTIONS)
+    _FUNCTIONS.append((function, plain))
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        given = arguments(*args)
         result = _call_whole(number, given, kwargs) if _are_plain(*given, *kwargs.values()) else None
-        return method(owner, *args, **kwargs) if result is None else result
+        return original(*args, **kwargs) if result is None else result
 
     return traced
 

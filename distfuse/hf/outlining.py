@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ast
+import copy
 import inspect
-import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from distfuse.capture.loops import loops_in, method_as_one_call
+from distfuse.capture.loops import definition_of, loops_in, method_as_one_call
 from distfuse.internals.comptime_api import is_traced_by_distfuse
 
 _BUILTINS = {"range", "len", "min", "max"}
@@ -17,8 +17,8 @@ _SIMPLE = ast.Assign, ast.AugAssign, ast.Expr, ast.For, ast.If
 
 def with_its_loop_apart(method: Any) -> Callable[..., Any] | None:
     """The same method, with one call for the statements around its loop. None if those do more than compute."""
-    code, tree = method.__code__, _definition_of(method)
-    body, loops, own = tree.body, loops_in([*ast.walk(tree)]), code.co_varnames[0]
+    code, tree = method.__code__, copy.deepcopy(definition_of(method))
+    body, loops, own = tree.body, loops_in(tree), code.co_varnames[0]
     first, end = _around([n for n, x in enumerate(body) if not set(ast.walk(x)).isdisjoint(loops)], body)
     before, stretch, parameters = body[:first], body[first:end], set(inspect.signature(method).parameters)
     given = sorted(_names(stretch, ast.expr_context) & (parameters | _names(before, ast.Store)) - {own})
@@ -33,7 +33,7 @@ def with_its_loop_apart(method: Any) -> Callable[..., Any] | None:
     tree.body = [*before, _statement(f"{returned} = {name}({arguments})", stretch[0]), *body[end:]]
     plain = _defined(loop, method)
     plain.__qualname__ = f"{method.__qualname__}.loop"
-    if (whole := method_as_one_call(plain, [*ast.walk(loop)])) is None:
+    if (whole := method_as_one_call(plain, loop)) is None:
         return None
     # Dynamo 2.11 would look for a stand-in's closure on the method itself.
     method.__globals__[name] = lambda *args: (whole if is_traced_by_distfuse() else plain)(*args)
@@ -43,12 +43,7 @@ def with_its_loop_apart(method: Any) -> Callable[..., Any] | None:
 
 
 def calls_its_object(method: Any) -> bool:
-    return method.__code__.co_varnames[0] in _callees(_definition_of(method).body)
-
-
-def _definition_of(method: Any) -> Any:
-    tree = ast.parse(textwrap.dedent(inspect.getsource(method)))
-    return ast.increment_lineno(tree, method.__code__.co_firstlineno - 1).body[0]
+    return method.__code__.co_varnames[0] in _callees(definition_of(method).body)
 
 
 def _around(places: Sequence[int], body: Sequence[ast.stmt]) -> tuple[int, int]:
