@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -36,18 +37,25 @@ def _check_alike_together(check: Any, op: Any, args: Any, kwargs: Any) -> None:
 
 def _update_local_parts(op: Any, args: Any, kwargs: Any) -> None:
     """Adam works element by element. DTensor takes 40 microseconds a parameter to find that out, at every step."""
-    lists = args[:-1]  # The last has the counts of steps.
-    if all(type(x) is DTensor for each in lists for x in each) and not any(
-        isinstance(x, DTensor) for x in kwargs.values()
-    ):
-        places = [list(map(_place, each)) for each in lists if each]
-        if all(each == places[0] for each in places[1:]) and not any(
-            x.is_partial() for _, own in places[0] for x in own
-        ):
-            op(*(list(map(local_tensor, each)) for each in args), **kwargs)
-            return
-    own = dtensor_handlers().pop(op)
+    *lists, _step_counts = args
+    if _parts_line_up(lists) and not any(isinstance(x, DTensor) for x in kwargs.values()):
+        op(*(list(map(local_tensor, each)) for each in args), **kwargs)
+    else:
+        _dispatch_by_rules(op, args, kwargs)
+
+
+def _parts_line_up(lists: Sequence[Sequence[Any]]) -> bool:
+    """Whether each parameter, its gradient and its moments are DTensors that are split alike, with no sum pending."""
+    if not all(type(x) is DTensor for each in lists for x in each):
+        return False
+    first, *others = (list(map(_place, each)) for each in lists if each)
+    return all(each == first for each in others) and not any(x.is_partial() for _, own in first for x in own)
+
+
+def _dispatch_by_rules(op: Any, args: Any, kwargs: Any) -> None:
+    """A handler has no way to decline a call: DTensor applies its rules only to an op that has none."""
+    handler = dtensor_handlers().pop(op)
     try:
         op(*args, **kwargs)
     finally:
-        dtensor_handlers()[op] = own
+        dtensor_handlers()[op] = handler
