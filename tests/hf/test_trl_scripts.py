@@ -28,7 +28,8 @@ def train(tiny_llama, tmp_path_factory):
         flags = [part for name, value in (small | {"learning_rate": 0.1}).items() for part in (f"--{name}", value)]
         script = ["-m", f"trl.scripts.{kind}", "--config", ROOT / f"launch/trl/{kind}.yaml", *flags, *options]
         environment = os.environ | ENVIRONMENT | {"HF_DATASETS_CACHE": str(data / "cache")}
-        done = subprocess.run([*map(str, launcher + script)], env=environment, capture_output=True, text=True)
+        command = [*map(str, launcher + script)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stderr
         history = json.loads((output / "checkpoint-3/trainer_state.json").read_text())["log_history"]
         return history, "".join(re.findall(r"distfuse: .*", done.stderr))
@@ -64,9 +65,25 @@ def test_under_cp(kind, train, tmp_path):
     assert_compiled_and_equal(train([*MPIRUN, *RUN, "--config", config], kind), train(PYTHON, kind))
 
 
+# Once the group is destroyed, torch's DDP may free it with the GIL held, and wait for a thread that needs the GIL.
+HOLDING_THE_GROUP = """
+import atexit, runpy, sys
+import torch.distributed as dist
+
+def destroy(*args, destroy=dist.destroy_process_group):
+    atexit.register(id, dist.group.WORLD)
+    destroy(*args)
+
+dist.destroy_process_group = destroy
+del sys.argv[:2]  # This file, and -m.
+runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+"""
+
+
 @needs_mpirun
 @pytest.mark.parametrize("config", ["cpu.yaml", "fsdp2.yaml"])
 def test_on_two_ranks_of_data_with_a_reference_model(config, train, tmp_path):
-    stock = [*PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    (holding := tmp_path / "holding.py").write_text(HOLDING_THE_GROUP)
+    stock = [*PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", holding]
     launchers = [*MPIRUN, *RUN, "--config", in_fp32(config, tmp_path)], stock
     assert_compiled_and_equal(*(train(launcher, "dpo", "--use_peft", "false") for launcher in launchers))
