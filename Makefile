@@ -38,7 +38,7 @@ endif
 GPU_TESTS ?= tests/capture tests/hf tests/compile tests/kernels tests/models/test_experts.py \
 	tests/profiling/test_recording.py $(addprefix tests/trust/test_,histories.py hooks.py long_runs.py verify.py) \
 	--ignore tests/compile/test_extents.py --ignore tests/hf/test_unmodified.py
-GPU_RANK_TESTS ?= $(addprefix tests/mesh/test_,sharding.py packed_ranks.py) tests/hf/test_sharded_training.py \
+GPU_RANK_TESTS ?= $(addprefix tests/mesh/test_,sharding.py packed_ranks.py ep_steps.py) tests/hf/test_sharded_training.py \
 	tests/profiling/test_recording.py
 GPU_WORKERS ?= $(shell cores=$$(getconf _NPROCESSORS_ONLN); echo $$(( cores > 16 ? 12 : cores > 5 ? cores - 4 : 2 )))
 # An interrupted pytest still reports what it has run.

@@ -1,10 +1,13 @@
 """One rank of eight at full size, on torch's fake process group: its time and memory, without any communication."""
 
 import argparse
+import contextlib
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import harness
 import models
@@ -16,7 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import distfuse
 from distfuse.hf.sharding.apply import lay_out
-from distfuse.internals.distributed_api import imagined_job
+from distfuse.internals import distributed_api
 from distfuse.mesh.axes import TALLY
 
 RANKS, WARM_STEPS = 8, 8
@@ -51,21 +54,22 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def echo_exchanges(device: torch.device, axis: str) -> torch.library.Library:
+@contextlib.contextmanager
+def echoing_exchanges(device: torch.device, axis: str) -> Iterator[None]:
     """The fake group may leave a result unwritten, and a router would send its NaNs to one expert."""
 
-    def counts_of_all(counts: torch.Tensor, ranks: int, _group: str) -> torch.Tensor:
+    def counts_of_all(line: torch.Tensor, ranks: int, _group: str) -> torch.Tensor:
         """Each rank sends this one as many rows as it gets from it, however uneven a random router is."""
-        return torch.cat([counts.roll(-rank * counts.shape[1] // ranks, 1) for rank in range(ranks)])
-
-    def echo(rows: torch.Tensor, received: list[int], _sent: list[int], _group: str) -> torch.Tensor:
-        return rows[torch.arange(sum(received), device=rows.device) % len(rows)]
+        counts, layer = line[0, :-1], line[:, -1:]
+        rolled = counts.repeat(2).unfold(0, len(counts), len(counts) // ranks)[:ranks]
+        return torch.cat([rolled, layer.expand(ranks, 1)], 1)
 
     library = torch.library.Library("_c10d_functional", "IMPL")
-    library.impl("all_to_all_single", echo, device.type.upper())
+    library.impl("all_to_all_single", lambda rows, *_: rows.clone(), device.type.upper())
     if axis == "ep":
         library.impl("all_gather_into_tensor", counts_of_all, device.type.upper())
-    return library
+    with mock.patch.object(distributed_api, "start_all_to_all", lambda result, rows, *_: result.copy_(rows)):
+        yield
 
 
 def random_part(slot: tuple[torch.nn.Module, str], index: tuple[slice, ...], device: torch.device) -> torch.Tensor:
@@ -107,9 +111,8 @@ def benchmark(options: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> None:
     options, device = parse_arguments(), harness.default_device()
-    _echo = echo_exchanges(device, options.axis)
     try:
-        with imagined_job(0, RANKS):
+        with echoing_exchanges(device, options.axis), distributed_api.imagined_job(0, RANKS):
             result = benchmark(options)
     except BenchmarkError as error:
         sys.exit(f"error: {error}")

@@ -38,6 +38,8 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
         results = op(*args, **kwargs or {})
+        if op.__name__.startswith(("new_empty", "empty_like")):  # A pool keeps them, for what runs between its graphs.
+            self.entries.append((lambda: None, [results.data]))
         if not (op.is_view or "empty" in op.__name__ or "set_" in op.__name__ or op.namespace != "aten"):
             made = [] if op._schema.is_mutable else [x for x in tree_leaves(results) if torch.is_tensor(x)]
             self.note(lambda args, kwargs: op(*args, **kwargs), (args, kwargs or {}), made)

@@ -21,6 +21,7 @@ from distfuse.capture.overlap import guard_against_overlap
 from distfuse.capture.patterns import rewrite_coarsely
 from distfuse.capture.replay import Replayer
 from distfuse.capture.reproducing import script_of_capture
+from distfuse.capture.routing import outline_experts
 from distfuse.capture.verifying import with_rewrites_verified
 from distfuse.compile.errors import CompileError, Unsupported, stage
 from distfuse.compile.lowering.table import is_library_call, lowering_for
@@ -74,8 +75,7 @@ class Variants(dict[Saving, CompiledGraph]):
 
     def __init__(self, lowered: Lowered, why: str, plan: Callable[[Lowered, Saving, str], CompiledGraph]) -> None:
         self.lowered, self.convention, self._why, self._plan = lowered, lowered.convention, why, plan
-        talks = any("label" in value.attrs for value in lowered.graph.values)
-        self._checkpointed = Saving.ONLY_INPUTS if talks else Saving.INPUTS
+        self._checkpointed = Saving.ONLY_INPUTS if lowered.graph.has_collectives else Saving.INPUTS
 
     def __missing__(self, saving: Saving) -> CompiledGraph:
         why = "its memory is short" if INTERCEPTION.runner else "activation checkpointing was switched on or off"
@@ -154,7 +154,7 @@ class Backend:
 
         @leaving_script(lambda: script_of_capture(module, arguments))
         def attempt() -> Function:
-            function, examples = _rewritten(module, notes)
+            function, examples = self._rewritten(module, notes)
 
             def compile_locally(function: Function, local: Sequence[Any], examples: Sequence[Any]) -> Function:
                 compiled.append(variants := self.compile(function, local, examples, notes))
@@ -181,6 +181,25 @@ class Backend:
     def guard_failed(self, reason: str) -> None:
         # Dynamo reports on every graph that it has, and the newest, which comes last, tells most.
         self.why = reason.splitlines()[0].partition(": ")[2].partition("  #")[0].strip()
+
+    def _rewritten(self, module: fx.GraphModule, notes: list[str]) -> tuple[Function, list[Any]]:
+        """The function to trace, and its arguments' examples."""
+        if len(module.graph.nodes) > dynamo_api.MOST_CAPTURED_OPS:  # It was captured by torch.compile.
+            raise Unsupported(dynamo_api.too_large())
+        with stage("rewritten before autodiff"):
+            if writes_api.writes_through_expand_in_nested_graph(module):
+                raise Unsupported(writes_api.REFUSAL)
+            rewritten = rewrite_coarsely(module, notes)
+            examples = unwrap_floats(rewritten)
+            outline_experts(rewritten, examples, self._compile_experts)
+            return fx.Interpreter(rewritten).run, examples
+
+    def _compile_experts(
+        self, function: Function, arguments: Sequence[Any], examples: Sequence[Any]
+    ) -> tuple[Lowered, CompiledGraph]:
+        backend = Backend(self.log, f"the experts of {self.region}", fp8=self.fp8, why=self.why)
+        variants = backend._trace(function, arguments, examples, [])
+        return variants.lowered, variants[Saving.ALL]
 
     def _give_up(self, reason: str) -> None:
         self.log.give_up(self.region, reason)
@@ -251,7 +270,7 @@ class Backend:
                 raise Unsupported(joint)
         device = _device_of(joint.module)
         with stage("lowered"):
-            return lower_joint(joint, fakes, [self._role(argument) for argument in arguments], device), device
+            return lower_joint(joint, fakes, arguments, [*map(self._role, arguments)], device), device
 
     def _role(self, argument: Any) -> str:
         if not isinstance(argument, torch.nn.Parameter):
@@ -264,21 +283,9 @@ class TracingBackend(Backend):
 
     def capture(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Captured:
         notes: list[str] = []
-        function, examples = _rewritten(module, notes)
+        function, examples = self._rewritten(module, notes)
         variants = self._trace(function, arguments, examples, notes)
         return Captured(variants, variants, is_plain=not variants.convention.at_storage_start)
-
-
-def _rewritten(module: fx.GraphModule, notes: list[str]) -> tuple[Function, list[Any]]:
-    """The function to trace, and its arguments' examples."""
-    if len(module.graph.nodes) > dynamo_api.MOST_CAPTURED_OPS:  # It was captured by torch.compile.
-        raise Unsupported(dynamo_api.too_large())
-    with stage("rewritten before autodiff"):
-        if writes_api.writes_through_expand_in_nested_graph(module):
-            raise Unsupported(writes_api.REFUSAL)
-        rewritten = rewrite_coarsely(module, notes)
-        examples = unwrap_floats(rewritten)
-        return fx.Interpreter(rewritten).run, examples
 
 
 def torch_compile_backend(module: fx.GraphModule, arguments: Sequence[Any], **_options: Any) -> Function:

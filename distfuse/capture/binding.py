@@ -174,9 +174,7 @@ class Bound(Binding):
         warm = all(graph.has_run() for graph, _ in runs)  # Under a budget, other variants may have run.
         self.replayer = Replayer(function, lambda _: runs, runs[0][0].device, sizes, groups, warm)
         self._used = picker(step.used)
-        self._talks = any(
-            "label" in x.attrs for graph in {x for x, _ in runs} for x in graph.forward.plan.schedule.graph.values
-        )
+        self._talks = any(graph.forward.plan.schedule.graph.has_collectives for graph in {x for x, _ in runs})
 
     def holds(self, tensors_are_checked: bool = False) -> bool:
         return self.guard.holds(tensors_are_checked) and all(

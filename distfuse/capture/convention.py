@@ -18,6 +18,7 @@ from distfuse.compile.extents import Extent, Polynomial, Shape, symbol
 from distfuse.compile.ir import Graph, Origin, TensorType, Value, located
 from distfuse.compile.layout import own_strides, repeats, same_layout
 from distfuse.compile.lowering.fx import Lowerer, storage_root
+from distfuse.internals.dynamo_api import hint
 from distfuse.internals.tracing_api import Alias, Joint
 
 
@@ -75,7 +76,9 @@ class Lowered:
     unknown_ops: Mapping[str, Origin | None]
 
 
-def lower_joint(joint: Joint, fakes: Sequence[Any], roles: Sequence[str], device: torch.device) -> Lowered:
+def lower_joint(
+    joint: Joint, fakes: Sequence[Any], real: Sequence[Any], roles: Sequence[str], device: torch.device
+) -> Lowered:
     placeholders = list(joint.module.graph.find_nodes(op="placeholder"))
     arguments, tangent_nodes = placeholders[: len(fakes)], placeholders[len(fakes) :]
     assert len(tangent_nodes) == len(joint.differentiable), "the outputs that need a gradient were miscounted"
@@ -85,7 +88,7 @@ def lower_joint(joint: Joint, fakes: Sequence[Any], roles: Sequence[str], device
         if isinstance(fake, torch.SymInt) and fake.node.expr.is_Symbol and fake.node.expr not in symbols:
             signed = fake.node.shape_env.var_to_range[fake.node.expr].lower < 0
             name = f"{'z' if signed else 's'}{len(symbols)}"  # The cache knows a symbol by its name alone.
-            symbols[fake.node.expr] = symbol(name, int(fake.node.hint), bool(signed))
+            symbols[fake.node.expr] = symbol(name, hint(real[position]), bool(signed))
             sizes.append(position)
 
     lowerer = Lowerer(joint.module, device, symbols)

@@ -15,7 +15,7 @@ from distfuse.capture.log import LOG
 from distfuse.internals.python_api import watch
 from distfuse.internals.torch_api import CALL_HOOKS, tensors_guard
 from distfuse.mesh.collectives import AxisGroup
-from distfuse.mesh.layers import LOCAL_PARAMETERS, Inputs, Share
+from distfuse.mesh.layers import LOCAL_PARAMETERS, ExpertShare, Inputs, Share
 
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size)
 # Our own attribute, and torch's bookkeeping that a call does not read.
@@ -99,7 +99,9 @@ class ModuleGuard:
             return []
         if type(thing) in (tuple, frozenset):
             return list(thing)
-        if isinstance(thing, Share | Inputs | AxisGroup) or _holds_a_tensor(thing):  # Each layer has its own.
+        if isinstance(thing, Share | ExpertShare | Inputs | AxisGroup) or _holds_a_tensor(
+            thing
+        ):  # Each layer has its own.
             return self._into(thing)
         if isinstance(thing, types.FunctionType) and hasattr(thing, "around"):  # A hook that a step does without.
             return []

@@ -104,6 +104,10 @@ class Value:
         """At the sizes' hints: for weighing choices."""
         return sum(hint(product(t.shape)) * t.dtype.itemsize for t in self.types if t is not None)
 
+    @property
+    def is_collective(self) -> bool:
+        return "label" in self.attrs
+
     def __repr__(self) -> str:
         return f"<{self.op} {', '.join(map(str, self.types))}>"
 
@@ -135,6 +139,10 @@ class Graph:
         for output in self.outputs:
             users[output].append(output)
         return users
+
+    @property
+    def has_collectives(self) -> bool:
+        return any(value.is_collective for value in self.values)
 
     def text(self, origins: bool = True) -> str:
         """The graph as Python. Without origins, equal texts mean equal computations."""

@@ -20,6 +20,8 @@ from distfuse.compile.pointwise import POINTWISE
 Builder = TypeVar("Builder", bound=Callable[..., Value])
 Number = bool | int | float
 
+WAIT = "_c10d_functional.wait_tensor.default"  # The target of the call that awaits a collective.
+
 # The dtypes that generated kernels compute on. Ops on any other run through torch.
 KERNEL_DTYPES = {
     torch.bool: "int1",

@@ -47,7 +47,7 @@ def checkpointed(joint: Graph, saving: Saving) -> Graph:
 
     def marked(value: Value, new: Mapping[Value, Value]) -> Value:
         kept = keeps_attention and value.op in ("attention", "modified_attention")
-        repeats = saving is Saving.ONLY_INPUTS and "label" in value.attrs
+        repeats = saving is Saving.ONLY_INPUTS and value.is_collective
         origin = dataclasses.replace(value.origin or Origin(), checkpoint=1, kept=kept, repeats=repeats)
         return Value(value.op, tuple(new[arg] for arg in value.args), value.attrs, value.types, origin)
 

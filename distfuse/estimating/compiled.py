@@ -83,9 +83,9 @@ class _Block:
             size * (1 - self._split_share(values) * (1 - 1 / tp))
             for size, values in ((whole.held, saved), (whole.passing, made))
         )
-        # What a collective gave is never recomputed, and the graphs that ep cuts a block into each hold their input.
+        # What a collective gave is never recomputed, such as the rows that ep has sent here.
         recomputes = policy.saving is not Saving.ALL
-        held += hidden * (tp > 1 and recomputes) + 2 * self.routed * (ep > 1)
+        held += hidden * (tp > 1 and recomputes) + self.routed * (ep > 1)
         held += (self.attended + self.exchanged * recomputes) / tp * (cp > 1)
         return Cost(int(held / cp), 0, int(passing / cp)).under(policy)
 

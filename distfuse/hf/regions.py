@@ -80,9 +80,6 @@ def _install_regions(model: nn.Module, regions: _Regions) -> None:
     log, has_blocks, roots = regions.log, any(map(blocks_of, model.modules())), step_roots(model)
     # FSDP swaps its parameters at every step, from hooks on the blocks.
     in_steps = regions.owns_weights and not obstacle_in(model) and not sdpa_would_differ(model)
-    if any("ep_share" in vars(module) for module in model.modules()):
-        in_steps = False
-        log.outside["the exchanges of ep, whose sizes depend on the router, so that the blocks run one by one"] = None
     heads = {layer for head in heads_of(model) for layer in linears_of(head)}
     parts = [*_parts(model, "", heads, roots * in_steps, log)] if has_blocks else [("", model, "model")]
     if has_blocks and log.precision == "fp8":

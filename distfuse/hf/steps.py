@@ -76,8 +76,7 @@ class StepForward(CompiledForward):
             return self.eager(module, *args, **kwargs)
         masks.look_at(module, self.by_name(args, kwargs))
         request = request_for(module, self.compiled.log)
-        request.peers = self._below.peers
-        request.wholes = [x for slots in self._below.split_slots for x in slots.values() if x is not None]
+        request.peers, request.wholes, request.postpones = self._below.peers, self._below.wholes, not self._below.routes
         try:
             with collecting_nothing(), self._below.surroundings((args, kwargs)):
                 outputs = self._run_step(request, args, kwargs)
@@ -122,8 +121,8 @@ class _Below:
         self._seen: list[list[Any]] | None = None
         self._modules: list[tuple[str, nn.Module]] = []
         self._hooks: list[tuple[str, dict[int, Any]]] = []
-        self.peers, self.cp_stacks, self.split_slots = ALONE, list[Any](), list[dict[str, Any]]()
-        self.wraps_split_head = False
+        self.peers, self.cp_stacks, self._split_slots = ALONE, list[Any](), list[dict[str, Any]]()
+        self.wraps_split_head = self.routes = False
 
     def _walk(self, module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         if not isinstance(vars(module).get("forward"), BlockForward):
@@ -140,7 +139,8 @@ class _Below:
             inside = [vars(x) for x in self._root.modules()]
             self.cp_stacks = list(dict.fromkeys(x["cp_stack"] for x in inside if "cp_stack" in x))
             tp = next((x["tp_share"].tp for x in inside if "tp_share" in x), None)
-            self.split_slots = [*filter(None, map(parameter_slots, self._root.modules()))] if tp else []
+            self.routes = any("ep_share" in x for x in inside)
+            self._split_slots = [*filter(None, map(parameter_slots, self._root.modules()))] if tp else []
             self.peers = Peers(tp, self.cp_stacks[0].cp if self.cp_stacks else None)
             split = [x for _, x in modules if "tp_share" in vars(x)]
             self.wraps_split_head = any(COMPILER in vars(y) for x in split for y in x.modules() if y is not x)
@@ -148,6 +148,9 @@ class _Below:
         for _, module in self._modules:
             if isinstance(forward := vars(module).get("forward"), CompiledForward):
                 forward.follow_its_class()
+
+    def wholes(self) -> list[Tensor]:
+        return [x for slots in self._split_slots for x in slots.values() if x is not None]
 
     def checkpoints(self) -> bool:
         return any(is_checkpointing(module) for _, module in self._modules)

@@ -36,6 +36,18 @@ def _answer_for_backend(context: Any) -> None:
     )
 
 
+def is_traced_inside_a_subgraph() -> bool:
+    """Such as that of a checkpoint."""
+    answer = False
+    comptime(_answer_for_subgraph)
+    return answer
+
+
+def _answer_for_subgraph(context: Any) -> None:
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    frame.symbolic_locals["answer"] = ConstantVariable.create(len(frame.output.tracers) > 1)
+
+
 def trace_instead(function: Any, replacement: Any) -> None:
     """Where Dynamo meets a call of `function`, it traces `replacement`."""
     function._torchdynamo_inline = replacement

@@ -168,30 +168,29 @@ def all_reduce(tensor: torch.Tensor, group: str) -> torch.Tensor:
     return ops.wait_tensor(ops.all_reduce(tensor.contiguous(), "sum", group))
 
 
-def start_all_reduce(tensor: torch.Tensor, how: str, group: str, mark: str) -> None:
-    """In place. `wait_for` must get the very same tensor."""
-    with marked(mark):
-        torch.ops._c10d_functional.all_reduce_(tensor, how, group)
+def start_all_reduce(tensor: torch.Tensor, how: str, group: str) -> None:
+    """In place."""
+    torch.ops._c10d_functional.all_reduce_(tensor, how, group)
 
 
-def start_all_gather(result: torch.Tensor, part: torch.Tensor, _size: int, group: Any, mark: str) -> Any:
-    """Gives the work to wait for."""
+def start_all_gather(result: torch.Tensor, part: torch.Tensor, _size: int, group: Any) -> None:
     gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch 2.13 renamed it.
-    with marked(mark):
-        return gather(result, part, dist.distributed_c10d._resolve_process_group(group), async_op=True)
+    work = gather(result, part, dist.distributed_c10d._resolve_process_group(group), async_op=True)
+    torch._C._distributed_c10d._register_work(result, work)
 
 
 def start_all_to_all(
-    result: torch.Tensor, rows: torch.Tensor, received: list[int], sent: list[int], group: Any, mark: str
-) -> Any:
-    """Gives the work to wait for."""
-    with marked(mark):
-        ranks = dist.distributed_c10d._resolve_process_group(group)
-        return dist.all_to_all_single(result, rows, received, sent, ranks, async_op=True)
+    result: torch.Tensor, rows: torch.Tensor, received: list[int], sent: list[int], group: Any
+) -> None:
+    work = dist.all_to_all_single(
+        result, rows, received, sent, dist.distributed_c10d._resolve_process_group(group), True
+    )
+    torch._C._distributed_c10d._register_work(result, work)
 
 
-def wait_for(tensor: torch.Tensor) -> None:
-    torch.ops._c10d_functional.wait_tensor(tensor)
+def wait_for(result: torch.Tensor) -> torch.Tensor:
+    """Awaits the collective that was started with this very tensor, if any."""
+    return torch.ops._c10d_functional.wait_tensor(result)
 
 
 def current_mark() -> str:

@@ -9,7 +9,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -25,11 +25,13 @@ from torch._dynamo.variables import ConstantVariable, ConstDictVariable, nn_modu
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import LoggingLoggerVariable
 from torch.fx.experimental import _config as shapes_config
+from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
 
 from distfuse.internals.loops_api import Forecast
 
 __all__ = ["set_eval_frame"]
 
+F = TypeVar("F", bound=Callable[..., Any])
 MOST_CAPTURED_OPS = 50_000
 _OPS_BETWEEN_FORECASTS = 500
 _NEVER = 2**30
@@ -217,6 +219,19 @@ def _with_any_sizes(names: list[str]) -> Any:
 def let_rows_vary(tensor: torch.Tensor) -> None:
     """A graph that is captured with this tensor takes any size of its first dimension."""
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def only_inlined(function: F) -> F:
+    """Dynamo traces it whole, as a part of its caller, or else only the functions that it calls."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+    return function
+
+
+def unknown_size(like: Any, least: int) -> Any:
+    """A new size without a value, for the fake tensors of the capture that `like` belongs to."""
+    size = like.fake_mode.shape_env.create_unbacked_symint()
+    _constrain_range_for_size(size, min=least)
+    return size
 
 
 class _TooLarge(BaseException):

@@ -38,6 +38,13 @@ class Share:
     extent: int = 0  # Of the axis that the behaviour cares about, before it is split.
 
 
+@dataclass(frozen=True)
+class ExpertShare:
+    ep: AxisGroup
+    experts: int  # On all ranks together.
+    arguments: tuple[str, ...]  # The names of the tokens, their choices and the choices' weights.
+
+
 class Inputs:
     """The inputs that sibling column layers have met in this call: one all-reduce serves all that read the same."""
 

@@ -34,6 +34,12 @@ FAMILIES = {
 }
 
 
+@torch.no_grad()
+def choose_among_the_first_four(router):
+    """Of eight experts, so that half of the ranks get no token. No tie decides, which eager and jit break apart."""
+    router.copy_(router.new_tensor([1, -1, 2, -2, 0, 0, 0, 0])[:, None] * router[0])
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.long(but=["gpt_oss"])
 def test_experts_of_each_layout_and_their_adapters_keep_their_gradients(family, world):
@@ -55,8 +61,8 @@ def test_a_rank_holds_its_experts_only_and_torch_knows_which(world):
 def test_compiled_experts_take_any_load_even_none_without_compiling_again(sizes):
     mesh, alone = mesh_of(sizes), lora_model("qwen3_moe", ON_EXPERTS, **EXPERTS)
     model = copy.deepcopy(alone)
-    for each in (alone, model):  # With equal scores, all tokens choose the same two experts.
-        each.base_model.model.model.layers[1].mlp.gate.weight.zero_()
+    for each in (alone, model):
+        choose_among_the_first_four(each.base_model.model.model.layers[1].mlp.gate.weight)
     model.gradient_checkpointing_enable()
     distfuse.jit(distfuse.shard(model, mesh), strict=True)
     counts = []
@@ -67,7 +73,7 @@ def test_compiled_experts_take_any_load_even_none_without_compiling_again(sizes)
         counts.append(distfuse.explain(model).compilations)
     explained = distfuse.explain(model)
     assert (counts, explained.fallbacks) == (counts[:1] * 3, [])
-    assert any("exchanges of ep" in note for note in explained.outside)
+    assert not explained.graph_breaks
     assert any("grouped_matmul" in graph.stages["forward"] for graph in explained.graphs)
 
 

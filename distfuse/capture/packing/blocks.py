@@ -77,6 +77,7 @@ class PackedBlocks:
             self._pickers.append(picker([0, 2 + call.link.mask, 1, *picks]))
         self.device = self.graphs[0].device
         ops = [x for graph in {call.variants.lowered.graph for call in self.calls} for x in graph.values]
+        self.talks = bool(peers) or any(x.is_collective for x in ops)
         self.has_dropout = any(x.op == "uniform" for x in ops)
         self.has_halves = any(kind and kind.dtype in HALVES for x in ops for kind in x.types)
         self.has_recurrence = any(x.op in RECURRENCES for x in ops)

@@ -41,6 +41,7 @@ STEADY = 8  # Sizes that come so often in a row no longer count as changing.
 HOST_BOUND = 2**32  # Below this many tokens times the square of their width, launches outlast kernels.
 COMPUTED = "padding is computed, as "
 NOT_ONLY_A_LOSS = "its outputs may be read there: for a loss that ignores padding, pass padding='skip' to distfuse.jit"
+CACHE_UNDER_EP = "ep cannot fill its key-value cache later: pass use_cache=False, and padding='skip' to distfuse.jit"
 
 
 @dataclass
@@ -54,8 +55,9 @@ class Request:
     padded: bool = False
     kept: Tensor | None = None
     peers: Peers = ALONE
-    wholes: Sequence[Tensor] = ()  # The parameters that tp has split.
+    wholes: Callable[[], Sequence[Tensor]] = tuple  # The parameters that tp has split.
     packs: bool = True
+    postpones: bool = True  # Not under ep, where one rank alone cannot make a second pass.
     looked: bool = False
     skipped: int = 0
     fill_cache: Callable[[], None] | None = None
@@ -107,6 +109,9 @@ class Packer:
         anyway = self._packs_anyway(chain, rows, length)
         if rows * length < FEWEST_TOKENS or length == 1 or (chain.cached and not self._may_postpone("cache")):
             return None
+        if chain.cached and not request.postpones:
+            step.log.declined.update({COMPUTED + CACHE_UNDER_EP: None} if request.padded else {})
+            return None
         if history.waits and not anyway:
             history.waits -= 1
             return None
@@ -148,7 +153,9 @@ class Packer:
             _note_need(self._read, step, "another rank of cp has read its logits")
         values = [*args, *chain.front.forward(step.call_part, *args)]
         inputs = [values[n] for n in chain.inputs]
-        postpones = self._may_postpone("logits") and chain.scores and not chain.scores.returns_more
+        postpones = (
+            request.postpones and self._may_postpone("logits") and chain.scores and not chain.scores.returns_more
+        )
         scores = chain.scores if request.kept is not None or postpones else None
         if request.padded and request.kept is None and any(chain.stack.masks) and not postpones:
             step.log.declined.update({COMPUTED + NOT_ONLY_A_LOSS: None} if self._may_postpone("logits") else {})
@@ -177,7 +184,7 @@ class Packer:
             batch.live,
             ran.rewind,
             on_need,
-            request.wholes,
+            request.wholes(),
         )
         return outputs
 
@@ -236,7 +243,7 @@ class Packer:
         run: Callable[..., Sequence[Tensor]] = binding.replayer if binding else packed.function
         if binding:
             binding.count_run()
-            binding.streak *= not peers  # One of them alone cannot run again, so each asks its guard first.
+            binding.streak *= not packed.talks  # One rank alone cannot run again, so each asks its guard first.
         if (planner := current_planner()) and not planner.keeps_all(given, [(x, [units]) for x in packed.graphs]):
             run = functools.partial(packed.within_budget, planner)
             if binding:

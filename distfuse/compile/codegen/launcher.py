@@ -205,7 +205,9 @@ class _Writer:
             target = self.constant(value.attrs["target"])
             checked = (x for x in items if x in self.relied_on)
             lines[:0] = [f"check_shape(results[{x.attrs['index']}], {self.sizes(x.shape)}, {target})" for x in checked]
-        mark = f"with marked({self.constant(value.attrs['label'])}): " if "label" in value.attrs else ""
+        if value.is_collective and value.types and all(x.attrs["index"] for x in items):
+            lines.append(f"{self.constant(ops.WAIT, callee=True)}(results[0])")  # Its own wait was dead code.
+        mark = f"with marked({self.constant(value.attrs['label'])}): " if value.is_collective else ""
         return [f"{mark}results = {code}", *lines, "del results"]
 
     def constant(self, constant: Any, callee: bool = False) -> str:

@@ -91,6 +91,6 @@ def _all_to_all(parts: Sequence[Value], group: str, ranks: int) -> list[Value]:
     sent = ops.cat(*flat, dim=2) if flat[1:] else flat[0]
     arguments = [sent, [1] * ranks, [1] * ranks, group]
     started = tensors.call("_c10d_functional.all_to_all_single.default", arguments, [sent.type], (), True, _LABEL)
-    (received,) = tensors.call("_c10d_functional.wait_tensor.default", started, [sent.type], aliases=True)
+    (received,) = tensors.call(ops.WAIT, started, [sent.type], aliases=True)
     starts = itertools.accumulate(widths, initial=0)
     return [tensors.view(tensors.narrow(received, 2, *span), x.shape) for x, *span in zip(parts, starts, widths)]

@@ -72,7 +72,7 @@ class _Half(Part):
 
     def rebuilt(self, value: Value, cut: Cut, demands: Sequence[Cut]) -> Value:
         if value.op == "item" and (total := self._started.get(value.args[0])):
-            return tensors.call("_c10d_functional.wait_tensor.default", [total], [total.type], aliases=True)[0]
+            return tensors.call(ops.WAIT, [total], [total.type], aliases=True)[0]
         made = super().rebuilt(value, cut, demands)
         if (parts := value.attrs.get("parts")) is None:
             return made

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from distfuse.compile import tensors
+from distfuse.compile import ops, tensors
 from distfuse.compile.extents import Extent, Polynomial, Shape, atoms_of, divide_exactly
 from distfuse.compile.ir import Graph, Value, ancestors, rebuild
 from distfuse.compile.passes.halves import IN_HALVES
@@ -84,6 +84,8 @@ ATTENTIONS = ("attention", "attention_backward", "modified_attention", "modified
 # These read all earlier tokens of a row, as causal attention does, but need them to stand right before their own.
 RECURRENCES = ("causal_convolution", "delta_rule", "delta_rule_backward")
 _BY_ELEMENT = ("_c10d_functional.all_reduce.default", "_c10d_functional.all_gather_into_tensor.default", IN_HALVES)
+# Each row goes to an expert on some rank, and comes back. Backward also gives the gradients of the experts' weights.
+_THROUGH_EXPERTS = ("distfuse_collective.experts.default", "distfuse_collective.experts_backward.default")
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -99,7 +101,7 @@ def prove_tokenwise(joint: Graph, batch: Batch, mask: Value | None, groups: Coll
 
     The ranks of each of `groups` hold the same tokens.
     """
-    joint = _within_the_rank(joint, groups) if groups else joint
+    joint = _within_the_rank(joint, groups) if joint.has_collectives else joint
     forms: dict[Value, Form | Mixed] = {}
     for value in joint.values:
         if value.op in ATTENTIONS:
@@ -133,7 +135,7 @@ def _within_the_rank(graph: Graph, groups: Collection[str]) -> Graph:
         call = value.args[0] if value.op == "item" else value
         target = call.attrs.get("target")
         is_shared = target in _BY_ELEMENT and call.attrs["arguments"][-1] in groups
-        if value.op == "item" and (is_shared or target == "_c10d_functional.wait_tensor.default"):
+        if value.op == "item" and (is_shared or target == ops.WAIT):
             return tensors.expand(new[call.args[0]], value.shape)
         return None
 
@@ -150,8 +152,10 @@ def _form(value: Value, forms: Forms, batch: Batch) -> Form | None:
     has_tokens = any(map(batch.dims, shapes))
     if value.op == "slice" and value.attrs["size"] == 0:
         return REPEATED if has_tokens else FIXED
-    if any(batch.dims(shape) and not batch.has_each_token_once(shape) for shape in shapes) or "label" in value.attrs:
+    if any(batch.dims(shape) and not batch.has_each_token_once(shape) for shape in shapes):
         return None
+    if value.is_collective:
+        return _joined(value.args, forms) if value.attrs["target"] in _THROUGH_EXPERTS else None
     if any(map(batch.varies, _leaves(value.attrs.get(name) for name in ("value", "start", "step", "arguments")))):
         return None
     if not has_tokens and (given := {forms[arg] for arg in value.args}) <= {FIXED, SUMMED}:
@@ -185,8 +189,10 @@ def _elementwise(value: Value, forms: Forms, _: Batch) -> Form | None:
 
 
 @rule("item")
-def _item(value: Value, forms: Forms, _: Batch) -> Form | None:
+def _item(value: Value, forms: Forms, batch: Batch) -> Form | None:
     form = forms[value.args[0]]
+    if isinstance(form, Form) and value.args[0].attrs.get("target") == _THROUGH_EXPERTS[1]:
+        return form if batch.dims(value.shape) else SUMMED
     is_permutation = isinstance(form, Form) and form.sort is value.args[0] and value.attrs["index"] == 1
     return form if isinstance(form, Form) and not is_permutation else None
 

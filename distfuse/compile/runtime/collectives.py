@@ -14,16 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distfuse.compile import ops
 from distfuse.internals import distributed_api as api
 from distfuse.internals.torch_api import borrowed
 
-Between = Callable[[Callable[[], None]], None]  # Has this run at this point of each replay.
+Between = Callable[[Callable[[], object]], None]  # Has this run at this point of each replay.
 
 
 class _Local(threading.local):
     between: Between | None = None
-    # For each collective that is under way, by its result's address: its wait, and the memory that it still reads.
-    started: dict[int, tuple[Callable[[], None], Tensor]]
+    # For each collective that is under way, by its result's address: its wait, and the memory that it still uses.
+    started: dict[int, tuple[Callable[[], object], object]]
 
 
 _local = _Local()
@@ -38,26 +39,37 @@ def postponed(between: Between) -> Iterator[None]:
         _local.between = None
 
 
+def are_postponed() -> bool:
+    return _local.between is not None
+
+
+def postpone(start: Callable[[Tensor], None], result: Tensor, sent: Tensor | None = None) -> Tensor:
+    """Each replay calls `start` with the result here, and awaits it where the plan does. `sent` lasts until then."""
+    assert _local.between is not None
+    lent, mark = borrowed(result), api.current_mark()
+
+    def start_marked() -> None:
+        with api.marked(mark):
+            start(lent)
+
+    _local.started[result.data_ptr()] = functools.partial(api.wait_for, lent), (result, sent)
+    _local.between(start_marked)
+    return result
+
+
 def _all_reduce(op: Callable[..., Tensor], term: Tensor, how: str, group: str) -> Tensor:
-    if _local.between is None:
+    if not are_postponed():
         return op(term, how, group)
-    total = term.contiguous().clone()
-    lent = borrowed(total)
-    _local.started[total.data_ptr()] = functools.partial(api.wait_for, lent), total
-    _local.between(functools.partial(api.start_all_reduce, lent, how, group, api.current_mark()))
-    return total
+    return postpone(lambda total: api.start_all_reduce(total, how, group), term.contiguous().clone())
 
 
 def _exchange(start: Callable[..., Any], op: Callable[..., Tensor], sent: Tensor, *how: Any) -> Tensor:
     """For a collective whose result has memory of its own."""
-    if _local.between is None:
+    if not are_postponed():
         return op(sent, *how)
     sent = sent.contiguous()
-    result = sent.new_empty(op(torch.empty_like(sent, device="meta"), *how).shape)
-    lent, mark, works = (borrowed(result), borrowed(sent)), api.current_mark(), list[Any]()
-    _local.started[result.data_ptr()] = lambda: works.pop().wait(), sent
-    _local.between(lambda: works.append(start(*lent, *how, mark)))
-    return result
+    result, lent = sent.new_empty(op(torch.empty_like(sent, device="meta"), *how).shape), borrowed(sent)
+    return postpone(lambda result: start(result, lent, *how), result, sent)
 
 
 def _wait(op: Callable[..., Tensor], result: Tensor) -> Tensor:
@@ -67,9 +79,9 @@ def _wait(op: Callable[..., Tensor], result: Tensor) -> Tensor:
     return result
 
 
-REPLAYABLE: dict[Any, Callable[..., Tensor]] = {
+REPLAYABLE: dict[Any, Callable[..., Any]] = {
     "_c10d_functional.all_reduce.default": _all_reduce,
     "_c10d_functional.all_gather_into_tensor.default": functools.partial(_exchange, api.start_all_gather),
     "_c10d_functional.all_to_all_single.default": functools.partial(_exchange, api.start_all_to_all),
-    "_c10d_functional.wait_tensor.default": _wait,
+    ops.WAIT: _wait,
 }

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from distfuse.compile import ops
 from distfuse.compile.extents import Extent, evaluate, product
 from distfuse.compile.ir import Value
 from distfuse.compile.library.loss import WORTH_A_SYNC
@@ -49,12 +50,17 @@ def can_capture(plan: Plan) -> bool:
     if setting not in ("0", "1"):
         raise ValueError(f"DISTFUSE_CUDA_GRAPHS is {setting!r}: set it to 0 or 1, or unset it")
     values = plan.schedule.graph.values
-    on_host = any(kind is not None and kind.host for value in values for kind in value.types)
+    # Only what runs between CUDA graphs may use the host's memory.
+    captured = [
+        x for x in values if x.op not in ("input", "item") and x.attrs.get("target") not in collectives.REPLAYABLE
+    ]
+    on_host = any(kind and kind.host for x in captured for value in (x, *x.args) for kind in value.types)
     # Verifying waits for the GPU.
     wanted = setting == "1" and plan.target.executor in REPLAYED_EXECUTORS and not plan.target.verifies
     calls = [x for x in values if x.op == "call"]
     # A collective that another plan awaits would still be under way when its CUDA graph ends.
-    awaited = 2 * _collectives_in(plan) == sum(str(x.attrs["target"]) in collectives.REPLAYABLE for x in calls)
+    started = sum(x.op == "item" and x.attrs["index"] == 0 and x.args[0].is_collective for x in values)
+    awaited = started == sum(x.attrs["target"] == ops.WAIT for x in calls)
     return wanted and not on_host and awaited and all(_is_capturable(x.attrs["target"]) for x in calls)
 
 
@@ -78,7 +84,7 @@ def is_worth_capturing(runs: Sequence[Run], copied_bytes: int) -> bool:
 
 
 def _collectives_in(plan: Plan) -> int:
-    return sum("label" in x.attrs for x in plan.schedule.graph.values)
+    return sum(x.is_collective for x in plan.schedule.graph.values)
 
 
 def waits_for_labels(plan: Plan, sizes: Sequence[int]) -> bool:
@@ -147,7 +153,7 @@ class Pool:
         self.device = device
         self._handle: Any = None
         self._open: Any = None
-        self._pieces: list[Callable[[], None]] = []
+        self._pieces: list[Callable[[], object]] = []
         self._buffers: dict[object, list[torch.Tensor]] = collections.defaultdict(list)
 
     def buffer_like(self, role: object, tensor: torch.Tensor) -> torch.Tensor:
@@ -179,7 +185,7 @@ class Pool:
         self._begin()
         _local.runs = []
 
-    def _between(self, action: Callable[[], None]) -> None:
+    def _between(self, action: Callable[[], object]) -> None:
         self._pieces += [self._end(), action]
         self._begin()
 

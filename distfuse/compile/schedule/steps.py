@@ -167,7 +167,7 @@ def _in_order(
     ordered: list[Launch | Value] = []
     while ready:
         entry = ready[0]
-        if _is_wait(steps[entry[1]]) and ordered and isinstance(ordered[-1], Value) and "label" in ordered[-1].attrs:
+        if _is_wait(steps[entry[1]]) and ordered and isinstance(ordered[-1], Value) and ordered[-1].is_collective:
             # Nothing has run since a collective started. Only one step moves up, as each holds memory for longer.
             entry = min((other for other in ready if not _is_wait(steps[other[1]])), default=entry)
         if entry is ready[0]:
@@ -203,7 +203,7 @@ def _deadlines(
         if free or _is_small(step) or _is_wait(step):
             due[step] = min((due.get(user, position[user]) for user in users[step]), default=len(steps)) - 0.001
             due[step] = max(due[step], position[step]) if _is_wait(step) else due[step]
-        elif isinstance(step, Value) and "label" in step.attrs:
+        elif isinstance(step, Value) and step.is_collective:
             due[step] = start = position[step]
         elif start is not None and all(due.get(user, position[user]) > start for user in users[step]):
             due[step] = start + 0.5  # The collective does not need it, so it runs while that is under way.

@@ -157,7 +157,9 @@ def finetune(options: Options, jit: Callable[..., Any]) -> None:
         except ValueError as error:
             raise InputError(f"--mesh does not suit {options.model}. {error}") from None
         if options.compile == "distfuse":
-            model = jit(model, padding=options.padding, memory=options.memory, precision=options.precision)
+            # Only the loss is read. Under ep, `jit` skips padding only if it is told so.
+            padding = "skip" if options.padding == "auto" and "ep" in (options.mesh or ()) else options.padding
+            model = jit(model, padding=padding, memory=options.memory, precision=options.precision)
         before = training.held_out_loss(model, held_out, options, world, sharing)
         say(f"Held-out loss before: {before:.4f}")
         trainer = training.Trainer(model, kept, held_out, options, settings, world, sharing)

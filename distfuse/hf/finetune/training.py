@@ -23,9 +23,9 @@ SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_
 
 
 def _collator(rows: Rows, options: Options) -> Callable[[Sequence[Row]], dict[str, torch.Tensor]]:
-    """A mask lets `jit` skip the padding. It would only cost time on plain text, fsdp and ep, and memory on cp."""
+    """A mask lets `jit` skip the padding. It would only cost time on plain text and fsdp, and memory on cp."""
     ragged = bool(rows.lengths.mean() < 0.98 * rows.lengths.max())
-    wanted = options.padding == "skip" or (options.padding == "auto" and set(options.mesh or ()) <= {"dp", "tp"})
+    wanted = options.padding == "skip" or (options.padding == "auto" and set(options.mesh or ()) <= {"dp", "ep", "tp"})
     return functools.partial(collate, masked=ragged and wanted and options.compile == "distfuse")
 
 

@@ -126,7 +126,7 @@ def _place(
 
 def _check_calls(model: nn.Module, ranks: Ranks, plan: _Plan, stacks: list[nn.Module], inspect_values: bool) -> None:
     if ranks.among("fsdp", "ep", "tp"):
-        checks.refuse_new_adapters(model)
+        checks.warn_of_new_adapters(model)
     if ranks.among("ep", "tp"):
         checks.refuse_unwrapping(stacks, tp_plan.without_peft(model))
     if "tp" in ranks.sizes and inspect_values:

@@ -60,7 +60,7 @@ def guard_parameters(model: nn.Module, stacks: list[nn.Module], must_stay_frozen
         stack.register_forward_pre_hook(as_pre_hook(check))
 
 
-def refuse_new_adapters(model: nn.Module) -> None:
+def warn_of_new_adapters(model: nn.Module) -> None:
     """Announces that `guard_parameters` will: code that fills one from a split adapter fails sooner, inside DTensor."""
     if hasattr(model, "add_adapter"):
         vars(model)["add_adapter"] = types.MethodType(_add_adapter, model)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from distfuse.hf.sharding.tp_plan import innermost, role_of
@@ -66,17 +67,11 @@ def resolve(model: nn.Module, size: int) -> ExpertParallelPlan:
     return plan
 
 
-@dataclass(frozen=True)
-class Share:
-    ep: AxisGroup
-    experts: int  # On all ranks together.
-    arguments: tuple[str, ...]
-
-
 def install(plan: ExpertParallelPlan, ep: AxisGroup) -> None:
-    for module in plan.modules:
+    for number, module in enumerate(plan.modules):
         core = innermost(module)
-        share = vars(module)["ep_share"] = Share(ep, core.num_experts, tuple(_arguments(core)))
+        module.register_buffer("ep_layer", torch.tensor([number], device="cpu"), persistent=False)
+        share = vars(module)["ep_share"] = layers.ExpertShare(ep, core.num_experts, tuple(_arguments(core)))
         for inner in module.modules():
             if getattr(inner, "num_experts", None) == share.experts:
                 vars(inner).update(num_experts=share.experts // ep.size, holds_part=True)
@@ -88,7 +83,8 @@ def _routed(module: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: A
     hidden, chosen, weights = (*args, *[kwargs[name] for name in share.arguments[len(args) :]])
     if chosen.is_floating_point() or chosen.shape != weights.shape:
         raise ValueError(f"ep needs experts that take tokens, each one's choices, and their weights. {_OTHER_AXES}")
-    return through_ranks(functools.partial(forward, module), hidden, chosen, weights, share.experts, share.ep)
+    experts = functools.partial(forward, module)
+    return through_ranks(experts, hidden, chosen, weights, module.ep_layer, share.experts, share.ep)
 
 
 def in_place_of_routing(*args: Tensor, **kwargs: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import nn
 from distfuse.hf.sharding.parameters import Ranks
 from distfuse.internals import distributed_api as api
 from distfuse.mesh import axes, replicas
+from distfuse.mesh.layers import LOCAL_PARAMETERS
 
 
 def average_gradients(model: nn.Module, ranks: Ranks, experts: set[nn.Parameter]) -> None:
@@ -21,8 +22,12 @@ def average_gradients(model: nn.Module, ranks: Ranks, experts: set[nn.Parameter]
     copies: dict[tuple[str, ...], list[nn.Parameter]] = {}
     for parameter in model.parameters():
         copies.setdefault(tuple(x for x in copying if x != "ep" or parameter not in experts), []).append(parameter)
+    # A step gives all gradients at its end. A rank of ep that runs block by block must send them as late.
+    in_steps = "ep" in ranks.sizes and all(
+        LOCAL_PARAMETERS[x].can_last() for x in model.modules() if x in LOCAL_PARAMETERS
+    )
     averages = [
-        _average(model, parameters, axes.joined(ranks.mesh, over), overlaps=not has_fsdp)
+        _average(model, parameters, axes.joined(ranks.mesh, over), overlaps=not (has_fsdp or in_steps))
         for over, parameters in copies.items()
         if over
     ]
