@@ -250,8 +250,8 @@ def dtensor_handlers() -> dict[Any, Any]:
 
 
 def placed_like(local: torch.Tensor, like: Any) -> torch.Tensor:
-    """`DTensor.from_local` without its checks, which cost more than a small kernel."""
-    return type(like)(local, like._spec, requires_grad=False)
+    """`DTensor.from_local` without its checks, nor the `__init__` that serves only tracing. Each outlasts a kernel."""
+    return like.__new__(type(like), local, like._spec, requires_grad=False)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

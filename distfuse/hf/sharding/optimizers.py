@@ -1,4 +1,4 @@
-"""What DTensor does with the lists of tensors that an optimizer's step hands it."""
+"""What DTensor does with gradients, and with the lists of tensors that an optimizer's step hands it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from distfuse.internals.distributed_api import dtensor_handlers, local_tensor
+from distfuse.internals.distributed_api import dtensor_handlers, local_tensor, placed_like
 
 aten = torch.ops.aten
 _place = operator.attrgetter("device_mesh", "placements")
@@ -22,6 +22,12 @@ def handle_lists() -> None:
     handlers[check] = functools.partial(_check_alike_together, handlers[check])
     for adam in (aten._fused_adam_, aten._fused_adamw_):
         handlers |= dict.fromkeys((adam.default, adam.tensor_lr), _update_local_parts)
+    handlers[aten.detach.default] = _detach
+
+
+def _detach(_op: Any, args: Any, _kwargs: Any) -> torch.Tensor:
+    """Autograd detaches each gradient that it stores. DTensor's own way takes twice as long."""
+    return placed_like(local_tensor(args[0]).detach(), args[0])
 
 
 def _check_alike_together(check: Any, op: Any, args: Any, kwargs: Any) -> None:
