@@ -24,7 +24,7 @@ from distfuse.compile.runtime.memory import conform, whole_span
 from distfuse.internals import distributed_api as api
 from distfuse.internals.torch_api import borrowed, reinterpret
 from distfuse.mesh.collectives import AxisGroup
-from distfuse.mesh.experts import FEWEST_ROWS, route_of, send_to_experts
+from distfuse.mesh.experts import FEWEST_ROWS, find_route, route_of
 
 _WEIGHTS = 4  # Where they start among the arguments of the experts' graph, and among the operands of the op.
 
@@ -32,7 +32,7 @@ _known: dict[str, RoutedExperts] = {}  # Plans are cached, so they hold only a n
 
 
 class RoutedExperts:
-    """`graph` takes its number of rows, which is about `usual`, then what `Experts` take, and then the weights."""
+    """`graph` takes how many rows came, about `usual`, and then those, their runs' stops, their scales and weights."""
 
     def __init__(self, name: str, graph: CompiledGraph, total: int, ep: AxisGroup, usual: int) -> None:
         self.name, self._graph, self._total, self._ep, self._usual = name, graph, total, ep, usual
@@ -48,7 +48,7 @@ class RoutedExperts:
         _known[name] = self
 
     def apply(self, *operands: Tensor) -> Tensor:
-        """It takes what `send_to_experts` does, and then the weights."""
+        """It takes the rows, their experts, their scales, the layer's number, and then the weights."""
         return _ThroughExperts.apply(self, *operands)
 
     def blank_results(self, rows: Tensor) -> Tensor:
@@ -70,16 +70,17 @@ class RoutedExperts:
 
     def forward(self, results: Tensor, *operands: Tensor) -> list[Tensor]:
         """Starts to fill `results`. Gives the route and what is saved."""
-        laid_out = self._laid_out(operands[_WEIGHTS:])
-        *given, route = send_to_experts(operands[:_WEIGHTS], self._total, self._ep)
-        (own,), saved, _ = self._graph.run_forward([len(given[0]), *given, *laid_out])
+        (rows, keys, scales, layer), weights = operands[:_WEIGHTS], self._laid_out(operands[_WEIGHTS:])
+        route, stops = find_route(keys, layer, self._total, self._ep)
+        rows, scales = route.send([rows, scales], FEWEST_ROWS)
+        (own,), saved, _ = self._graph.run_forward([rows.shape[0], rows, stops, scales, *weights])
         route.back().start(own, results)
         return [route.as_tensor(), *(whole_span(saved[place]) for place in self._saved)]
 
     def backward(self, sent: Sequence[Tensor], grad: Tensor, saved: list[Tensor], *weights: Tensor) -> list[Tensor]:
         """Fills `sent`, the gradients of what has travelled, the first only once it is awaited. Gives the others."""
         route = route_of(saved[0], self._ep.group)
-        tangent = route.send(grad, FEWEST_ROWS)
+        (tangent,) = route.send([grad], FEWEST_ROWS)
         sizes, lasting = self._sizes(len(tangent)), [*self._laid_out(weights), *self._graph.convention.constants]
         inputs = {place: lasting[n] for place, n in self._lasting.items()}
         for (place, value), flat in zip(self._saved.items(), saved[1:]):

@@ -22,7 +22,7 @@ from distfuse.compile.errors import Unsupported
 from distfuse.internals import dynamo_api
 from distfuse.internals.torch_api import stand_in
 from distfuse.mesh.collectives import AxisGroup
-from distfuse.mesh.experts import combine, dispatch
+from distfuse.mesh.experts import FEWEST_ROWS, combine, dispatch, experts_of
 
 # From a function, its arguments and their examples, to its traced graph and its compiled one.
 Compile = Callable[[Callable[..., Any], Sequence[Any], Sequence[Any]], tuple[Lowered, CompiledGraph]]
@@ -51,16 +51,17 @@ def _outline(module: fx.GraphModule, last: Any, example_of: Callable[[fx.Node], 
     given = {x: _fixed(example_of(x)) for x in sources}
     weights = [x for x in sources if isinstance(given[x], Tensor)]
 
-    def function(_count: Any, *tensors: Tensor) -> list[Tensor]:
-        values = given | dict(zip(weights, tensors[3:]))
-        # The op owns what it has received, and what it sends back.
-        (results,) = fx.Interpreter(body).run([x.clone() for x in tensors[:3]], *values.values())
+    def function(_count: Any, rows: Tensor, stops: Tensor, scales: Tensor, *own: Tensor) -> list[Tensor]:
+        # With copies, which cost nothing, the code may write to what it is given, or return that.
+        received = rows.clone(), experts_of(rows, stops, total // ep[2]), scales.clone()
+        (results,) = fx.Interpreter(body).run(received, *(given | dict(zip(weights, own))).values())
         return [results.clone(memory_format=torch.contiguous_format)]
 
-    received, usual = example(first)[:3], max(dynamo_api.hint(example(sent[0]).shape[0]), 2)
-    arguments = [usual, *(_like(x, (usual, *map(int, x.shape[1:]))) for x in received), *map(given.get, weights)]
-    examples = [received[0].shape[0], *received, *arguments[4:]]
-    with torch.set_grad_enabled(modes[0]), torch.autocast(received[0].device.type, modes[1], modes[1] is not None):
+    (rows, index, scales, _), usual = example(first), max(dynamo_api.hint(example(sent[0]).shape[0]), FEWEST_ROWS)
+    stops, others = _like(index, [total]), [given[x] for x in weights]
+    arguments = [usual, _like(rows, [usual, int(rows.shape[1])]), stops, _like(scales, [usual, 1]), *others]
+    examples = [rows.shape[0], rows, stops, scales, *others]
+    with torch.set_grad_enabled(modes[0]), torch.autocast(rows.device.type, modes[1], modes[1] is not None):
         lowered, graph = compile_graph(function, arguments, examples)
     if not graph.returns_new_tensors() or any(x.attrs.get("ordered") for x in lowered.graph.values):
         raise Unsupported("experts that ep splits draw random numbers, or write to their weights")

@@ -17,6 +17,7 @@ from distfuse.compile.ir import Graph, with_args
 from distfuse.compile.partition import Split, partition
 from distfuse.compile.passes.chunking import chunk_widest_stretch
 from distfuse.compile.passes.contractions import merge_contractions
+from distfuse.compile.passes.counting import count_by_comparing, narrow_sorts
 from distfuse.compile.passes.fp8 import multiply_in_fp8
 from distfuse.compile.passes.halves import pipeline_halves
 from distfuse.compile.passes.linears import merge_linears
@@ -86,7 +87,7 @@ def _compile(graph: Graph, text: str, target: Target, results: int | None, mutat
     stages = {"lowered": text}
     passes: dict[str, list[Callable[[Graph], Graph]]] = {
         "simplified": [partial(merge_contractions, notes=notes), simplify],
-        "routing fused": [fold_adapters, fuse_routing, simplify],
+        "routing fused": [fold_adapters, fuse_routing, count_by_comparing, narrow_sorts, simplify],
         "linears merged": [partial(merge_linears, notes=notes), simplify],
         "thin products fused": [partial(fuse_thin_products, target=target, notes=notes), simplify],
         **(

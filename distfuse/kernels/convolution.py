@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distfuse.kernels import prelude as P
-from distfuse.kernels.launch import launch
+from distfuse.kernels.launch import cdiv, launch
 
 ROWS, COLUMNS = tl.constexpr(32), tl.constexpr(128)
 
@@ -43,7 +43,7 @@ def convolve_tokens(
 def convolve(x: Tensor, taps: Tensor, segments: Tensor | None, reverse: bool) -> Tensor:
     """All are contiguous."""
     (batch, length, channels), out = x.shape, torch.empty_like(x)
-    programs = triton.cdiv(batch * length, ROWS.value) * triton.cdiv(channels, COLUMNS.value)
+    programs = cdiv(batch * length, ROWS.value) * cdiv(channels, COLUMNS.value)
     numbers = batch * length, length, 1 if reverse else -1
     launch(
         convolve_tokens,

@@ -21,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distfuse.kernels import prelude as P
-from distfuse.kernels.launch import launch
+from distfuse.kernels.launch import cdiv, launch, next_power_of_2
 
 CHUNK = tl.constexpr(32)
 LEVELS = tl.constexpr(5)  # Of halving a chunk.
@@ -328,7 +328,7 @@ def backward(
 
 def _solved(q: Tensor, k: Tensor, log_decay: Tensor, beta: Tensor) -> list[Tensor]:
     batch, length, heads, _ = k.shape
-    chunks, size = batch * heads * triton.cdiv(length, CHUNK.value), CHUNK.value
+    chunks, size = batch * heads * cdiv(length, CHUNK.value), CHUNK.value
     results = [*(k.new_empty(chunks, size, size) for _ in range(2)), *(beta.new_empty(chunks, size) for _ in range(2))]
     launch(solve_chunks, chunks, q, k, log_decay, beta, *results, length, heads, warps=4, stages=1, **_sizes(k))
     return results
@@ -336,9 +336,9 @@ def _solved(q: Tensor, k: Tensor, log_decay: Tensor, beta: Tensor) -> list[Tenso
 
 def _scan(kernel: triton.JITFunction, q: Tensor, k: Tensor, v: Tensor, *others: Tensor | None) -> None:
     batch, length, heads, size = v.shape
-    programs, stages = batch * heads * triton.cdiv(size, TILE.value), 3 if k.itemsize * k.shape[3] <= 256 else 1
+    programs, stages = batch * heads * cdiv(size, TILE.value), 3 if k.itemsize * k.shape[3] <= 256 else 1
     launch(kernel, programs, q, k, v, *others, length, heads, warps=4, stages=stages, V=size, **_sizes(k))
 
 
 def _sizes(k: Tensor) -> dict[str, Any]:
-    return {"K": k.shape[3], "WIDTH": max(16, triton.next_power_of_2(k.shape[3]))}
+    return {"K": k.shape[3], "WIDTH": max(16, next_power_of_2(k.shape[3]))}

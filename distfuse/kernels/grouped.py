@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from distfuse.kernels import prelude as P
-from distfuse.kernels.launch import has_large_shared_memory, launch
+from distfuse.kernels.launch import cdiv, has_large_shared_memory, launch, next_power_of_2
 
 
 @triton.jit
@@ -116,7 +116,7 @@ def sum_outer_products(
 
 
 def _tile(size: int, most: int) -> int:
-    return min(max(triton.next_power_of_2(size), 16), most)
+    return min(max(next_power_of_2(size), 16), most)
 
 
 def _tiles(x: torch.Tensor, groups: int, columns: int) -> dict[str, int]:
@@ -151,8 +151,8 @@ def multiply(
         _settings(x, groups, columns),
         0 if thin is None else thin.shape[1],
     )
-    programs = (rows // settings["TILE_M"] + min(groups + 1, rows)) * triton.cdiv(columns, settings["TILE_N"])
-    settings |= {"GROUPS": groups, "LANES": triton.next_power_of_2(groups + 1), "K": inner, "N": columns, "RANK": rank}
+    programs = (rows // settings["TILE_M"] + min(groups + 1, rows)) * cdiv(columns, settings["TILE_N"])
+    settings |= {"GROUPS": groups, "LANES": next_power_of_2(groups + 1), "K": inner, "N": columns, "RANK": rank}
     settings |= {"TRANSPOSED": transposed, "FACTORS_TRANSPOSED": factors_transposed, "TILE_RANK": _tile(rank, 64)}
     launch(multiply_groups, programs, x, matrices, thin, factors, ends, out, rows, **settings)
     return out
@@ -162,7 +162,7 @@ def outer(x: torch.Tensor, y: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     """For each group, its rows of `x` transposed times its rows of `y`. All are contiguous."""
     (rows, height), groups, width = x.shape, len(ends), y.shape[1]
     out, tiles = x.new_empty(groups, height, width), _tiles(x, groups, width)
-    programs = groups * triton.cdiv(height, tiles["TILE_K"]) * triton.cdiv(width, tiles["TILE_N"])
+    programs = groups * cdiv(height, tiles["TILE_K"]) * cdiv(width, tiles["TILE_N"])
     warps = 8 if tiles["TILE_K"] * tiles["TILE_N"] > 2**13 else 4
     launch(sum_outer_products, programs, x, y, ends, out, rows, warps=warps, stages=2, K=height, N=width, **tiles)
     return out

@@ -86,6 +86,15 @@ def compile_for(
     return compile_kernel(function, signature, {**absent, **constants}, arch=arch, warps=warps, stages=stages)
 
 
+def cdiv(size: int, tile: int) -> int:
+    """On the host, Triton's own takes as long as a launch."""
+    return -(-size // tile)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
 @functools.cache
 def has_large_shared_memory(device: torch.device) -> bool:
     """These GPUs give a program 227 KB, and others as little as 99 KB."""

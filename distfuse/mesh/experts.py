@@ -41,35 +41,33 @@ class Route:
 
     def start(self, rows: Tensor, result: Tensor) -> None:
         """Fills `result` with what the ranks send here, by the time that `wait_for` it returns."""
+        real = rows if rows.shape[0] == sum(self.sent) else rows[: sum(self.sent)]
         with api.labelled(_LABEL):
-            api.start_all_to_all(result, _first(rows, sum(self.sent)), self.received, self.sent, self.group)
+            api.start_all_to_all(result, real.contiguous(), self.received, self.sent, self.group)
 
-    def send(self, rows: Tensor, fewest: int = 0) -> Tensor:
-        """What the ranks send here, and then zeros up to `fewest` rows."""
-        with api.labelled(_LABEL):
-            return _padded(api.all_to_all(_first(rows, sum(self.sent)), self.received, self.sent, self.group), fewest)
+    def send(self, tensors: Sequence[Tensor], fewest: int) -> list[Tensor]:
+        """For each, what the ranks send here, and then zeros up to `fewest` rows."""
+        count, results = sum(self.received), list[Tensor]()
+        for rows in tensors:
+            results.append(rows.new_empty(count, *rows.shape[1:]))
+            self.start(rows, results[-1])
+        for result in results:
+            api.wait_for(result)
+        return [F.pad(x, (0, 0, 0, fewest - count)) for x in results] if count < fewest else results
 
     def as_tensor(self) -> Tensor:
         return torch.tensor([self.sent, self.received], device="cpu")
-
-
-def _first(rows: Tensor, count: int) -> Tensor:
-    return rows if len(rows) == count else rows[:count]
-
-
-def _padded(rows: Tensor, fewest: int) -> Tensor:
-    return F.pad(rows, (0, 0, 0, fewest - len(rows))) if len(rows) < fewest else rows
 
 
 class _Send(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, route: Route, fewest: int) -> Tensor:
         ctx.route, ctx.count = route, len(rows)
-        return route.send(rows, fewest)
+        return route.send([rows], fewest)[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return ctx.route.back().send(gradient, ctx.count), None, None
+        return ctx.route.back().send([gradient], ctx.count)[0], None, None
 
 
 def through_ranks(
@@ -115,22 +113,30 @@ def combine(results: Tensor, route: Tensor, keys: Tensor, group: str) -> Tensor:
     return _combine(results, route_of(route, group)) if type(keys) is Tensor else results[keys]
 
 
-def send_to_experts(sent: Sequence[Tensor], total: int, ep: AxisGroup) -> tuple[Tensor, Tensor, Tensor, Route]:
-    """Takes rows that are sorted by expert, those experts, their weights and the layer. Gives what `Experts` take."""
-    rows, keys, scales, layer = sent
-    own, numbers = total // ep.size, torch.arange(total + 1, device=keys.device, dtype=keys.dtype)
+def find_route(keys: Tensor, layer: Tensor, total: int, ep: AxisGroup) -> tuple[Route, Tensor]:
+    """For rows that are sorted by their experts, the `keys`. It waits for the GPU, which then waits for the host.
+
+    Rows come here in a run for each rank and each of this rank's experts. It also gives where those runs stop.
+    """
+    numbers = torch.arange(total + 1, device=keys.device, dtype=keys.dtype)
     with api.labelled(_LABEL):
         everyone = api.all_gather(torch.cat([torch.searchsorted(keys, numbers).diff(), layer]), ep.size, ep.group)
-    counts, experts = everyone[:, :-1].unflatten(1, (ep.size, own)), numbers[:total] % own
-    repeats, table = counts[:, ep.rank].flatten(), torch.cat([counts.sum(2), everyone[:, -1:]], 1)
+    counts = everyone[:, :-1].unflatten(1, (ep.size, -1))
+    stops, table = counts[:, ep.rank].flatten().cumsum(0), torch.cat([counts.sum(2), everyone[:, -1:]], 1)
     # `estimate` passes imagined tensors, and assumes that the router is even.
-    route = _route(table.tolist() if type(table) is Tensor else _even(len(rows), ep.size), ep)
-    if sum(route.sent) != len(rows):
+    route = _route(table.tolist() if type(table) is Tensor else _even(keys.shape[0], ep.size), ep)
+    if sum(route.sent) != keys.shape[0]:
         raise ValueError(f"A router chose an expert outside 0 to {total - 1}, which ep has no rank for. Use fsdp.")
     TALLY["expert_rows"] += sum(route.received)
-    rows, scales = (_Send.apply(x, route, FEWEST_ROWS) for x in (rows, scales))
-    index = experts.repeat_interleave(repeats, output_size=sum(route.received))[:, None]
-    return rows, _padded(index, FEWEST_ROWS), scales, route
+    return route, stops
+
+
+def experts_of(rows: Tensor, stops: Tensor, own: int) -> Tensor:
+    """Each received row's, among this rank's `own`, as [rows, 1]. Traced, it is one fusion that a sort sees through."""
+    places = torch.arange(rows.shape[0], device=rows.device)[:, None]
+    if type(rows) is Tensor:
+        return torch.searchsorted(stops, places, right=True) % own
+    return ((stops <= places).sum(1, keepdim=True) % own).to(torch.uint8 if own <= 256 else torch.int32).long()
 
 
 def _route(table: list[list[int]], ep: AxisGroup) -> Route:
@@ -145,8 +151,9 @@ def _route(table: list[list[int]], ep: AxisGroup) -> Route:
 
 @torch.compiler.disable
 def _dispatch(sent: Sequence[Tensor], total: int, ep: AxisGroup) -> tuple[Any, ...]:
-    *given, route = send_to_experts(sent, total, ep)
-    given = [x.view_as(x) for x in given]
+    route, stops = find_route(sent[1], sent[3], total, ep)
+    rows, scales = (_Send.apply(x, route, FEWEST_ROWS) for x in sent[::2])
+    given = rows.view_as(rows), experts_of(rows, stops, total // ep.size), scales.view_as(scales)
     for x in given:
         let_rows_vary(x)
     return *given, route

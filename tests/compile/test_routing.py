@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import assert_as_eager, leaf
+from tests.support import DEVICE, assert_as_eager, leaf
 
 
 def by_inverse(rows, order):
@@ -47,3 +47,41 @@ def test_nor_do_they_as_the_number_of_tokens_varies(kernels, unsort):
 @pytest.mark.long(but=["<lambda>0"])
 def test_other_indices_are_still_scattered(tokens_of):
     assert scatters_rows(routed(by_inverse, tokens_of), 5)
+
+
+def after_routing(function, *arguments):
+    return assert_as_eager(function, *arguments).graphs[-1].stages["routing fused"]
+
+
+def integers(length, dtype=torch.int64):
+    """Some lie outside 0 to 5."""
+    return (torch.arange(length, device=DEVICE) * 7 % 11 - 2).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16], ids=str)
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.long(but=["False-torch.int16"])
+def test_integers_are_sorted_before_they_are_widened(dtype, descending):
+    def sort(x):
+        keys, order = x.long().view(-1).sort(descending=descending)
+        return keys, x.view(-1)[order]
+
+    text = after_routing(sort, lambda: [integers(24, dtype).view(6, 4)])
+    assert f"results=({str(dtype).removeprefix('torch.')}[24], int64[24])" in text
+
+
+def ends(keys, bins=6, least=0, most=5):
+    return torch.histc(keys.float(), bins, least, most).cumsum(0, dtype=torch.int32)
+
+
+def test_the_ends_of_groups_are_counted_without_a_histogram(kernels):
+    assert "aten.histc" not in after_routing(ends, lambda: [integers(40)], lambda: [integers(23)])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "other",
+    [lambda x: ends(x + 0.5), lambda x: ends(x, bins=3), lambda x: ends(x, 6, 1, 6), lambda x: ends(x, 1, 0, 0)],
+)
+def test_other_histograms_stay(other):
+    assert "aten.histc" in after_routing(other, lambda: [integers(40)])

@@ -29,7 +29,7 @@ class _Largest(torch.autograd.Function):
             best = ((scores == values[-1]) | scores.isnan()) & ~taken
             indices.append(torch.where(best, places.int(), ctx.count).amin(-1, keepdim=True))
             taken = taken | (places == indices[-1])
-        chosen = torch.cat(indices, -1).long()
+        chosen = torch.cat(indices, -1).short().long()  # So that a sort can tell how few bytes count.
         ctx.save_for_backward(chosen)
         ctx.mark_non_differentiable(chosen)
         return torch.cat(values, -1), chosen
