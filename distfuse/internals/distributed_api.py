@@ -168,6 +168,14 @@ def all_reduce(tensor: torch.Tensor, group: str) -> torch.Tensor:
     return ops.wait_tensor(ops.all_reduce(tensor.contiguous(), "sum", group))
 
 
+def all_reduce_together(tensors: list[torch.Tensor], group: Any) -> list[torch.Tensor]:
+    """Their sums, in their widest dtype, by one collective and no Python for each."""
+    flat = torch._C._nn.flatten_dense_tensors(tensors)
+    flat = flat.clone() if len(tensors) == 1 else flat  # Only one is not copied.
+    dist.distributed_c10d._resolve_process_group(group).allreduce([flat]).wait()
+    return torch._C._nn.unflatten_dense_tensors(flat, tensors)
+
+
 def start_all_reduce(tensor: torch.Tensor, how: str, group: str) -> None:
     """In place."""
     torch.ops._c10d_functional.all_reduce_(tensor, how, group)

@@ -67,9 +67,8 @@ class _ToLocal(torch.autograd.Function):
             for g, layout in zip(given, ctx.layouts)
         ]
         if terms := [i for i, gradient in enumerate(given) if gradient is not None and ctx.layouts[i].partial_gradient]:
-            total = api.all_reduce(torch.cat([given[i].flatten() for i in terms]), ctx.groups["tp"].group)
-            for i, part in zip(terms, total.split([given[i].numel() for i in terms])):
-                gradients[i] = part.view_as(given[i]).to(given[i].dtype)
+            for i, total in zip(terms, api.all_reduce_together([given[i] for i in terms], ctx.groups["tp"].group)):
+                gradients[i] = total if total.dtype == given[i].dtype else total.to(given[i].dtype)
         placed = (g if g is None else api.placed_like(g.contiguous(), p) for g, p in zip(gradients, ctx.parameters))
         return None, None, *placed
 
