@@ -20,7 +20,8 @@ from distfuse.mesh.collectives import AxisGroup
 Slot = tuple[nn.Module, str]
 Groups = Mapping[str, AxisGroup]
 
-MOST_LASTING_BYTES = 32 << 20  # Of one block's trained parameters.
+# Of one block's trained parameters: so many bytes, or so large a share of all its parameters.
+MOST_LASTING_BYTES, MOST_LASTING_SHARE = 32 << 20, 1 / 8
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,11 @@ class LocalParameters:
 
     def can_last(self) -> bool:
         """Backward reaches a lasting node last, and holds its gradients until then. A summed bias is computed."""
-        trained = sum(api.local_tensor(x).nbytes for x in self._parameters_now() if x.requires_grad)
-        return trained <= MOST_LASTING_BYTES and not any(layout.summed for layout in self._layouts)
+        sizes = [(api.local_tensor(x).nbytes, x.requires_grad) for x in self._parameters_now()]
+        most = max(MOST_LASTING_BYTES, MOST_LASTING_SHARE * sum(size for size, _ in sizes))
+        return sum(size for size, trains in sizes if trains) <= most and not any(
+            layout.summed for layout in self._layouts
+        )
 
     def _parameters_now(self) -> list[Tensor]:
         return [owner[name] for owner, name in self._slots]
