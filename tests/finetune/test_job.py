@@ -306,6 +306,23 @@ def test_a_run_killed_while_saving_resumes_on_other_ranks_to_the_same_weights(jo
     assert result(tmp_path)["loss_after"] == pytest.approx(result(unbroken)["loss_after"], abs=1e-4)
 
 
+@needs_mpirun
+@pytest.mark.long
+def test_split_experts_skip_their_padding_and_train_as_one_process(job, tokenizer, tmp_path):
+    sizes = dict(hidden_size=32, moe_intermediate_size=16, num_hidden_layers=2, num_attention_heads=4, head_dim=8)
+    config = transformers.Qwen3MoeConfig(vocab_size=257, num_experts=4, num_experts_per_tok=2, **sizes)
+    torch.manual_seed(0)
+    for part in (transformers.Qwen3MoeForCausalLM(config), tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    arguments = [tmp_path / "model", *job[1:], "--steps", 3, "--batch-size", 24]
+    finish(*arguments, "--compile", "eager", "--output", tmp_path / "one")
+    split = run("mpirun", "-np", 2, forking.PYTHON, SCRIPT, *arguments, "--mesh", "ep=2", "--output", tmp_path / "two")
+    assert split.returncode == 0, split.stderr
+    one, two = result(tmp_path / "one"), result(tmp_path / "two")
+    assert two["tokens_computed"] < 0.85 * two["tokens_given"] and not two["fallbacks"]
+    assert two["loss_after"] == pytest.approx(one["loss_after"], abs=1e-4)
+
+
 def test_a_batch_that_does_not_divide_is_refused_with_one_that_does():
     from distfuse.hf.finetune.job import require_even_batches
 

@@ -1,11 +1,9 @@
 """A two-rank program that goes wrong in the way its argument names. The tests of failure start it."""
 
-import functools
 import os
 import signal
 import sys
 import time
-from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -46,25 +44,25 @@ def in_a_step(case, axis, rank):
     import pytest
 
     from distfuse.compile.runtime import collectives
-    from distfuse.internals import distributed_api
+    from tests.mesh.test_sharding import EXPERTS, lora_model
     from tests.replaying import allow_replays
     from tests.support import llama, tokens
 
-    def die(*_tensor):
+    def die(_started):
         fault()
         os.kill(os.getpid(), signal.SIGKILL)
 
     allow_replays(patch := pytest.MonkeyPatch(), op_by_op=True)
-    model = distfuse.jit(distfuse.shard(llama(layers=2, target_modules=["o_proj"]), distfuse.device_mesh(**{axis: 2})))
+    model = lora_model("qwen3_moe", **EXPERTS) if axis == "ep" else llama(layers=2, target_modules=["o_proj"])
+    distfuse.jit(distfuse.shard(model, distfuse.device_mesh(**{axis: 2})))
     if rank and case == "replayed":  # Only a replay comes by this, between a collective's start and its end.
-        patch.setattr(distributed_api, "wait_for", die)
-        exchange = functools.partial(collectives._exchange, lambda *_: SimpleNamespace(wait=die))
-        patch.setitem(collectives.REPLAYABLE, "_c10d_functional.all_to_all_single.default", exchange)
+        postpone = collectives.postpone
+        patch.setattr(collectives, "postpone", lambda start, *rest: postpone(lambda x: die(start(x)), *rest))
     for step in range(8):
         if rank and (case, step) == ("tiers", 1):
             model.base_model.model.model.layers[0].register_forward_hook(lambda *_: None)
             fault()
-        model(**tokens()).loss.backward()
+        model(**{name: x % 100 for name, x in tokens().items()}).loss.backward()
 
 
 def main(case):

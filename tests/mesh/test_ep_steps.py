@@ -1,6 +1,7 @@
 """Under ep, a block is one graph, and the blocks run as one step. Each rank has its own batch, and so its own ways."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import distfuse
 from distfuse.capture import routed_experts
+from distfuse.command import main
 from distfuse.compile.runtime import cuda_graph
 from distfuse.internals.distributed_api import local_tensor
 from distfuse.mesh.axes import TALLY, sharing_a_batch
@@ -131,6 +133,17 @@ def test_a_rank_in_a_step_meets_one_that_is_not(other, checkpointing, world, mon
     assert (world.rank and other == "eager") or is_a_step(model) == (world.rank == 0)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("trained", ["adapters", "all"])
+def test_large_adapters_leave_it_a_step_if_the_experts_are_much_larger(trained, world, monkeypatch):
+    monkeypatch.setattr("distfuse.mesh.placement.MOST_LASTING_BYTES", 0)
+    wide = EXPERTS | dict(moe_intermediate_size=128)
+    alone = lora_model("qwen3_moe", ON_EXPERTS, **wide) if trained == "adapters" else base_model("qwen3_moe", **wide)
+    alone, model = pair(alone.to(world.device))
+    train(alone, model, range(2), mesh_of(EP))
+    assert is_a_step(model) == (trained == "adapters")
+
+
 def test_ranks_that_have_come_to_different_layers_raise(world):
     model = distfuse.shard(lora_model("qwen3_moe", **EXPERTS), mesh_of(EP))
     if world.rank == 0:
@@ -169,6 +182,24 @@ def test_a_block_whose_experts_draw_random_numbers_runs_eagerly(monkeypatch):
     alone, model = pair(alone, strict=False)
     with pytest.warns(distfuse.FallbackWarning, match="draw random numbers"):
         train(alone, model, range(2), mesh_of(EP))
+
+
+@pytest.mark.long
+def test_the_profile_of_a_replay_has_the_experts_load_and_their_kernels(folder, world, capsys, monkeypatch):
+    mesh, replayed, (alone, model) = mesh_of(EP), allow_replays(monkeypatch, op_by_op=True), pair()
+    train(alone, model, range(6), mesh)
+    before, inputs = len(replayed), batch(0, mesh)
+    with distfuse.profile(folder):
+        model(**inputs).loss.backward()
+    torch.distributed.barrier()
+    capsys.readouterr()
+    main(["report", str(folder), "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert len(replayed) > before
+    assert sum(rank["expert_rows"] for rank in report["ranks"]) == 2 * 32 * 2  # Layers, tokens and choices.
+    names = {row["name"] for row in report["rows"] if row["region"].startswith("the experts of")}
+    assert {"grouped_matmul", "grouped_outer"} <= names
+    assert not [row for row in report["rows"] if row["kind"] == "unattributed"]
 
 
 @pytest.mark.long

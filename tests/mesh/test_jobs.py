@@ -113,6 +113,7 @@ def test_srun_starts_the_same_program(start):
         ("meshes", [r"rank 0 in .*device_mesh\(dp=2\)", r"rank 1 in .*device_mesh\(tp=2\)"]),
         ("replayed_tp", ["fault at", "rank 1 was killed"]),
         ("replayed_cp", ["fault at", "rank 1 was killed"]),
+        ("replayed_ep", ["fault at", "rank 1 was killed"]),
         ("tiers_cp", ["rank 0 in all_to_all for a whole step", "rank 1 in all_to_all for (?!a whole step)"]),
         ("tiers_tp", ["rank 0 in all_reduce .* for a whole step", r"rank 1 in all_reduce of \d+ float32 \(sum\)[,.]"]),
         ("late", ["after 5 s, rank 1 never arrived at all_reduce of 4 float32 .*, entered by rank 0"]),
