@@ -18,6 +18,7 @@ from distfuse.mesh.collectives import AxisGroup
 from distfuse.mesh.layers import LOCAL_PARAMETERS, ExpertShare, Inputs, Share
 
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size)
+_OF_EACH_LAYER = (Share, ExpertShare, Inputs, AxisGroup)  # Equal objects, which must not make blocks differ.
 # Our own attribute, and torch's bookkeeping that a call does not read.
 _UNREAD = {LOG, *vars(nn.Module())} - {*CALL_HOOKS, "_parameters", "_buffers", "_modules"}
 
@@ -99,9 +100,7 @@ class ModuleGuard:
             return []
         if type(thing) in (tuple, frozenset):
             return list(thing)
-        if isinstance(thing, Share | ExpertShare | Inputs | AxisGroup) or _holds_a_tensor(
-            thing
-        ):  # Each layer has its own.
+        if isinstance(thing, _OF_EACH_LAYER) or _holds_a_tensor(thing):
             return self._into(thing)
         if isinstance(thing, types.FunctionType) and hasattr(thing, "around"):  # A hook that a step does without.
             return []

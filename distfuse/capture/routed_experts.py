@@ -8,6 +8,7 @@ Where a plan replays, they run between its CUDA graphs, and what they save stays
 
 from __future__ import annotations
 
+import hashlib
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,16 +27,26 @@ from distfuse.internals.torch_api import borrowed, reinterpret
 from distfuse.mesh.collectives import AxisGroup
 from distfuse.mesh.experts import FEWEST_ROWS, find_route, route_of
 
-_WEIGHTS = 4  # Where they start among the arguments of the experts' graph, and among the operands of the op.
+# The op takes the layer's number, the rows, their experts, their scales, and from this place on the weights. The
+# experts' graph takes how many rows came, those, their runs' stops, their scales and the weights. A count is no input.
+_WEIGHTS = 4
 
 _known: dict[str, RoutedExperts] = {}  # Plans are cached, so they hold only a name, which is made from the content.
 
 
-class RoutedExperts:
-    """`graph` takes how many rows came, about `usual`, and then those, their runs' stops, their scales and weights."""
+def _name(graph: CompiledGraph, total: int, ep: AxisGroup) -> str:
+    """Equal only where either can run the other's backward pass. What is saved depends on the usual size."""
+    program, constants = graph.program, [x.tolist() for x in graph.convention.constants]
+    plans = [x.schedule.graph.text(origins=False) for x in (program.forward, program.backward) if x]
+    content = plans, program.saved_inputs, graph.convention, constants, program.forward.target, total, ep.group, ep.size
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:16]
 
-    def __init__(self, name: str, graph: CompiledGraph, total: int, ep: AxisGroup, usual: int) -> None:
-        self.name, self._graph, self._total, self._ep, self._usual = name, graph, total, ep, usual
+
+class RoutedExperts:
+    """`graph` is planned for about so many `usual` rows."""
+
+    def __init__(self, graph: CompiledGraph, total: int, ep: AxisGroup, usual: int) -> None:
+        self.name, self._graph, self._total, self._ep, self._usual = _name(graph, total, ep), graph, total, ep, usual
         program, convention = graph.program, graph.convention
         self.getting = convention.getting_gradients
         self._weights = program.forward.schedule.graph.inputs[_WEIGHTS - 1 : len(convention.tensors)]
@@ -45,10 +56,9 @@ class RoutedExperts:
         inputs = program.backward_graph.inputs if program.backward_graph else ()
         saved = enumerate(inputs[: len(program.saved_inputs) + program.saved])
         self._saved = {place: x for place, x in saved if place not in self._lasting}
-        _known[name] = self
+        _known[self.name] = self
 
     def apply(self, *operands: Tensor) -> Tensor:
-        """It takes the rows, their experts, their scales, the layer's number, and then the weights."""
         return _ThroughExperts.apply(self, *operands)
 
     def blank_results(self, rows: Tensor) -> Tensor:
@@ -70,7 +80,7 @@ class RoutedExperts:
 
     def forward(self, results: Tensor, *operands: Tensor) -> list[Tensor]:
         """Starts to fill `results`. Gives the route and what is saved."""
-        (rows, keys, scales, layer), weights = operands[:_WEIGHTS], self._laid_out(operands[_WEIGHTS:])
+        (layer, rows, keys, scales), weights = operands[:_WEIGHTS], self._laid_out(operands[_WEIGHTS:])
         route, stops = find_route(keys, layer, self._total, self._ep)
         rows, scales = route.send([rows, scales], FEWEST_ROWS)
         (own,), saved, _ = self._graph.run_forward([rows.shape[0], rows, stops, scales, *weights])
@@ -122,7 +132,7 @@ class _ThroughExperts(torch.autograd.Function):
         experts, saved, weights = ctx.experts, ctx.saved_tensors[: ctx.count], ctx.saved_tensors[ctx.count :]
         first, *rest = torch.ops.distfuse_collective.experts_backward(grad.contiguous(), saved, weights, experts.name)
         found = dict(zip(experts.getting, [api.wait_for(first), *rest]))
-        return None, found.get(1), None, found.get(3), None, *map(found.get, range(_WEIGHTS, _WEIGHTS + len(weights)))
+        return None, *map(found.get, range(_WEIGHTS + len(weights)))
 
 
 @dataclass(eq=False)
@@ -136,13 +146,14 @@ _replayed: weakref.WeakValueDictionary[int, _Replayed] = weakref.WeakValueDictio
 
 
 def _forward(sent: list[Tensor], weights: list[Tensor], name: str) -> list[Tensor]:
-    experts, operands, rows = _known[name], (*sent, *weights), sent[0]
+    experts, operands, rows = _known[name], (*sent, *weights), sent[1]
     results = experts.blank_results(rows)
     if not collectives.are_postponed():
         return [results, *experts.forward(results, *operands)]
     blanks, lent = experts.blank_saved(rows, 0), [*map(borrowed, operands)]
-    kept = _replayed[blanks[0].data_ptr()] = vars(blanks[0].untyped_storage())["replayed"] = _Replayed([])
-    if_needed = weakref.ref(kept)  # A plan that recomputes drops the route.
+    kept = _replayed[blanks[0].data_ptr()] = _Replayed([])
+    # Only the route holds it. A plan that recomputes drops that, and its replays then keep nothing.
+    vars(blanks[0].untyped_storage())["replayed"], if_needed = kept, weakref.ref(kept)
 
     def start(results: Tensor) -> None:
         saved = found.saved if (found := if_needed()) else []
@@ -161,7 +172,7 @@ def _backward(grad: Tensor, saved: list[Tensor], weights: list[Tensor], name: st
     assert kept is not None
     (_, *others), (grad, *weights), route = map(borrowed, blanks), map(borrowed, (grad, *weights)), saved[0]
 
-    def start(first: Tensor, _route: Tensor = route) -> None:
+    def start(first: Tensor, _route: Tensor = route) -> None:  # The capture lets go of it, and its address must last.
         gradients = [first, *others]
         for place, own in zip(gradients[count:], experts.backward(gradients[:count], grad, kept.saved, *weights)):
             place.copy_(own)
@@ -179,7 +190,8 @@ def _define(name: str, arguments: str, run: Callable[..., Any], fake: Callable[.
 
 
 def _fake_forward(sent: list[Tensor], _weights: Any, name: str) -> list[Tensor]:
-    return [_known[name].blank_results(sent[0]), *_known[name].blank_saved(sent[0], sent[0].shape[0])]
+    rows = sent[1]
+    return [_known[name].blank_results(rows), *_known[name].blank_saved(rows, rows.shape[0])]
 
 
 def _fake_backward(grad: Tensor, _saved: Any, weights: list[Tensor], name: str) -> list[Tensor]:

@@ -6,7 +6,6 @@ graph of its own, for any number of rows, which that op calls. To the block's pl
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,21 +27,30 @@ from distfuse.mesh.experts import FEWEST_ROWS, combine, dispatch, experts_of
 Compile = Callable[[Callable[..., Any], Sequence[Any], Sequence[Any]], tuple[Lowered, CompiledGraph]]
 
 
-def exchanges(module: fx.GraphModule) -> list[fx.Node]:
-    return module.graph.find_nodes(op="call_function", target=combine)
-
-
 def outline_experts(module: fx.GraphModule, examples: Sequence[Any], compile_graph: Compile) -> None:
     """Works in place. `examples` are those of the graph's arguments."""
     known = dict(zip(module.graph.find_nodes(op="placeholder"), examples))
-    for last in exchanges(module):
+    for last in module.graph.find_nodes(op="call_function", target=combine):
         _outline(module, last, lambda node: known.get(node, example(node)), compile_graph)
+
+
+def keep_rows_here(module: fx.GraphModule) -> None:
+    """In place, for comparing two spellings of a graph on one rank: its own experts stand in for all."""
+
+    def stay(sent: Sequence[Tensor], total: int, axis: Sequence[Any], _modes: Any) -> tuple[Tensor | None, ...]:
+        _, rows, keys, scales = sent
+        return rows, keys[:, None] % (total // AxisGroup(*axis).size), scales, None
+
+    for marker, local in ((dispatch, stay), (combine, lambda results, *_: results)):
+        for node in module.graph.find_nodes(op="call_function", target=marker):
+            node.target = local
 
 
 def _outline(module: fx.GraphModule, last: Any, example_of: Callable[[fx.Node], Any], compile_graph: Compile) -> None:
     first, nodes = last.args[1].args[0], list(module.graph.nodes)
     assert first.target is dispatch
-    sent, total, ep, modes = first.args
+    sent, total, axis, (grad, autocast) = first.args
+    ep = AxisGroup(*axis)
     inside = [x for x in nodes[nodes.index(first) + 1 : nodes.index(last)] if x.op.startswith("call_")]
     if any(user not in inside and user is not last for x in inside for user in x.users):
         raise Unsupported("a tensor from inside experts that ep splits is read outside them, as by a hook")
@@ -53,23 +61,19 @@ def _outline(module: fx.GraphModule, last: Any, example_of: Callable[[fx.Node], 
 
     def function(_count: Any, rows: Tensor, stops: Tensor, scales: Tensor, *own: Tensor) -> list[Tensor]:
         # With copies, which cost nothing, the code may write to what it is given, or return that.
-        received = rows.clone(), experts_of(rows, stops, total // ep[2]), scales.clone()
+        received = rows.clone(), experts_of(rows, stops, total // ep.size), scales.clone()
         (results,) = fx.Interpreter(body).run(received, *(given | dict(zip(weights, own))).values())
         return [results.clone(memory_format=torch.contiguous_format)]
 
-    (rows, index, scales, _), usual = example(first), max(dynamo_api.hint(example(sent[0]).shape[0]), FEWEST_ROWS)
+    (rows, index, scales, _), usual = example(first), max(dynamo_api.hint(example(sent[1]).shape[0]), FEWEST_ROWS)
     stops, others = _like(index, [total]), [given[x] for x in weights]
     arguments = [usual, _like(rows, [usual, int(rows.shape[1])]), stops, _like(scales, [usual, 1]), *others]
     examples = [rows.shape[0], rows, stops, scales, *others]
-    with torch.set_grad_enabled(modes[0]), torch.autocast(rows.device.type, modes[1], modes[1] is not None):
+    with torch.set_grad_enabled(grad), torch.autocast(rows.device.type, autocast, autocast is not None):
         lowered, graph = compile_graph(function, arguments, examples)
     if not graph.returns_new_tensors() or any(x.attrs.get("ordered") for x in lowered.graph.values):
-        raise Unsupported("experts that ep splits draw random numbers, or write to their weights")
-    content = repr(
-        (lowered.graph.text(origins=False), lowered.convention, graph.program.forward.target, total, ep[::2])
-    )
-    experts = RoutedExperts(hashlib.sha256(content.encode()).hexdigest()[:16], graph, total, AxisGroup(*ep), usual)
-    last.target, last.args = experts.apply, (*sent, *weights)
+        raise Unsupported("experts that ep splits draw random numbers, or write to a tensor from outside them")
+    last.target, last.args = RoutedExperts(graph, total, ep, usual).apply, (*sent, *weights)
     last.meta |= {key: first.meta[key] for key in ("stack_trace", "nn_module_stack") if key in first.meta}
     for node in reversed([first, *inside]):
         module.graph.erase_node(node)
@@ -80,9 +84,9 @@ def _fixed(thing: Any) -> Any:
     if isinstance(thing, Tensor):
         dense = torch.empty_like(thing)
         return nn.Parameter(_like(thing, [*map(int, thing.shape)], [*map(int, dense.stride())]), thing.requires_grad)
-    return (
-        int(thing) if isinstance(thing, torch.SymInt) else float(thing) if isinstance(thing, torch.SymFloat) else thing
-    )
+    if isinstance(thing, torch.SymInt):
+        return int(thing)
+    return float(thing) if isinstance(thing, torch.SymFloat) else thing
 
 
 def _like(x: Tensor, shape: Sequence[int], strides: Sequence[int] | None = None) -> Tensor:

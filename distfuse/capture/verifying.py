@@ -15,6 +15,7 @@ from distfuse.capture.dtensors import Function, with_local_tensors
 from distfuse.capture.floats import unwrap_floats
 from distfuse.capture.patterns import REWRITES, rewrite_coarsely
 from distfuse.capture.patterns.matching import example, name_of
+from distfuse.capture.routing import keep_rows_here
 from distfuse.compile import tensors
 from distfuse.compile.errors import CompileError
 from distfuse.compile.ir import Graph
@@ -71,6 +72,7 @@ def _traced(module: fx.GraphModule, arguments: Sequence[Any], lower: Lower) -> L
     for node in module.graph.nodes:
         if name_of(node) == "scaled_dot_product_attention":
             node.target, node.args = _attention_in_float64, (example(node).dtype, *node.args)
+    keep_rows_here(module)
     found = []
 
     def lower_locally(function: Function, arguments: Sequence[Any], examples: Sequence[Any]) -> Function:

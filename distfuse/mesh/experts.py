@@ -79,7 +79,7 @@ def through_ranks(
     """
     tokens, slots = hidden.reshape(-1, hidden.shape[-1]), chosen.shape[-1]
     keys, order = chosen.flatten().sort()
-    sent = tokens[order // slots], keys, weights.flatten()[order][:, None], layer
+    sent = layer, tokens[order // slots], keys, weights.flatten()[order][:, None]
     results = _there_and_back(experts, sent, total, ep)
     places = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=order.device))
     return results[places].unflatten(0, (-1, slots)).sum(1).to(results.dtype).view(hidden.shape)
@@ -89,9 +89,10 @@ def through_ranks(
 def _there_and_back(experts: Experts, sent: Sequence[Tensor], total: int, ep: AxisGroup) -> Tensor:
     """A graph has both exchanges or neither. Without them, the experts are compiled by themselves."""
     if is_traced_by_distfuse() and not is_traced_inside_a_subgraph():
-        modes = torch.is_grad_enabled(), autocast_dtype(sent[0])
+        _, rows, keys, _ = sent
+        modes = torch.is_grad_enabled(), autocast_dtype(rows)
         *given, route = dispatch(sent, total, (ep.group, ep.rank, ep.size), modes)
-        return combine(experts(*given), route, sent[1], ep.group)
+        return combine(experts(*given), route, keys, ep.group)
     *given, route = _dispatch(sent, total, ep)
     return _combine(experts(*given), route)
 
@@ -99,12 +100,13 @@ def _there_and_back(experts: Experts, sent: Sequence[Tensor], total: int, ep: Ax
 @torch.compiler.allow_in_graph
 def dispatch(sent: Sequence[Tensor], total: int, ep: Sequence[Any], _modes: Any) -> tuple[Tensor, ...]:
     """Marks where the experts' code starts in a captured graph, and under which modes. No guard can name its size."""
-    rows, keys, scales, _ = sent
+    (_, rows, keys, scales), axis = sent, AxisGroup(*ep)
     if type(keys) is Tensor:  # The graph runs as it is.
-        *given, route = _dispatch(sent, total, AxisGroup(*ep))
+        *given, route = _dispatch(sent, total, axis)
         return *given, route.as_tensor()
     index = keys.new_empty(unknown_size(keys, FEWEST_ROWS))
-    return rows[index], index[:, None].clone(), scales[index], torch.empty(2, ep[2], dtype=torch.int64, device="cpu")
+    route = torch.empty(2, axis.size, dtype=torch.int64, device="cpu")
+    return rows[index], index[:, None].clone(), scales[index], route
 
 
 @torch.compiler.allow_in_graph
@@ -151,8 +153,9 @@ def _route(table: list[list[int]], ep: AxisGroup) -> Route:
 
 @torch.compiler.disable
 def _dispatch(sent: Sequence[Tensor], total: int, ep: AxisGroup) -> tuple[Any, ...]:
-    route, stops = find_route(sent[1], sent[3], total, ep)
-    rows, scales = (_Send.apply(x, route, FEWEST_ROWS) for x in sent[::2])
+    layer, rows, keys, scales = sent
+    route, stops = find_route(keys, layer, total, ep)
+    rows, scales = (_Send.apply(x, route, FEWEST_ROWS) for x in (rows, scales))
     given = rows.view_as(rows), experts_of(rows, stops, total // ep.size), scales.view_as(scales)
     for x in given:
         let_rows_vary(x)

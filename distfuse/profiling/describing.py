@@ -105,7 +105,7 @@ def _flops(value: Value, count: Count) -> int:
 def _bytes(step: Launch | Value, count: Count) -> int:
     if not isinstance(step, Value):
         return sum(_fusion_bytes(fusion, count) for fusion in step)
-    if step.op == "pack" or step.attrs.get("aliases"):
+    if step.op == "pack" or step.attrs.get("aliases") or step.is_collective:  # Memory is not what limits that.
         return 0
     read = sum(min(count(x.shape), count(views_of(x)[0].shape)) * x.dtype.itemsize for x in step.args)
     return read + sum(count(kind.shape) * kind.dtype.itemsize for kind in step.types if kind)

@@ -15,7 +15,7 @@ from distfuse.internals.distributed_api import local_tensor
 from distfuse.mesh.axes import TALLY, sharing_a_batch
 from tests.mesh.test_ep import EP, FAMILIES, ON_EXPERTS, choose_among_the_first_four
 from tests.mesh.test_packed_ranks import computed_in, ragged
-from tests.mesh.test_sharding import EXPERTS, assert_close, base_model, batch, gradients, lora_model, mesh_of
+from tests.mesh.test_sharding import EXPERTS, VOCAB, assert_close, base_model, batch, gradients, lora_model, mesh_of
 from tests.mesh.test_tp_steps import train
 from tests.replaying import allow_replays
 from tests.support import blocks_asking_dynamo
@@ -142,6 +142,28 @@ def test_large_adapters_leave_it_a_step_if_the_experts_are_much_larger(trained, 
     alone, model = pair(alone.to(world.device))
     train(alone, model, range(2), mesh_of(EP))
     assert is_a_step(model) == (trained == "adapters")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("first", [2, 64])
+def test_a_call_in_flight_keeps_its_experts_plan_when_a_longer_one_gets_another(first):
+    alone, model = pair()
+    ids = torch.randint(3, VOCAB, (8, 200), generator=torch.Generator().manual_seed(0)).to(alone.device)
+    for each in (alone, model):
+        sum(each(input_ids=x, labels=x).loss for x in (ids[:1, :first].clone(), ids)).backward()
+    assert_close(gradients(model), gradients(alone))
+
+
+@pytest.mark.long
+def test_verifying_checks_the_rewrites_of_a_block_with_split_experts(monkeypatch, recwarn):
+    monkeypatch.setenv("DISTFUSE_VERIFY", "1")
+    (alone, model), unchecked = pair(), []
+    for each in (distfuse.jit(alone), model):  # Some releases' own grouped product cannot be traced on a CPU.
+        recwarn.clear()
+        each(**batch(0)).loss.backward()
+        unchecked.append(any("did not check" in str(x.message) for x in recwarn))
+    assert unchecked[1] == unchecked[0]
+    assert_close(gradients(model), gradients(alone))
 
 
 def test_ranks_that_have_come_to_different_layers_raise(world):

@@ -42,7 +42,7 @@ def count_by_comparing(graph: Graph) -> Graph:
 
     def replace(value: Value, new: Mapping[Value, Value]) -> Value | None:
         total = call_behind(value, "cumsum") if value.op == "item" and value.rank == 1 else None
-        counts = call_behind(total.args[0], "histc") if total else None
+        counts = call_behind(total.args[0], "histc") if total and value.dtype in ops.KERNEL_DTYPES else None
         if not counts or not isinstance(groups := value.shape[0], int) or not 1 < groups <= MOST_GROUPS:
             return None
         keys = counts.args[0]

@@ -62,7 +62,7 @@ def lay_out(
 
     # From here on the model changes.
     if ranks.among("fsdp", "ep", "tp"):
-        optimizers.handle_lists()
+        optimizers.install_handlers()
     if plan.formats:
         read = four_bits.install(model, plan.formats, plan.column_parts, read, ranks.groups.values(), ranks.device)
     blocks, stacks, others = structure_of(model)

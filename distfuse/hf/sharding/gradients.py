@@ -23,11 +23,10 @@ def average_gradients(model: nn.Module, ranks: Ranks, experts: set[nn.Parameter]
     for parameter in model.parameters():
         copies.setdefault(tuple(x for x in copying if x != "ep" or parameter not in experts), []).append(parameter)
     # A step gives all gradients at its end. A rank of ep that runs block by block must send them as late.
-    in_steps = "ep" in ranks.sizes and all(
-        LOCAL_PARAMETERS[x].can_last() for x in model.modules() if x in LOCAL_PARAMETERS
-    )
+    blocks = [LOCAL_PARAMETERS[x] for x in model.modules() if x in LOCAL_PARAMETERS]
+    late = has_fsdp or ("ep" in ranks.sizes and all(local.can_last() for local in blocks))
     averages = [
-        _average(model, parameters, axes.joined(ranks.mesh, over), overlaps=not (has_fsdp or in_steps))
+        _average(model, parameters, axes.joined(ranks.mesh, over), overlaps=not late)
         for over, parameters in copies.items()
         if over
     ]

@@ -17,7 +17,7 @@ _place = operator.attrgetter("device_mesh", "placements")
 
 
 @functools.cache
-def handle_lists() -> None:
+def install_handlers() -> None:
     handlers, check = dtensor_handlers(), aten._amp_foreach_non_finite_check_and_unscale_.default
     handlers[check] = functools.partial(_check_alike_together, handlers[check])
     for adam in (aten._fused_adam_, aten._fused_adamw_):
