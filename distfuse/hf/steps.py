@@ -76,7 +76,8 @@ class StepForward(CompiledForward):
             return self.eager(module, *args, **kwargs)
         masks.look_at(module, self.by_name(args, kwargs))
         request = request_for(module, self.compiled.log)
-        request.peers, request.wholes, request.postpones = self._below.peers, self._below.wholes, not self._below.routes
+        request.peers, request.postpones = self._below.peers, not self._below.routes
+        request.wholes = self._below.wholes()  # Inside the step, local parts stand in for some.
         try:
             with collecting_nothing(), self._below.surroundings((args, kwargs)):
                 outputs = self._run_step(request, args, kwargs)

@@ -55,7 +55,7 @@ class Request:
     padded: bool = False
     kept: Tensor | None = None
     peers: Peers = ALONE
-    wholes: Callable[[], Sequence[Tensor]] = tuple  # The parameters that tp has split.
+    wholes: Sequence[Tensor] = ()  # The parameters that tp has split.
     packs: bool = True
     postpones: bool = True  # Not under ep, where one rank alone cannot make a second pass.
     looked: bool = False
@@ -184,7 +184,7 @@ class Packer:
             batch.live,
             ran.rewind,
             on_need,
-            request.wholes(),
+            request.wholes,
         )
         return outputs
 
