@@ -140,7 +140,9 @@ def test_the_other_ranks_end_without_the_launchers_help(start, case, code, messa
 ON_FOUR_RANKS = {
     "two axes": "estimate or (clipped and dp+ and not (cp or ep))",
     "one axis": "clipped and not (dp+ or cp or ep)",
-    "cp and ep": "test_cp or test_ep or (clipped and (cp or ep))",
+    "cp": "test_cp or (clipped and cp)",
+    "ep": "test_ep.py or (clipped and ep)",
+    "ep in a step": "test_ep_steps and (dp+ep or ep+cp or ep+tp)",
     "each feature": "families or whole_model or checkpointing or meta_model or any_loss or recompile",
 }
 
