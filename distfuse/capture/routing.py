@@ -18,6 +18,7 @@ from distfuse.capture.patterns.matching import example, name_of
 from distfuse.capture.routed_experts import RoutedExperts
 from distfuse.capture.step_graph import extract
 from distfuse.compile.errors import Unsupported
+from distfuse.compile.tensors import dense_strides
 from distfuse.internals import dynamo_api
 from distfuse.internals.torch_api import stand_in
 from distfuse.mesh.collectives import AxisGroup
@@ -90,4 +91,4 @@ def _fixed(thing: Any) -> Any:
 
 
 def _like(x: Tensor, shape: Sequence[int], strides: Sequence[int] | None = None) -> Tensor:
-    return stand_in(shape, strides or torch.empty(shape, device="meta").stride(), 0, x, x.requires_grad)
+    return stand_in(shape, strides or dense_strides(tuple(shape)), 0, x, x.requires_grad)  # type: ignore[arg-type]

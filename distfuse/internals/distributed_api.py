@@ -190,9 +190,8 @@ def start_all_gather(result: torch.Tensor, part: torch.Tensor, _size: int, group
 def start_all_to_all(
     result: torch.Tensor, rows: torch.Tensor, received: list[int], sent: list[int], group: Any
 ) -> None:
-    work = dist.all_to_all_single(
-        result, rows, received, sent, dist.distributed_c10d._resolve_process_group(group), True
-    )
+    ranks = dist.distributed_c10d._resolve_process_group(group)
+    work = dist.all_to_all_single(result, rows, received, sent, ranks, async_op=True)
     torch._C._distributed_c10d._register_work(result, work)
 
 

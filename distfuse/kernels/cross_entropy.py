@@ -12,7 +12,7 @@ import triton.language as tl
 
 from distfuse.internals.torch_api import reinterpret
 from distfuse.kernels import prelude as P
-from distfuse.kernels.launch import launch
+from distfuse.kernels.launch import launch, next_power_of_2
 from distfuse.kernels.signature import int64x16
 
 # A thread owns runs of this many logits and their running maximum, so the loops share nothing between threads.
@@ -263,7 +263,7 @@ def launch_settings(logits: torch.Tensor, reads_twice: bool, weighted: bool) -> 
     A long row that is read twice gets a whole multiprocessor, so that all rows in flight fit in L2.
     """
     size = logits.element_size()
-    block = min(max(512, 1 << (logits.shape[-1] - 1).bit_length()), (2**15 if reads_twice else 2**14) // size)
+    block = min(max(512, next_power_of_2(logits.shape[-1])), (2**15 if reads_twice else 2**14) // size)
     warps = block * size // (32 * 32)
     if weighted:  # A block of weights needs room too.
         return {"warps": warps, "BLOCK": 32 * warps * RUN.value, "STAGES": 1}

@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 
 from distfuse.kernels.attention import PADDING, STRIDE_UNIT, attend, key_gradients, query_gradient
-from distfuse.kernels.launch import has_large_shared_memory, launch
+from distfuse.kernels.launch import has_large_shared_memory, launch, next_power_of_2
 from distfuse.kernels.mask_tiles import TileList
 from distfuse.kernels.masks import Mask
 
@@ -184,7 +184,7 @@ def _tilings(q: Tensor, v: Tensor) -> Tilings:
 
 
 def _width(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
+    return max(16, next_power_of_2(size))
 
 
 @functools.cache

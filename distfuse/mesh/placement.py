@@ -89,9 +89,8 @@ class LocalParameters:
         """Backward reaches a lasting node last, and holds its gradients until then. A summed bias is computed."""
         sizes = [(api.local_tensor(x).nbytes, x.requires_grad) for x in self._parameters_now()]
         most = max(MOST_LASTING_BYTES, MOST_LASTING_SHARE * sum(size for size, _ in sizes))
-        return sum(size for size, trains in sizes if trains) <= most and not any(
-            layout.summed for layout in self._layouts
-        )
+        trained = sum(size for size, trains in sizes if trains)
+        return trained <= most and not any(layout.summed for layout in self._layouts)
 
     def _parameters_now(self) -> list[Tensor]:
         return [owner[name] for owner, name in self._slots]
